@@ -6,7 +6,8 @@ python benchmarks/knowledge_entries.py [--all]
 import argparse
 import json
 
-from kernelpro.knowledge.admission import PASSED, failures, shipped_entries, written_entries
+from kernelpro.knowledge.admission import PASSED, shipped_entries, written_entries
+from kernelpro.knowledge.execution import failures
 
 
 def main():

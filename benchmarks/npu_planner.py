@@ -75,7 +75,7 @@ def lower(job, folder):
     return ascend._parse_linalg_metadata(linalg, metadata)[0]
 
 
-def plan(job, folder, flags=()):
+def plan(job, folder):
     import ascendnpuir
 
     try:
@@ -86,7 +86,7 @@ def plan(job, folder, flags=()):
         said = error.stderr.decode() if isinstance(error, subprocess.CalledProcessError) else repr(error)
         return Answer("refused", reason=said.strip()[:300])
     compiler = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
-    command = [compiler, "kernel.mlir", *FLAGS, *flags, "-o", "kernel"]
+    command = [compiler, "kernel.mlir", *FLAGS, "-o", "kernel"]
     try:
         run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT_S)
     except subprocess.TimeoutExpired:

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from kernelpro import compiler, tools
 from kernelpro.cli import knowledge
-from kernelpro.knowledge import admission
-from kernelpro.knowledge.entry import as_json
+from kernelpro.knowledge import admission, execution
+from kernelpro.knowledge.files import as_json, read_entries
 from kernelpro.llm import model
 from kernelpro.llm.messages import Message, Reply
 from kernelpro.records import InputError
@@ -65,7 +65,7 @@ def test_a_search_finds_the_answer_to_the_vendors_error_and_says_that_it_has_no_
 
 def test_entries_are_executed_in_confinement_and_one_failure_changes_nothing(tmp_path, monkeypatch):
     (tmp_path / "good.toml").write_bytes(ENTRY.replace("\n", "\r\n").encode("utf-8-sig"))
-    (good,) = admission.read_entries(tmp_path / "good.toml")
+    (good,) = read_entries(tmp_path / "good.toml")
     wrong = good.model_copy(update={"name": "triple", "code": good.code.replace("* 2,", "* 3,")})
     (tmp_path / "both.json").write_text(as_json([good, wrong]))
     before = listed()
@@ -73,7 +73,7 @@ def test_entries_are_executed_in_confinement_and_one_failure_changes_nothing(tmp
         run("import", tmp_path / "both.json")
     assert listed() == before
 
-    monkeypatch.setattr(admission, "_run_trials", lambda entries, first_only: [None])  # it has just passed
+    monkeypatch.setattr(execution, "_run_trials", lambda entries, first_only: [None])  # it has just passed
     assert "1 passed and added" in run("add", tmp_path / "good.toml").stdout
     shown = run("show", "double").stdout
     assert "[bold]Twice[/bold]" in shown and "\x1b" not in shown
@@ -129,6 +129,6 @@ def test_distill_executes_a_suspect_entry_again(entry, monkeypatch):
     base = admission.open_base()
     base.change("plant", [entry("planted", findings=("planted",))])
     base.record_uses([(base.find("planted").id, "failed")], "op", "ascend910b")
-    monkeypatch.setattr(admission, "_run_trials", lambda entries, first_only: [f"{entries[0].name} is wrong"])
+    monkeypatch.setattr(execution, "_run_trials", lambda entries, first_only: [f"{entries[0].name} is wrong"])
     assert "pruned planted: its check fails: planted is wrong" in run("distill").stdout
     assert not base.find("planted").active

@@ -15,8 +15,9 @@ from kernelpro.hardware import Target
 from kernelpro.knowledge.distillation import distill
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.entry import Entry
-from kernelpro.knowledge.retrieval import BOTH, NO_MODEL, Axis, Query, Retriever, pressing
+from kernelpro.knowledge.retrieval import BOTH, NO_MODEL, Axis, Retriever
 from kernelpro.knowledge.store import Base, Effect, Stored, UnusableBase
+from kernelpro.knowledge.symptoms import pressing, query_for
 from kernelpro.knowledge.synthesis import Episode, entry_from, episodes
 from kernelpro.problem import Problem
 from kernelpro.records import MOVE_JOINER, Candidate, Finding, Node, Terms
@@ -56,7 +57,7 @@ class Learning:
             return []
         try:
             with self._lock:
-                hits = self._retriever.search(Query.of_node(node), self._target, self._terms, moves_only)
+                hits = self._retriever.search(query_for(node), self._target, self._terms, moves_only)
         except UnusableBase as error:
             self._note(Finding("knowledge-unusable", "warning", str(error)))
             return []

@@ -154,7 +154,7 @@ def add(
 ) -> None:
     """Execute a file's entries, and add them if all pass."""
     from kernelpro.knowledge.admission import admit
-    from kernelpro.knowledge.entry import read_entries
+    from kernelpro.knowledge.files import read_entries
 
     with working(as_json):
         entries = read_entries(file)
@@ -170,7 +170,7 @@ def export(
     file: Annotated[Path | None, typer.Argument(help="Default: standard output.")] = None, knowledge: BasePath = None
 ) -> None:
     """Write the active entries as JSON. Those learnt from runs hold the source of your ops."""
-    from kernelpro.knowledge.entry import as_json, is_json
+    from kernelpro.knowledge.files import as_json, is_json
     from kernelpro.report.files import write_text
 
     base = _open(knowledge)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+CUBE_SIDE = 16  # a cube core multiplies blocks of this side
+
 
 @dataclass(frozen=True)
 class Ascend:

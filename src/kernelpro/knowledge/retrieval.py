@@ -18,7 +18,7 @@ from kernelpro.hardware import Target
 from kernelpro.knowledge.embedding import Embedder, Vectors
 from kernelpro.knowledge.entry import names_of, tokens
 from kernelpro.knowledge.store import Base, Stored, UnusableBase
-from kernelpro.records import Finding, Node, Precision, Terms
+from kernelpro.records import Precision, Terms
 
 Axis = Literal["syntax", "bottleneck"]
 BOTH: tuple[Axis, ...] = get_args(Axis)
@@ -44,38 +44,12 @@ class Query:
     def of_text(text: str) -> Query:
         return Query(text, text)
 
-    @staticmethod
-    def of_node(node: Node) -> Query:
-        findings = pressing(node)
-        errors = [finding.message for finding in findings if node.verdict.crashed and not finding.kernel]
-        names = [*(finding.rule for finding in findings), *ops_of(node), *apis_of(node), *errors]
-        return Query(" ".join(names), " ".join(f"{finding.rule}: {finding.message}" for finding in findings))
-
 
 @dataclass(frozen=True)
 class Hit:
     stored: Stored
     score: float
     ranks: dict[Axis, int]
-
-
-def pressing(node: Node) -> list[Finding]:
-    """Why it was rejected, or else the three findings that matter most."""
-    errors = [finding for finding in node.verdict.findings if finding.severity == "error"]
-    others = [finding for finding in (*node.findings, *node.verdict.findings) if finding.kernel or finding.saving_ms]
-    return list({finding.rule: finding for finding in reversed(errors or others[:3])}.values())[::-1]
-
-
-def ops_of(node: Node) -> list[str]:
-    """The words in the names of the kernels at fault, which say what they compute."""
-    names = [finding.kernel for finding in pressing(node) if finding.kernel]
-    names = names or re.findall(r"@triton\.jit\s+def (\w+)", node.candidate.source)
-    return list(dict.fromkeys(word for name in names for word in re.findall(r"[a-z]{2,}", name) if word != "kernel"))
-
-
-def apis_of(node: Node) -> list[str]:
-    called = re.findall(r"\b((?:tl|libdevice)\.\w+)\(", node.candidate.source)
-    return sorted(set(called) - {"tl.load", "tl.store", "tl.arange", "tl.program_id"})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kernelpro.hardware import Target
 from kernelpro.knowledge.entry import Check, Entry, Triggers
-from kernelpro.knowledge.retrieval import apis_of, ops_of, pressing
+from kernelpro.knowledge.symptoms import apis_of, errors_of, ops_of, pressing
 from kernelpro.problem import Problem
 from kernelpro.records import MOVE_JOINER, Node, Terms
 
@@ -60,7 +60,7 @@ def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms)
         ops=tuple(ops_of(before)),
         apis=tuple(apis_of(before)),
         findings=tuple(finding.rule for finding in findings),
-        errors=tuple(finding.message[:300] for finding in findings if before.verdict.crashed and not finding.kernel),
+        errors=tuple(error[:300] for error in errors_of(before)),
     )
     check = Check(
         op=problem.source,

@@ -1,4 +1,4 @@
-"""Execute entries' artefacts. This runs their ops, so `admission` starts it in a confined process."""
+"""Execute entries' artefacts. This runs their ops, so `execution` starts it in a confined process."""
 
 from __future__ import annotations
 

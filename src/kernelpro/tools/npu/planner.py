@@ -40,7 +40,7 @@ def plan_memory(program: Program) -> MemoryPlan:
     return MemoryPlan(*plans)
 
 
-def layouts(instructions: list[Instruction]) -> dict[Buffer, Layout]:
+def _layouts(instructions: list[Instruction]) -> dict[Buffer, Layout]:
     """Tiles that are computed with one another share one layout, the loosest that any of their instructions demands."""
     groups: networkx.utils.UnionFind[Buffer] = networkx.utils.UnionFind()
     demands = []
@@ -59,7 +59,7 @@ def layouts(instructions: list[Instruction]) -> dict[Buffer, Layout]:
 def _allocations(program: Program) -> list[Allocation]:
     placed = list(program.body.instructions())
     instructions = [instruction for instruction, _ in placed]
-    layout = layouts(instructions)
+    layout = _layouts(instructions)
     first, last, owner = _lifetimes(program.body, instructions)
     pinned = {*owner, *owner.values()}
 

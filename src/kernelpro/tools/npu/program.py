@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kernelpro.hardware.ascend import CUBE_SIDE
 from kernelpro.profilers.ttir import Op
 
 Memory = Literal["ub", "l1", "l0c"]
@@ -14,7 +15,6 @@ Unit = Literal["vector", "scalar", "copy", "cube"]
 Layout = Literal["dense", "rows", "slots"]  # nothing, each row, or each element starts a 32-byte block
 BLOCK_BYTES = 32
 REPEAT_BYTES = 256  # what one vector instruction covers
-CUBE_SIDE = 16
 
 
 def bits_of(element: str) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy
 
+from kernelpro.hardware.ascend import CUBE_SIDE
 from kernelpro.profilers.indexing import Points
 from kernelpro.profilers.ttir import Op, Type
 from kernelpro.records import Finding, Severity
@@ -16,7 +17,7 @@ from kernelpro.tools.npu.kernel import Kernel
 from kernelpro.tools.npu.latency import Latency
 from kernelpro.tools.npu.lowering import combiner, function_name
 from kernelpro.tools.npu.planner import Demand
-from kernelpro.tools.npu.program import BLOCK_BYTES, CUBE_SIDE, Memory
+from kernelpro.tools.npu.program import BLOCK_BYTES, Memory
 
 ALIGNED_BYTES = 512  # of a global address, for full bandwidth
 FULL_COPY_BYTES = 16 * 1024
@@ -28,7 +29,7 @@ ASCEND_LIBDEVICE = (
     *("atan2", "asin", "acos", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "isinf"),
     *("isnan", "signbit", "copysign", "ilogb", "ldexp", "nextafter", "hypot", "erfinv", "lgamma", "cyl_bessel_i0"),
 )
-UNLISTED_OPS = {
+UNSUPPORTED_OPS = {
     "tt.dot_scaled": "tl.dot_scaled",
     "tt.elementwise_inline_asm": "inline assembly",
     "tt.descriptor_gather": "a descriptor's gather",
@@ -151,7 +152,7 @@ def double_buffering(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 def operations(kernel: Kernel, time: Latency) -> Iterator[Seen]:
     for op in kernel.function.walk():
         wide_atomic = op.name == "tt.atomic_rmw" and op.operands[1].type.element == "i64"
-        if what := UNLISTED_OPS.get(op.name) or (wide_atomic and "an int64 atomic"):
+        if what := UNSUPPORTED_OPS.get(op.name) or (wide_atomic and "an int64 atomic"):
             yield Seen(f"Triton-Ascend lists {what} as unsupported", "Write it with plain loads and ops.", op.line)
         elif op.name == "tt.reduce" and combiner(op) == "custom":
             message = "this reduction has a combine function of several ops, which the vendor's compiler refuses"

@@ -1,24 +1,21 @@
-"""The built-in coder on an Ascend NPU: its schedules, its moves, and the spellings that Triton-Ascend wants."""
+"""A kernel's first schedule on the NPU, and which others make sense."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelpro.compiler.attention import LONGEST_STEP
 from kernelpro.compiler.index import Axis, Div, Mod
 from kernelpro.compiler.ir import Dot, Expr, Load, Lookup, Reduce
-from kernelpro.compiler.moves import Move, OnSchedule
 from kernelpro.compiler.partials import runs_along
 from kernelpro.compiler.plan import Schedule, Structure
 from kernelpro.compiler.schedule import power_of_two, shaped
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.traversal import find
 from kernelpro.hardware import Target
+from kernelpro.hardware.ascend import CUBE_SIDE
 
 TILE = 4096  # fp32 elements: a copy of 16 KiB has full bandwidth, and twelve of them fit the Unified Buffer
-CUBE_SIDE = 16
 FIRST_STRUCTURE = Structure(exact_products=True, programs_per_core=1)
 
 
@@ -107,84 +104,3 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         return False
     is_whole = not tiled.col or schedule.cols >= tiled.col.extent.hint
     return suits(schedule.rows, tiled.row.extent.hint) and (is_whole or not schedule.resident)
-
-
-def _task_loop(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    yield replace(schedule, programs=cores_for(kernel, target))
-
-
-def _turn(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    if kernel.dots:
-        yield replace(schedule, turns=True)
-
-
-def _sub_tiles(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    if schedule.resident and not kernel.must_reside:
-        yield replace(schedule, resident=False, cols=min(schedule.cols // 2, TILE))
-
-
-def _resize(side: str, factor: float) -> OnSchedule:
-    def resize(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-        if size := int(getattr(schedule, side) * factor):
-            yield replace(schedule, **{side: size})  # type: ignore[arg-type]
-
-    return resize
-
-
-def _exact(structure: Structure, products: list[str]) -> Iterator[Structure]:
-    if products:
-        yield replace(structure, exact_products=True)
-
-
-CROWDED = ("ub-overflow", "single-buffered")
-MOVES = (
-    Move(
-        "task-loop",
-        ("grid-limit", "surplus-programs", "no-overlap"),
-        "launch one program for each core, which loops over the tiles",
-        _task_loop,
-    ),
-    Move("exact-products", ("unsupported-dtype",), "multiply in fp32, since there is no TF32", on_structure=_exact),
-    Move("sub-tiles", CROWDED, "loop over sub-tiles of a row that was held whole", _sub_tiles),
-    Move("fewer-rows", (*CROWDED, "l0c-overflow", "idle-cores"), "halve the tile's rows", _resize("rows", 0.5)),
-    Move("fewer-columns", (*CROWDED, "l0c-overflow", "idle-cores"), "halve the tile's columns", _resize("cols", 0.5)),
-    Move("less-depth", (*CROWDED, "l1-overflow"), "halve a product's step along the sum", _resize("depth", 0.5)),
-    Move(
-        "turn-operands",
-        ("ub-overflow", "strided-access"),
-        "load a product's operands along their contiguous axis, and transpose them on the chip",
-        _turn,
-    ),
-    Move("more-columns", ("small-copies", "padded-tile"), "double the tile's columns", _resize("cols", 2)),
-    Move("more-rows", ("small-copies",), "double the tile's rows", _resize("rows", 2)),
-    Move("more-depth", ("small-copies",), "double a product's step along the sum", _resize("depth", 2)),
-)
-FOR_ALL_KERNELS = ("task-loop",)  # a kernel within the grid's limit passes it once its tile shrinks
-# Of Hopper's moves, those that mean something here. No product goes to the library: nothing is known of its times.
-SHARED_MOVES = ("epilogue-depth", "rewrite", "repack", "split-more", "split-less")
-
-IMPORT_LIBDEVICE = """try:
-    from triton.language.extra.ascend import libdevice
-except ImportError:
-    from triton.language.extra import libdevice"""
-SPELLINGS = {
-    r"libdevice\.(exp|div_rn)\(": r"tl.\1(",
-    r"libdevice\.rint\(": "libdevice.nearbyint(",
-    r"tl\.reduce\(\s*\((\w+), (\w+)\),\s*1,\s*(first_\w+),\s*keep_dims=True,?\s*\)": r"row_\3(\1, \2)",
-    r"first\.is_cuda or (triton\.knobs\.runtime\.interpret)": r'not first.is_cpu or (hasattr(triton, "knobs") and \1)',
-}
-# The vendor's compiler refuses a reduction of two tiles by a function of our own.
-HELPERS = {
-    f"row_first_{name}": f'''@triton.jit
-def row_first_{name}(values, places):
-    """Each row's {name} value and the first place that holds it. As in PyTorch, a NaN wins."""
-    best = tl.reduce(values, 1, {combine})[:, None]
-    return best, tl.min(tl.where((values == best) | (values != values), places, 2**31 - 1), 1)[:, None]'''
-    for name, combine in (("largest", "maximum"), ("smallest", "minimum"))
-}
-
-
-def respelled(source: str) -> str:
-    for hopper, ascend in SPELLINGS.items():
-        source = re.sub(hopper, ascend, source)
-    return source
