@@ -33,11 +33,16 @@ class Settings:
     feedback: Feedback = "tools"
     sizes: dict[str, str] = field(default_factory=dict)
     knowledge: str | None = None  # "off", or a base's path; None: the user's own
+    backward: bool = False  # gradients are generated, verified and timed too
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in get_args(choices):
                 raise InputError(f"unknown {name} {value!r}; choose from {', '.join(get_args(choices))}")
+        if self.backward and self.frozen_weights:
+            raise InputError("--backward trains the weights, so it cannot go with --frozen-weights")
+        if self.backward and self.backend != "triton":
+            raise InputError(f"--backward is not available with --backend {self.backend}; use triton")
 
     @property
     def terms(self) -> Terms:
