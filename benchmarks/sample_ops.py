@@ -11,7 +11,7 @@ import torch
 
 from kernelpro import Limits, Settings, optimize_file
 from kernelpro.hardware import default_target
-from kernelpro.profilers.roofline import with_measured_ceilings
+from kernelpro.profilers.ceilings import with_measured_ceilings
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "fixtures" / "ops"
 STREAMING_BYTES = 100e6
@@ -19,7 +19,8 @@ STREAMING_BYTES = 100e6
 
 def row(result, copy_tbps):
     """A step's bytes count a long row once for each time that it is read."""
-    streaming = [x for x in result.steps if x.generated and not x.flops and x.bytes_moved >= STREAMING_BYTES]
+    streaming = [x for x in result.steps if x.generated and x.time_ms and not x.flops]
+    streaming = [x for x in streaming if x.bytes_moved >= STREAMING_BYTES]
     shares = [f"{x.bytes_moved / (x.time_ms - x.idle_ms) / 1e9 / copy_tbps:.0%}" for x in streaming]
     gains = [f"{gain:.2f}x" if (gain := result.speedup.get(name)) else "-" for name in ("eager", "compile")]
     time = f"{result.time_ms:.3f}" if result.time_ms else "-"
@@ -44,7 +45,8 @@ def main():
         )
         print(row(result, copy_tbps), flush=True)
         gains.append(result.speedup.get("compile"))
-    timed = list(filter(None, gains))
+    if not (timed := list(filter(None, gains))):
+        raise SystemExit("No op has a time beside torch.compile's.")
     print(f"\nGeomean over torch.compile: {statistics.geometric_mean(timed):.2f}x, on {len(timed)} of {len(gains)} ops")
 
 

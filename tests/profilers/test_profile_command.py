@@ -148,7 +148,7 @@ class TestLiveNcu:
             )
 
         monkeypatch.setattr("kernelpro.sandbox.run_confined", run_confined)
-        monkeypatch.setattr("kernelpro.api.profile._is_here", lambda target: True)
+        monkeypatch.setattr("kernelpro.api.gathering._is_here", lambda target: True)
         report = profile(*files, target="h100")
         assert (report.source, report.timing, report.timeline["kernels"]) == (
             "compiled code and torch.profiler",

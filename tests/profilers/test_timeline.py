@@ -5,12 +5,15 @@ import sqlite3
 
 import pytest
 
+from kernelpro import tools
 from kernelpro.api.profile import profile
 from kernelpro.hardware import load_target
 from kernelpro.profilers.cost import Cost
 from kernelpro.profilers.estimate import Timed
-from kernelpro.profilers.observe import attributed
+from kernelpro.profilers.observe import CALL, attributed
+from kernelpro.profilers.timeline import Timeline
 from kernelpro.profilers.torch_trace import read_trace
+from kernelpro.records import Binary, Measurement
 
 POINTWISE = "void at::native::vectorized_elementwise_kernel<4>(int)"
 
@@ -139,21 +142,42 @@ def test_measured_time_goes_to_the_op_or_kernel_that_caused_it():
         program.run("aten::cudnn_convolution", lambda inner: inner.launch("sm90_xmma_fprop", 300), "cpu_op")
         program.run("aten::add_", lambda inner: inner.launch(POINTWISE, 100), "cpu_op")
 
-    program = Program()
-    for _ in range(2):
+    def call(program, stall):
         program.run("aten::conv2d", lambda outer: outer.run("aten::convolution", convolve, "cpu_op"), "cpu_op")
+        program.host += stall
         program.launch("fused_tail", 250)
+        program.run("aten::linear", lambda inner: inner.launch("splitKreduce", 20), "cpu_op")
         program.launch("replayed_by_a_graph", 40)
+        program.launch(POINTWISE, 30)
+        program.wait()
+
+    program = Program()
+    program.run(CALL, convolve)  # the rest of this call was dropped
+    for stall in (5000, 0, 0):
+        program.launch("the flush", 70)
+        program.run(CALL, lambda inner, stall=stall: call(inner, stall))
     counted = [
         Timed("aten.convolution", False, Cost(1, 5, flops=7)),
         Timed("fused_tail", True, Cost(1, 1 << 30)),
         Timed("aten.add_", False, Cost(1, 1)),
     ]
-    steps = attributed(read_trace(program.trace(), "trace"), counted, 2, load_target("h200"))
+    steps = attributed(read_trace(program.trace(), "trace"), counted, load_target("h200"))
     assert [(step.name, step.generated, step.launches, step.flops) for step in steps] == [
         ("aten.convolution", False, 1, 7),
         ("fused_tail", True, 1, 0),
+        ("aten.linear", False, 1, 0),
         ("replayed_by_a_graph", True, 1, 0),
+        ("at::native::vectorized_elementwise_kernel", False, 1, 0),
     ]
-    assert [step.time_ms - step.idle_ms for step in steps] == pytest.approx([0.4, 0.25, 0.04])
+    assert [step.time_ms for step in steps] == pytest.approx([0.4, 0.25, 0.02, 0.04, 0.03], abs=0.002)
     assert steps[1].bound == "memory"
+
+
+def test_with_no_trace_the_steps_keep_their_names_and_are_judged_by_their_code():
+    spilling = Binary(4096, 128, 255, 700, 0, {"STL": 90, "LDG.E.128": 4})
+    counted = [Timed("aten.mm", False, Cost(1, 5, flops=7)), Timed("tail", True, Cost(1, 1 << 30, binary=spilling))]
+    steps = attributed(Timeline(()), counted, target := load_target("h200"))
+    assert [(step.name, step.time_ms) for step in steps] == [("aten.mm", 0), ("tail", 0)]
+    findings = tools.advise(Measurement("measured", 1, steps=steps), target)
+    assert [finding.rule for finding in findings if finding.severity == "warning"] == ["register-spills"]
+    assert not [finding for finding in findings if "roof" in finding.rule]

@@ -10,8 +10,6 @@ from kernelpro.records import Node
 from kernelpro.search.memory import NOTICEABLE
 from kernelpro.search.tree import Outcome
 
-ENERGY_TIME_SLACK = 1.02
-
 
 def time_ms(node: Node) -> float:
     return node.measurement.time_ms if node.measurement else math.inf
@@ -38,7 +36,7 @@ def best(nodes: Iterable[Node], objective: Objective) -> Node | None:
     if objective == "energy" and by_time and by_time[0].measurement:
         from kernelpro.profilers.energy import most_frugal
 
-        return most_frugal(by_time, tolerance=ENERGY_TIME_SLACK - 1)
+        return most_frugal(by_time)
     return by_time[0] if by_time else None
 
 

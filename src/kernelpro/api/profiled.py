@@ -16,7 +16,8 @@ from pydantic import TypeAdapter
 from kernelpro.hardware import Target
 from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming
-from kernelpro.profilers import observe, roofline
+from kernelpro.profilers import observe
+from kernelpro.profilers.ceilings import with_measured_ceilings
 from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import estimate
 from kernelpro.profilers.stand_in import fake_cuda
@@ -115,12 +116,13 @@ def _estimate(job: Job) -> Answer:
 def _warmed_up(job: Job) -> Callable[[], Any]:
     model_class = _model_class(job)
     torch.set_grad_enabled(False)
-    torch.backends.cuda.matmul.allow_tf32 = job.precision != "match"
+    precision = job.precision if model_class is None else "match"  # a candidate sets its own, as under the clock
+    torch.backends.cuda.matmul.allow_tf32 = precision != "match"
     with _blaming(job, "the constructor"):
         model, inputs = job.problem.model("cuda", model_class=model_class), job.problem.inputs("cuda")
 
     def call() -> Any:
-        with torch.autocast("cuda", enabled=job.precision == "half" and model_class is None):
+        with torch.autocast("cuda", enabled=precision == "half"):
             return model(*inputs)
 
     with _blaming(job, "forward()"):
@@ -131,7 +133,7 @@ def _warmed_up(job: Job) -> Callable[[], Any]:
 
 
 def _observe(job: Job) -> Answer:
-    target = roofline.with_measured_ceilings(job.target)
+    target = with_measured_ceilings(job.target)
     call = _warmed_up(job)
     with _blaming(job, "forward()"):
         Path(TRACE).write_text(observe.trace(call, TIMELINE_CALLS))

@@ -64,7 +64,8 @@ def _print_steps(result: Result) -> None:
     steps = table("step", "by", "bound", f"ms ({result.timing})")
     slowest = sorted(result.steps, key=lambda step: -step.time_ms)
     for step in slowest[:STEPS_SHOWN]:
-        steps.add_row(plain(step.name), "kernelpro" if step.generated else "PyTorch", step.bound, f"{step.time_ms:.4g}")
+        time = f"{step.time_ms:.4g}" if step.time_ms else "not traced"
+        steps.add_row(plain(step.name), "kernelpro" if step.generated else "PyTorch", step.bound, time)
     if rest := slowest[STEPS_SHOWN:]:
         steps.add_row(f"{len(rest)} more", "", "", f"{sum(step.time_ms for step in rest):.4g}")
     out.print(steps)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,8 +45,6 @@ def command(
 
 
 def _print(found: Profile) -> None:
-    from dataclasses import replace
-
     from kernelpro.tools.diagnosis import ranked
 
     kernels = sorted(found.kernels, key=lambda kernel: -kernel.metrics.get("time_ms", 0))
@@ -91,6 +90,7 @@ def _row(kernel: KernelProfile, timing: str | None) -> dict[str, str]:
 
 
 def _short(name: str) -> str:
-    """A C++ name without its return type and parameters."""
-    name = name.removeprefix("void ").replace("(anonymous namespace)::", "").partition("(")[0] or name
+    from kernelpro.profilers.evidence import bare_name
+
+    name = bare_name(name)
     return name if len(name) <= 60 else f"{name[:57]}..."

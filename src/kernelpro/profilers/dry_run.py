@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from kernelpro.hardware import Target
 from kernelpro.problem.blame import first_line
-from kernelpro.profilers.calls import CallRecorder, LibraryCall
+from kernelpro.profilers.calls import CallRecorder
 from kernelpro.profilers.cuda.build import CudaBuildError
 from kernelpro.profilers.cuda.cost import ROOFLINE_ONLY, CudaWork, costing
 from kernelpro.profilers.estimate import Recording, Work, estimate
@@ -18,8 +18,6 @@ from kernelpro.profilers.kernel_cost import kernel_cost
 from kernelpro.profilers.launches import Launch, compiling_only
 from kernelpro.profilers.stand_in import standing_in
 from kernelpro.records import Finding, Precision, Step
-
-__all__ = ["Launch", "LibraryCall", "Recording", "dry_run", "record"]
 
 
 def dry_run(call: Callable[[], Any], target: Target, precision: Precision = "match") -> tuple[Step, ...]:

@@ -14,6 +14,7 @@ from kernelpro.records import Node, Step
 
 # Picojoules. The first four are the KernelPro paper's weights (arXiv 2606.26453); the last is assumed.
 _DRAM_BYTE, _WASTED_SECTOR, _LOCAL_SECTOR, _INSTRUCTION, _TENSOR_FLOP = 20, 100, 80, 3, 0.5
+TIME_SLACK = 1.02  # of the best time, within which energy decides
 SETTLING = 0.25  # of a window, spent on its arm before counting, while the power follows the change of load
 
 
@@ -52,11 +53,11 @@ def proxy_joules(steps: Iterable[Step]) -> float:
     return picojoules / 1e12
 
 
-def most_frugal(nodes: Iterable[Node], tolerance: float = 0.02) -> Node:
-    """Of the nodes within `tolerance` of the best time, the one of least energy. Measured and modelled never mix."""
+def most_frugal(nodes: Iterable[Node]) -> Node:
+    """Of the nodes within 2% of the best time, the one of least energy. Measured and modelled never mix."""
     timed = [(node, node.measurement) for node in nodes if node.measurement]
     best_ms = min(measurement.time_ms for _, measurement in timed)
-    close = [(node, measurement) for node, measurement in timed if measurement.time_ms <= best_ms * (1 + tolerance)]
+    close = [(node, measurement) for node, measurement in timed if measurement.time_ms <= best_ms * TIME_SLACK]
     measured = all(measurement.joules is not None for _, measurement in close)
     ranked = [((m.joules if measured else m.proxy_joules) or float("inf"), m.time_ms, node) for node, m in close]
     return min(ranked, key=lambda entry: entry[:2])[2]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelpro.hardware import Target
@@ -50,61 +50,59 @@ class Timed:
     handed_bytes: float = 0.0
 
 
-class Handoffs:
-    """Follows one call's work, to tell how much each piece reads of what earlier ones wrote."""
+class Tally:
+    """Costs one call's work piece by piece, in its order. It keeps no tensor alive."""
 
-    def __init__(self) -> None:
-        self.written: set[int] = set()
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self._target, self._precision = target, precision
+        self._launch_costs: dict[Any, Cost] = {}
+        self._written: set[int] = set()
+        self.pieces: list[Timed] = []
 
-    def read_by(self, piece: Work, cost: Cost) -> float:
+    def add(self, piece: Work) -> None:
         if isinstance(piece, CudaWork):  # which of its tensors it reads is not known
-            return 0
+            self.pieces.append(Timed(piece.name, True, piece.cost))
+            return
         if isinstance(piece, LibraryCall):
-            reads, writes = piece.inputs, piece.outputs
+            cost, reads, writes = library_cost(piece, self._target, self._precision), piece.inputs, piece.outputs
         else:
+            cost = self._launch_cost(piece)
             tensors = {at: tensor for at, value in enumerate(piece.values) if (tensor := tensor_of(value)) is not None}
             reads = [tensor for at, tensor in tensors.items() if at not in cost.stored]
             writes = [tensor for at, tensor in tensors.items() if at in cost.stored]
-        handed = sum(distinct_bytes(tensor) for tensor in reads if storage_id(tensor) in self.written)
-        self.written.update(map(storage_id, writes))
-        return min(handed, cost.bytes_moved)
+        handed = sum(distinct_bytes(tensor) for tensor in reads if storage_id(tensor) in self._written)
+        self._written.update(map(storage_id, writes))
+        self.pieces.append(
+            Timed(piece.name, isinstance(piece, Launch), cost, handed_bytes=min(handed, cost.bytes_moved))
+        )
+
+    def _launch_cost(self, launch: Launch) -> Cost:
+        """Launches that a Python loop repeats are worked out once."""
+        known = self._launch_costs
+        sizes = tuple((t.shape, t.stride()) for t in map(tensor_of, launch.values) if t is not None)
+        numbers = [value for value in launch.values if isinstance(value, int)] if len(known) < MOST_COSTED else []
+        key = (launch.ttgir, launch.ttir, launch.grid, sizes, *numbers)
+        if key not in known:
+            known[key] = kernel_cost(launch, self._target)
+        return known[key]
 
 
-def estimate(
-    recording: Recording, target: Target, precision: Precision = "match", graph: bool = False
-) -> tuple[Step, ...]:
-    """With `graph`, as one CUDA graph would replay it: the host issues nothing in between."""
+def estimate(recording: Recording, target: Target, precision: Precision = "match") -> tuple[Step, ...]:
+    tally = Tally(target, precision)
+    for work in recording.work:
+        tally.add(work)
     timed: list[Timed] = []
-    handoffs, host_us, gpu_us = Handoffs(), -HEAD_START_US, 0.0
-    for piece, cost in zip(recording.work, costs(recording.work, target, precision), strict=True):
-        if not graph:
-            host_us += LIBRARY_HOST_US if isinstance(piece, LibraryCall) else TRITON_HOST_US
-            host_us += EXTRA_KERNEL_HOST_US * (cost.kernels - 1)
+    host_us, gpu_us = -HEAD_START_US, 0.0
+    for piece in tally.pieces:
+        cost = piece.cost
+        host_us += (TRITON_HOST_US if piece.generated else LIBRARY_HOST_US) + EXTRA_KERNEL_HOST_US * (cost.kernels - 1)
         idle_us = max(0, host_us - gpu_us)
         time_us = idle_us + cost.time_ms * 1e3 + GAP_US * cost.kernels + (0 if timed else target.launch_us - GAP_US)
         gpu_us += time_us
         if cost.waits:
             host_us = gpu_us + SYNC_US
-        handed = handoffs.read_by(piece, cost)
-        timed.append(Timed(piece.name, not isinstance(piece, LibraryCall), cost, time_us / 1e3, idle_us / 1e3, handed))
+        timed.append(replace(piece, time_ms=time_us / 1e3, idle_ms=idle_us / 1e3))
     return summed(timed, target)
-
-
-def costs(work: Sequence[Work], target: Target, precision: Precision) -> list[Cost]:
-    """Launches that a Python loop repeats are worked out once."""
-    known: dict[Any, Cost] = {}
-    found = []
-    for piece in work:
-        if not isinstance(piece, Launch):
-            found.append(piece.cost if isinstance(piece, CudaWork) else library_cost(piece, target, precision))
-            continue
-        sizes = tuple((t.shape, t.stride()) for t in map(tensor_of, piece.values) if t is not None)
-        repeats = [value for value in piece.values if isinstance(value, int)] if len(known) < MOST_COSTED else []
-        key = (piece.ttgir, piece.ttir, piece.grid, sizes, *repeats)
-        if key not in known:
-            known[key] = kernel_cost(piece, target)
-        found.append(known[key])
-    return found
 
 
 def summed(timed: Sequence[Timed], target: Target) -> tuple[Step, ...]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelpro.hardware import Target
 from kernelpro.hardware.multiprocessors import multiprocessor
 from kernelpro.profilers import sass
-from kernelpro.records import Bound, Step
+from kernelpro.records import Bound, Finding, Step, Timing
 
 # counters: Nsight Compute. timed: a measured time, with counted work. estimated: nothing ran. code: no time at all.
 Basis = Literal["counters", "timed", "estimated", "code"]
@@ -35,6 +35,28 @@ class Evidence:
 
     def get(self, metric: str, default: float = 0.0) -> float:
         return self.metrics.get(metric, default)
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """All that one source tells of a program."""
+
+    source: str
+    kernels: Sequence[Evidence]
+    stretches: Sequence[Evidence] = ()  # of the timeline, the whole of it first
+    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()  # about the evidence itself
+    is_estimate: bool = False
+
+    @property
+    def timing(self) -> Timing | None:
+        has_times = self.stretches or any("time_ms" in kernel for kernel in self.kernels)
+        return "estimated" if self.is_estimate else "measured" if has_times else None
+
+
+def bare_name(kernel: str) -> str:
+    """A C++ name without its return type and parameters."""
+    return kernel.removeprefix("void ").replace("(anonymous namespace)::", "").partition("(")[0].strip() or kernel
 
 
 def likely_bound(kernel: Evidence) -> Bound:
@@ -94,13 +116,8 @@ def of_code(code: sass.Code) -> Evidence:
 
 
 def of_step(step: Step, target: Target, basis: Basis) -> Evidence:
-    running_ms = max(step.time_ms - step.idle_ms, 1e-9)
-    metrics: dict[str, float] = {"time_ms": running_ms, "launches": step.launches, "flops": step.flops}
-    if step.bytes_moved:
-        metrics |= {"dram_bytes": step.bytes_moved, "dram": step.bytes_moved / running_ms / target.datasheet_tbps / 1e9}
-    metrics["tensor"] = 0
-    if step.flops and (peak := target.datasheet_tflops.get(step.operands)):
-        metrics["fp32" if step.operands == "fp32" else "tensor"] = step.flops / running_ms / peak / 1e9
+    metrics: dict[str, float] = {"launches": step.launches, "flops": step.flops}
+    metrics |= _rates(step, target) if step.time_ms else {}
     if binary := step.binary:
         shape = (binary.programs, binary.threads, binary.registers, binary.shared_bytes)
         metrics |= launch_metrics(target.arch, target.cores, *shape) | code_metrics(binary.opcodes)
@@ -111,7 +128,18 @@ def of_step(step: Step, target: Target, basis: Basis) -> Evidence:
         if binary.sector_use is not None and "load" not in binary.lines:  # it loads a few scalars and no tile
             metrics.pop("load_bytes", None)
     bound = step.bound if step.bytes_moved or step.flops else None
-    return Evidence(step.name, metrics, basis, bound, binary.lines if binary else {}, step.generated)
+    lines = binary.lines if binary else {}
+    return Evidence(step.name, metrics, basis if step.time_ms else "code", bound, lines, step.generated)
+
+
+def _rates(step: Step, target: Target) -> dict[str, float]:
+    running_ms = max(step.time_ms - step.idle_ms, 1e-9)
+    rates = {"time_ms": running_ms, "tensor": 0}
+    if step.bytes_moved:
+        rates |= {"dram_bytes": step.bytes_moved, "dram": step.bytes_moved / running_ms / target.datasheet_tbps / 1e9}
+    if step.flops and (peak := target.datasheet_tflops.get(step.operands)):
+        rates["fp32" if step.operands == "fp32" else "tensor"] = step.flops / running_ms / peak / 1e9
+    return rates
 
 
 def of_call(steps: tuple[Step, ...], target: Target, basis: Basis) -> Evidence:

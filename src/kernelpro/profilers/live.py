@@ -8,7 +8,8 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kernelpro.profilers.saved import NO_COUNTERS, Saved, read_saved
+from kernelpro.profilers.evidence import Gathered
+from kernelpro.profilers.saved import NO_COUNTERS, read_saved
 from kernelpro.records import InputError
 
 Run = Callable[[Sequence[str]], subprocess.CompletedProcess[str]]
@@ -35,7 +36,7 @@ def installation(name: str) -> list[Path]:
     return [root for root in roots if root.is_dir() and not Path.home().is_relative_to(root)]
 
 
-def run_ncu(program: Sequence[str], counters: Sequence[str], folder: Path, run: Run) -> Saved:
+def run_ncu(program: Sequence[str], counters: Sequence[str], folder: Path, run: Run) -> Gathered:
     """Profile the kernels that `program` launches between cudaProfilerStart and cudaProfilerStop."""
     options = ["--clock-control", "none", "--profile-from-start", "off", "--launch-count", str(MOST_LAUNCHES)]
     options += ["--force-overwrite", "--export", "counters"]
@@ -52,7 +53,7 @@ def run_ncu(program: Sequence[str], counters: Sequence[str], folder: Path, run: 
     raise Unavailable(f"ncu wrote no report: {_last_line(output)}")
 
 
-def run_nsys(program: Sequence[str], folder: Path, run: Run) -> Saved:
+def run_nsys(program: Sequence[str], folder: Path, run: Run) -> Gathered:
     options = ["--trace=cuda,nvtx", "--capture-range=cudaProfilerApi", "--cuda-graph-trace=node", "--export=sqlite"]
     options += ["--sample=none", "--cpuctxsw=none"]  # CPU samples make gigabytes in a second
     output = _run("nsys", ["profile", *options, "--force-overwrite=true", "--output=timeline", *program], run)
@@ -71,7 +72,7 @@ def _run(name: str, arguments: Sequence[str], run: Run) -> str:
     return f"{done.stdout}\n{done.stderr}"
 
 
-def _read(path: Path) -> Saved:
+def _read(path: Path) -> Gathered:
     if path.is_symlink():  # the profiled program could have pointed it at a file that it may not read itself
         raise Unavailable(f"{path.name} is a link")
     try:

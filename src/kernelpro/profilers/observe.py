@@ -14,32 +14,38 @@ from typing import Any
 import torch
 
 from kernelpro.hardware import Target
-from kernelpro.profilers.calls import CallRecorder, LibraryCall
+from kernelpro.profilers.calls import CallRecorder
 from kernelpro.profilers.cost import Cost
 from kernelpro.profilers.cuda.cost import costing
-from kernelpro.profilers.estimate import Handoffs, Timed, summed
-from kernelpro.profilers.kernel_cost import kernel_cost
-from kernelpro.profilers.launches import Launch, watching
-from kernelpro.profilers.library_cost import library_cost
-from kernelpro.profilers.timeline import Activity, Span, Timeline
+from kernelpro.profilers.estimate import Tally, Timed, summed
+from kernelpro.profilers.evidence import bare_name
+from kernelpro.profilers.launches import watching
+from kernelpro.profilers.timeline import Activity, Issued, Span, Timeline
 from kernelpro.profilers.torch_trace import read_trace
 from kernelpro.records import Binary, InputError, Precision, Step
 
 CALL = "kernelpro call"
+TRACED_CALLS = 3
 _LIBRARY_KERNEL = re.compile(r"::|<|^void |^(nvjet|cudnn|cutlass|ampere|turing|volta|sm\d+)_")
 
 
-def observe(
-    call: Callable[[], Any], target: Target, precision: Precision = "match", calls: int = 3
-) -> tuple[Step, ...]:
-    """Times are measured, as the mean of `calls` calls; bytes and FLOPs are counted, in one call more."""
+def observe(call: Callable[[], Any], target: Target, precision: Precision = "match") -> tuple[Step, ...]:
+    """Bytes and FLOPs are counted in one call, and times measured in others. A step that the trace lacks takes 0 ms."""
+    flush = torch.empty(4 * target.l2_bytes, dtype=torch.int8, device="cuda")
+
+    def as_the_clock_does() -> None:
+        flush.zero_()  # empties L2, and gives the host a head start
+        with torch.profiler.record_function(CALL):
+            call()
+            torch.cuda.synchronize()
+
     with torch.no_grad():
         counted = count_work(call, target, precision)
         try:
-            timeline = read_trace(trace(call, calls), "the trace")
-        except InputError:  # nothing ran on the GPU, or another tool holds CUPTI
-            return ()
-    return attributed(timeline, counted, calls, target)
+            timeline = read_trace(trace(as_the_clock_does, TRACED_CALLS), "the trace")
+        except InputError:  # the machine has no CUPTI, or another tool holds it
+            timeline = Timeline(())
+    return attributed(timeline, counted, target)
 
 
 def trace(call: Callable[[], Any], calls: int) -> str:
@@ -47,8 +53,7 @@ def trace(call: Callable[[], Any], calls: int) -> str:
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=activities) as profiler:
         for _ in range(calls):
-            with torch.profiler.record_function(CALL):
-                call()
+            call()
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
@@ -56,49 +61,51 @@ def trace(call: Callable[[], Any], calls: int) -> str:
 
 
 def count_work(call: Callable[[], Any], target: Target, precision: Precision) -> list[Timed]:
-    """Each piece is costed at once, so that no intermediate tensor is kept alive."""
-    counted, handoffs = [], Handoffs()
-
-    def on_launch(launch: Launch) -> None:
-        cost = kernel_cost(launch, target)
-        counted.append(Timed(launch.name, True, cost, handed_bytes=handoffs.read_by(launch, cost)))
-
-    def on_call(op: LibraryCall) -> None:
-        cost = library_cost(op, target, precision)
-        counted.append(Timed(op.name, False, cost, handed_bytes=handoffs.read_by(op, cost)))
-
-    cuda = costing(target, lambda work: counted.append(Timed(work.name, True, work.cost)), torch.Tensor, run=True)
-    with watching(on_launch), cuda, torch._C._AutoDispatchBelowAutograd(), CallRecorder(on_call):
+    tally = Tally(target, precision)
+    cuda = costing(target, tally.add, torch.Tensor, run=True)
+    with watching(tally.add), cuda, torch._C._AutoDispatchBelowAutograd(), CallRecorder(tally.add):
         call()
-    return counted
+    return tally.pieces
 
 
-def attributed(timeline: Timeline, counted: Sequence[Timed], calls: int, target: Target) -> tuple[Step, ...]:
+def attributed(timeline: Timeline, counted: Sequence[Timed], target: Target) -> tuple[Step, ...]:
     """Give each activity's time to the counted kernel or op that it belongs to, or to a step of its own."""
     by_name = defaultdict(list)
-    for entry in counted:
-        by_name[entry.name].append(entry)
-    ops = _outermost([op for op in timeline.ops if op.name.replace("::", ".") in by_name])
-    times: dict[str, list[tuple[Activity, float]]] = defaultdict(list)
-    busy_until = float("inf")
-    for activity, asked in timeline.issued():
-        op = ops[at - 1] if (at := bisect_right(ops, asked.start, key=lambda op: op.start)) else None
-        bare = activity.name.removeprefix("void ").partition("(")[0]  # a C++ template shows with its signature
-        inside = op and asked.start <= op.end and bare not in by_name
-        name = op.name.replace("::", ".") if op and inside else bare if bare in by_name else activity.name
-        times[name].append((activity, max(0, activity.start - busy_until)))
-        busy_until = activity.end if busy_until == float("inf") else max(busy_until, activity.end)
+    for piece in counted:
+        by_name[piece.name].append(piece)
+    ops = [replace(op, name=op.name.replace("::", ".")) for op in timeline.ops]
+    counted_ops = _outermost([op for op in ops if op.name in by_name])
+    other_ops = _outermost(
+        [op for op in ops if op.name.startswith("aten.")]
+    )  # counting can change how an op decomposes
+    runs: dict[str, list[tuple[Activity, float]]] = defaultdict(list)  # each with the gap before it
+    busy_until = None
+    for activity, asked in _typical_call(timeline):
+        if (name := bare_name(activity.name)) not in by_name:
+            name = _around(asked, counted_ops) or _around(asked, other_ops) or name.partition("<")[0]
+        runs[name].append((activity, max(0, activity.start - (busy_until or activity.start))))
+        busy_until = max(busy_until or activity.end, activity.end)
     timed = []
-    for name, runs in times.items():
-        entries = by_name.get(name) or [_uncounted(runs[0][0])] * max(1, len(runs) // calls)
-        idle_ms = sum(gap for _, gap in runs) / calls / 1e3
-        time_ms = sum(activity.end - activity.start for activity, _ in runs) / calls / 1e3 + idle_ms
-        weights = [entry.cost.time_ms + 1e-3 for entry in entries]
-        for entry, weight in zip(entries, weights, strict=True):
-            timed.append(
-                replace(entry, time_ms=time_ms * weight / sum(weights), idle_ms=idle_ms * weight / sum(weights))
-            )
-    return summed(timed, target)
+    for name, own in runs.items():
+        pieces = by_name.get(name) or [_uncounted(name, activity) for activity, _ in own]
+        idle_ms = sum(gap for _, gap in own) / 1e3
+        time_ms = sum(activity.end - activity.start for activity, _ in own) / 1e3 + idle_ms
+        total = sum(map(_weight, pieces))
+        timed += [
+            replace(x, time_ms=time_ms * _weight(x) / total, idle_ms=idle_ms * _weight(x) / total) for x in pieces
+        ]
+    untraced = [piece for piece in counted if piece.name not in runs and (piece.generated or not runs)]
+    return summed([*timed, *untraced], target)
+
+
+def _typical_call(timeline: Timeline) -> Issued:
+    """The median of the calls that were traced whole. CUPTI stalls the first, and can drop kernels at either end."""
+    issued = timeline.issued()
+    spans = [span for span in timeline.ranges if span.name == CALL]
+    calls = [[(activity, asked) for activity, asked in issued if s.start <= asked.start <= s.end] for s in spans]
+    whole = [call for call in calls if call and len(call) == max(map(len, calls))]
+    whole.sort(key=lambda call: max(activity.end for activity, _ in call) - call[0][0].start)
+    return whole[(len(whole) - 1) // 2] if whole else ()
 
 
 def _outermost(ops: list[Span]) -> list[Span]:
@@ -109,9 +116,20 @@ def _outermost(ops: list[Span]) -> list[Span]:
     return kept
 
 
-def _uncounted(activity: Activity) -> Timed:
-    """A kernel that neither Triton nor PyTorch launched in this call: a graph replays it, say."""
-    generated = activity.kind == "kernel" and not _LIBRARY_KERNEL.search(activity.name)
+def _around(asked: Span, ops: list[Span]) -> str | None:
+    at = bisect_right(ops, asked.start, key=lambda op: op.start)
+    return ops[at - 1].name if at and asked.start <= ops[at - 1].end else None
+
+
+def _weight(piece: Timed) -> float:
+    """Pieces of one name share its time as their estimates do."""
+    return piece.cost.time_ms + 1e-3
+
+
+def _uncounted(name: str, activity: Activity) -> Timed:
+    """A kernel that the counted call did not launch by itself: a graph replays it, say."""
+    is_library = name.startswith("aten.") or _LIBRARY_KERNEL.search(activity.name)
+    generated = activity.kind == "kernel" and not is_library
     shape = activity.geometry if generated else None
     binary = Binary(shape.programs, shape.threads, shape.registers, 0, shape.shared_bytes) if shape else None
-    return Timed(activity.name, generated, Cost(0, 0, binary=binary))
+    return Timed(name, generated, Cost(0, 0, binary=binary))

@@ -9,12 +9,11 @@ import re
 import tempfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelpro.profilers import counters, ncu_csv, ncu_rep, nsys, sass, timeline, torch_trace
-from kernelpro.profilers.evidence import Evidence, of_code
+from kernelpro.profilers.evidence import Gathered, of_code
 from kernelpro.records import InputError
 
 MAX_TEXT_BYTES = 1 << 29
@@ -24,14 +23,7 @@ _PACKERS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7z
 _KINDS = "an .ncu-rep, ncu's CSV, an nsys SQLite export, a torch.profiler trace, SASS, a ptxas log or a cubin"
 
 
-@dataclass(frozen=True)
-class Saved:
-    tool: str
-    kernels: list[Evidence]
-    stretches: list[Evidence]  # of the timeline, the whole of it first
-
-
-def read_saved(path: Path) -> Saved:
+def read_saved(path: Path) -> Gathered:
     try:
         return _read(path, path.name)
     except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
@@ -40,7 +32,7 @@ def read_saved(path: Path) -> Saved:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _read(path: Path, origin: str, packed: bool = False) -> Saved:
+def _read(path: Path, origin: str, packed: bool = False) -> Gathered:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not a regular file: save the profiler's output first")
     with path.open("rb") as file:
@@ -54,7 +46,7 @@ def _read(path: Path, origin: str, packed: bool = False) -> Saved:
                 copy.flush()
                 return _read(Path(copy.name), origin, packed=True)
     if head.startswith(ncu_rep.MAGIC):
-        return Saved("Nsight Compute", counters.evidence_of(ncu_rep.read_report(path, origin)), [])
+        return Gathered("Nsight Compute", counters.evidence_of(ncu_rep.read_report(path, origin)))
     if head.startswith(nsys.MAGIC):
         return _of_timeline("Nsight Systems", nsys.read_sqlite(path, origin))
     if head.startswith((b"\x7fELF", b"\x50\xed\x55\xba")):  # the second is a fat binary
@@ -64,7 +56,7 @@ def _read(path: Path, origin: str, packed: bool = False) -> Saved:
     return _read_text(path, origin)
 
 
-def _read_text(path: Path, origin: str) -> Saved:
+def _read_text(path: Path, origin: str) -> Gathered:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{origin} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file")
     text = path.read_text(encoding="utf-8-sig", errors="replace")
@@ -73,7 +65,7 @@ def _read_text(path: Path, origin: str) -> Saved:
     if "\0" in text[:4096]:
         raise InputError(f"{origin} is binary or UTF-16, and not {_KINDS}; text must be saved as UTF-8")
     if ncu_csv.looks_like_csv(text):
-        return Saved("Nsight Compute", counters.evidence_of(ncu_csv.read_csv(text, origin)), [])
+        return Gathered("Nsight Compute", counters.evidence_of(ncu_csv.read_csv(text, origin)))
     if re.match(r"\s*(\{|\[\s*[{\]])", text):
         return _of_timeline("torch.profiler", torch_trace.read_trace(text, origin))
     if sass.looks_like_code(text):
@@ -89,9 +81,9 @@ def _read_text(path: Path, origin: str) -> Saved:
     raise InputError(f"{origin} is not profiler output that can be read: expected {_KINDS}")
 
 
-def _of_timeline(tool: str, recorded: timeline.Timeline) -> Saved:
-    return Saved(tool, timeline.kernel_evidence(recorded), timeline.stretches(recorded))
+def _of_timeline(tool: str, recorded: timeline.Timeline) -> Gathered:
+    return Gathered(tool, timeline.kernel_evidence(recorded), timeline.stretches(recorded))
 
 
-def _of_code(codes: list[sass.Code]) -> Saved:
-    return Saved("compiled code", [of_code(code) for code in codes], [])
+def _of_code(codes: list[sass.Code]) -> Gathered:
+    return Gathered("compiled code", [of_code(code) for code in codes])

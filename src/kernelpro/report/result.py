@@ -81,9 +81,10 @@ def speedups(measurement: Measurement) -> dict[str, float | None]:
     return {"eager": None, "compile": None, **gains}
 
 
-def generated_share(measurement: Measurement) -> float:
+def generated_share(measurement: Measurement) -> float | None:
+    """None if no step has a time, as on a GPU that cannot be traced."""
     total = sum(step.time_ms for step in measurement.steps)
-    return sum(step.time_ms for step in measurement.steps if step.generated) / total if total else 0.0
+    return sum(step.time_ms for step in measurement.steps if step.generated) / total if total else None
 
 
 def status_of(measurement: Measurement | None) -> Status:
@@ -114,6 +115,7 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
     if (measurement := winner.measurement) is None:
         return result
     compared = {"fastest": ranking.best(finalists, "time") or winner, "delivered": winner}
+    shares = [generated_share(node.measurement) for node in ranking.accepted(nodes) if node.measurement]
     return replace(
         result,
         timing=measurement.timing,
@@ -125,7 +127,7 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
         generated_kernels=sum(step.generated for step in measurement.steps),
         library_calls=tuple(step.name for step in measurement.steps if not step.generated),
         generated_share=generated_share(measurement),
-        largest_generated_share=max(generated_share(n.measurement) for n in ranking.accepted(nodes) if n.measurement),
+        largest_generated_share=max((share for share in shares if share is not None), default=None),
         peak_bytes=measurement.peak_bytes,
         energy={
             role: Energy(node.id, timed.time_ms, timed.joules, timed.proxy_joules, timed.idle_watts)

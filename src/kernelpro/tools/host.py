@@ -6,6 +6,11 @@ from kernelpro.profilers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, tool
 
 
+def _is_a_series(stretch: Evidence, kernels: float, fewest_recorded: int) -> bool:
+    """The steps of one call belong together, so two are enough. In a recording they may be unrelated."""
+    return kernels >= (2 if "calls" in stretch else fewest_recorded)
+
+
 @tool(
     "launch-bound",
     needs=("starved_ms", "kernels", "time_ms"),
@@ -15,9 +20,8 @@ from kernelpro.tools.rule import Symptom, tool
 def launch_bound(stretch: Evidence) -> Symptom | None:
     """The GPU finishes kernels faster than the host launches them."""
     share, kernels = stretch["starved_ms"] / stretch["time_ms"], stretch["kernels"]
-    if share < 0.2 or kernels < (2 if "calls" in stretch else 10):
-        return None
-    return Symptom(f"The GPU idles for {share:.0%} of the time (limit 20%) between {kernels:,.0f} launches.", share)
+    message = f"The GPU idles for {share:.0%} of the time (limit 20%) between {kernels:,.0f} launches."
+    return Symptom(message, share) if share >= 0.2 and _is_a_series(stretch, kernels, 10) else None
 
 
 @tool(
@@ -69,7 +73,7 @@ def host_copies(stretch: Evidence) -> Symptom | None:
 def unfused_chain(stretch: Evidence) -> Symptom | None:
     """Kernels follow one another, each reading what the last one wrote."""
     share, length = stretch["chain_saving_ms"] / stretch["time_ms"], stretch["chain_kernels"]
-    if share < 0.1 or length < (2 if "calls" in stretch else 3):
+    if share < 0.1 or not _is_a_series(stretch, length, 3):
         return None
     message = f"{length:,.0f} kernels hand their results on through memory, which takes {share:.0%} (limit 10%)."
     return Symptom(message, share)

@@ -1,0 +1,136 @@
+"""Gather evidence about an op or a candidate. Their code runs only in the sandbox: profilers store the environment."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from kernelpro import sandbox
+from kernelpro.api import profiled
+from kernelpro.api.machine import find_target
+from kernelpro.api.ops import load_candidate, load_op
+from kernelpro.hardware import Target, default_target
+from kernelpro.profilers import counters, live
+from kernelpro.profilers.evidence import Evidence, Gathered
+from kernelpro.profilers.saved import read_saved
+from kernelpro.records import InputError, Measurement, Precision
+from kernelpro.sandbox.launcher import python_command
+from kernelpro.tools import diagnosis
+
+TIMEOUT_S = 1200
+
+
+def gather(
+    op: str | Path,
+    candidate: str | Path | None,
+    target: str | None,
+    precision: Precision,
+    sizes: Mapping[str, object] | None,
+) -> Gathered:
+    """Live if the target is this machine's GPU, and otherwise estimated."""
+    name = None if candidate is None else f"{Path(candidate).stem}.py"
+    chip = find_target(target)
+    job = profiled.Job(load_op(op, sizes), name, chip, precision)
+    with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as folder:
+        if candidate and name:
+            Path(folder, name).write_text(load_candidate(candidate).source, encoding="utf-8")
+        Path(folder, profiled.JOB).write_bytes(TypeAdapter(profiled.Job).dump_json(job))
+        session = _Session(job, Path(folder))
+        return session.live() if _is_here(chip) else session.estimated()
+
+
+@dataclass(frozen=True)
+class _Session:
+    job: profiled.Job
+    folder: Path
+
+    def estimated(self) -> Gathered:
+        target, answer = self.job.target, self._ask("estimated")
+        kernels, call = diagnosis.step_evidence(Measurement("estimated", 0, steps=answer.steps), target)
+        how = f"checked on a simulated {target.name}" if target.ascend else f"compiled for {target.name}"
+        source = f"kernels {how}" if target.ascend else f"compiled code for {target.name}"
+        note = f"Nothing ran: kernels were {how}, and all times are estimates."
+        return Gathered(source, kernels, [call] if answer.steps else [], (note,), answer.findings, is_estimate=True)
+
+    def live(self) -> Gathered:
+        """The roofline class of each step picks the tools, and ncu collects only what those read."""
+        steps = self._ask("observed").steps
+        kernels, _ = diagnosis.step_evidence(Measurement("measured", 0, steps=steps), self.job.target)
+        bounds = {kernel.bound for kernel in kernels} or {None}
+        metrics = [metric for bound in bounds for tool in diagnosis.tools_for(bound) for metric in tool.metrics]
+        wanted = counters.counters_for([*counters.CLASSIFYING, *metrics])
+        source, notes = "compiled code", []
+        try:
+            counted = live.run_ncu(_program("one_call"), wanted, self.folder, self._run)
+            kernels, source = _with_code(counted.kernels, kernels), counted.source
+            if sum(kernel["launches"] for kernel in counted.kernels) >= live.MOST_LAUNCHES:
+                notes.append(f"Counters cover the first {live.MOST_LAUNCHES} launches of the call.")
+        except live.Unavailable as why:
+            notes.append(f"No hardware counters: {why}. Kernels are judged by their code and their measured times.")
+        if (timeline := self._timeline(notes)) is None:
+            return Gathered(source, kernels, notes=tuple(notes))
+        return Gathered(f"{source} and {timeline.source}", kernels, timeline.stretches, tuple(notes))
+
+    def _timeline(self, notes: list[str]) -> Gathered | None:
+        try:
+            return live.run_nsys(_program("several_calls"), self.folder, self._run)
+        except live.Unavailable as why:
+            no_nsys = why
+        try:
+            traced = read_saved(self._written(profiled.TRACE))
+        except (InputError, OSError):
+            notes.append(f"No timeline: {no_nsys}, and torch.profiler saw nothing on the GPU.")
+            return None
+        notes.append(f"The timeline is torch.profiler's: {no_nsys}.")
+        return traced
+
+    def _run(self, command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+        program = Path(command[0]).name
+        readable = live.installation(program) if program in ("ncu", "nsys") else []
+        return sandbox.run_confined(command, self.job.problem, self.folder, TIMEOUT_S, readable)
+
+    def _ask(self, function: str) -> profiled.Answer:
+        name = self.job.candidate or self.job.problem.path.name
+        try:
+            done = self._run(_program(function))
+        except subprocess.TimeoutExpired:
+            raise InputError(f"{name} did not finish within {TIMEOUT_S} s") from None
+        try:
+            answer = TypeAdapter(profiled.Answer).validate_json(self._written(profiled.ANSWER).read_bytes())
+        except (OSError, ValidationError):
+            last = "".join(done.stderr.strip().splitlines()[-1:])[:300]
+            raise InputError(f"{name} ended its process with status {done.returncode}. {last}".strip()) from None
+        if answer.error:
+            raise InputError(answer.error)
+        return answer
+
+    def _written(self, name: str) -> Path:
+        if (self.folder / name).is_symlink() or not (self.folder / name).is_file():
+            raise FileNotFoundError(name)
+        return self.folder / name
+
+
+def _is_here(target: Target) -> bool:
+    return torch.cuda.is_available() and default_target().name == target.name
+
+
+def _program(function: str) -> tuple[str, ...]:
+    return python_command(profiled.__name__, function)
+
+
+def _with_code(counted: Sequence[Evidence], steps: Sequence[Evidence]) -> list[Evidence]:
+    """Counters replace what was worked out, except for what only a Triton kernel's own code tells."""
+    code = {step.name: step for step in steps}
+    merged = []
+    for kernel in counted:
+        if own := code.get(kernel.name):
+            extra = {metric: own[metric] for metric in ("local_bytes", "load_bytes") if metric in own}
+            kernel = replace(kernel, metrics={**extra, **kernel.metrics}, lines={**kernel.lines, **own.lines})
+        merged.append(kernel)
+    return merged
