@@ -3,6 +3,9 @@
 import pytest
 import torch
 
+from kernelpro.compiler.attention import other_attention_tile
+from kernelpro.compiler.plan import Plan, Structure
+
 OP = """
 from torch import arange, inf, rand, randn, randperm
 
@@ -48,6 +51,14 @@ ATTENTION = {
         "return (q @ k.mT).masked_fill((arange(70) >= 40) & m, -inf).softmax(-1) @ v",
         QKV | {"m": "rand(19, 70) > 0.5"},
     ),
+    "gathered bias": (
+        "return sdpa(q, k, v, table[buckets[arange(19)[:, None] - arange(70) + 69]])",
+        QKV | {"table": "randn(11)", "buckets": "randperm(88) % 11"},
+    ),
+    "lowest number as a mask": (
+        "return (q @ k.mT).masked_fill(m, torch.finfo(q.dtype).min).softmax(-1) @ v",
+        QKV | {"m": "(rand(19, 70) > 0.5) | (arange(19) < 2)[:, None]"},
+    ),
 }
 
 
@@ -66,6 +77,16 @@ def test_few_queries_split_their_keys_and_a_part_or_a_row_may_see_none(generate,
     compiled = generate(body, **LONG, m="arange(531) < arange(9)[:, None] * 66")
     assert [tensor.name for tensor in compiled.kernels()[0].outputs][-1] == "partial_total"
     compiled.check()
+
+
+def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_mask(generate):
+    body = "node = arange(531) - first; return sdpa(q, k, v, (node < 0) | m[:, node.clamp(0, 69)])"
+    inputs = {"q": "randn(1, 1, 70, 16).half()", **dict.fromkeys("kv", "randn(1, 1, 531, 16).half()")}
+    compiled = generate(body, **inputs, m="rand(70, 70) > 0.5", first="torch.tensor([140])")
+    ((key, kernel),) = [(key, x) for key, x in compiled.builder.kernels(Structure()).items() if x.attention]
+    tall = other_attention_tile(kernel, compiled.builder.first_schedule(kernel), compiled.builder.target)
+    assert (tall.rows, tall.depth) == (128, 128)
+    compiled.check(Plan(schedules={key: tall}))
 
 
 def test_keys_past_a_shared_mask_are_skipped_but_their_nans_are_not(generate):
@@ -117,6 +138,12 @@ def test_top_k_is_a_stable_sort_with_nans_first(generate, shape, arguments):
 
 def test_top_k_made_for_long_rows_takes_short_ones(generate):
     generate("return tuple(x.topk(5))", x="randn(2, 4500)").check(inputs=[-torch.rand(2, 300)])
+
+
+def test_a_looped_argmax_takes_the_first_of_equals_and_the_first_nan(generate):
+    x = torch.randn(4, 9000).round()
+    x[1], x[2], x[3, [4100, 8196, 8500]] = -torch.inf, torch.inf, torch.nan
+    generate("return x.argmax(1), x.argmin(1)", x="randn(4, 9000)").check(inputs=[x])
 
 
 ROWS = {"x": "randn(3, 21, 10)", "at": "randperm(21)[:9]", "y": "randn(3, 9, 10)"}

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from kernelpro.compiler.attention_mask import pair_loads, shortcut
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import Axis, named, poly
 from kernelpro.compiler.ir import Attend, Expr, Index, Kind, Load, Reduce, Tensor, axes_for
@@ -29,26 +30,53 @@ def _height(kernel: Kernel) -> int:
 
 
 def attention_schedule(kernel: Kernel, target: Target) -> Schedule:
+    rows = _height(kernel)
+    is_sparse = kernel.points * -(-kernel.row.extent.hint // rows) < target.cores // 2
+    return _with_height(kernel, min(rows, 64) if is_sparse else rows, target)
+
+
+def other_attention_tile(kernel: Kernel, schedule: Schedule, target: Target) -> Schedule:
+    """Two programs of one warp group share a core, so one's softmax overlaps the other's products; or the reverse.
+
+    They read the keys and values twice as often as one program of two warp groups does.
+    """
+    if schedule.rows > 64:
+        return replace(_with_height(kernel, 64, target), stages=2)
+    return _with_height(kernel, _height(kernel), target)
+
+
+def _with_height(kernel: Kernel, rows: int, target: Target) -> Schedule:
     assert kernel.col and kernel.attention
-    rows, cols = _height(kernel), _block(kernel.col.extent.hint)
-    if rows == 128 and kernel.points * -(-kernel.row.extent.hint // rows) < target.cores // 2:
-        rows = 64
-    depth = min(_block(kernel.attention.over.extent.hint), 32 if kernel.dots[0].operand_type == torch.float32 else 64)
-    schedule = Schedule(rows, cols, warps=8 if rows == 128 else 4, resident=True, depth=depth, stages=3)
+    keys = kernel.attention.over.extent.hint
+    depth = min(_block(keys), 32 if kernel.dots[0].operand_type == torch.float32 else 64)
+    warps = 8 if rows == 128 else 4
+    schedule = Schedule(rows, _block(kernel.col.extent.hint), warps, resident=True, depth=depth, stages=3)
+    # Every step rescales the sums: at heads of 128, a step of 128 keys is 642 instructions, and one of 64 is 400.
+    longer = replace(schedule, depth=LONGEST_STEP)
+    if rows == 128 and keys >= 4 * LONGEST_STEP and not _masks(kernel) and attention_fits(kernel, longer, target):
+        return longer
     while not attention_fits(kernel, schedule, target) and schedule.stages > 1:
         schedule = replace(schedule, stages=schedule.stages - 1)
     return schedule
 
 
+def _masks(kernel: Kernel) -> list[Load]:
+    """The masks and biases that the main loop reads."""
+    attend = kernel.attention
+    assert attend
+    return pair_loads((shortcut(attend, kernel.row) or attend).score, kernel.row, attend.over)
+
+
 def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
-    """Shared memory holds the queries, and keys and values for each stage. A split product keeps both halves."""
+    """Shared memory holds the queries, and keys, values and masks for each stage. A split product keeps both halves."""
     assert kernel.attention
     dot = kernel.attention.product
     loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in find(Load, dot))])
     halves = 2 if dot.operand_type == torch.float32 and dot.precision == "tf32x3" else 1
-    rows = halves * schedule.rows + 2 * schedule.depth * (schedule.stages + halves - 1)
+    operands = (halves * schedule.rows + 2 * schedule.depth * (schedule.stages + halves - 1)) * schedule.cols * loaded
+    masks = schedule.rows * schedule.depth * schedule.stages * sum(load.dtype.itemsize for load in _masks(kernel))
     held = schedule.rows * (schedule.cols + schedule.depth) // (32 * schedule.warps)
-    return rows * schedule.cols * loaded <= target.shared_bytes and schedule.depth <= LONGEST_STEP and held <= 192
+    return operands + masks <= target.shared_bytes and schedule.depth <= LONGEST_STEP and held <= 192
 
 
 def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_core: int) -> tuple[Kernel, Expr] | None:

@@ -6,38 +6,37 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from kernelpro.compiler.formula import Number
+from kernelpro.compiler.attention_mask import is_gathered, pair_loads, shortcut
 from kernelpro.compiler.index import ZERO, Axis
-from kernelpro.compiler.ir import Alias, Apply, Attend, Expr, Load, Position, constant, substitute
+from kernelpro.compiler.ir import Attend, Expr, Load, Position, constant, substitute
 from kernelpro.compiler.naming import call_lines
 from kernelpro.compiler.reductions import lowest
-from kernelpro.compiler.traversal import find, rewrite
 
 if TYPE_CHECKING:
     from kernelpro.compiler.triton_kernel import Writer
 
 SEARCH_BLOCK = 1024
+LONGEST_MASKED_STEP = 64  # keys; a mask's addresses take the registers that a longer step would need
 
 
 def write_attention(text: Writer, attend: Attend) -> list[str]:
     """The names of the result, the peak and the total."""
-    dot, row = attend.product, text.kernel.row
-    assert text.kernel.col
-    query = text.operand(substitute(dot.left, {dot.inner: text.kernel.col.poly}), text.kernel.col, dot, "query")
-    col = text.kernel.col
+    dot, row, col, key = attend.product, text.kernel.row, text.kernel.col, attend.over
+    assert col
+    query = text.operand(substitute(dot.left, {dot.inner: col.poly}), col, dot, "query")
     channel = Axis("channel", dot.inner.extent)
     text.bind(text.scopes[-1], channel, "channel", "tl.arange(0, BLOCK_COLS)[:, None]")
-    peak = text.assign("peak", f"tl.full([BLOCK_ROWS], {lowest(torch.float32)!r}, tl.float32)")
-    total = text.assign("total", "tl.zeros([BLOCK_ROWS], tl.float32)")
+    # With one dimension these take a mask's layout, and Triton then works the softmax out in both layouts.
+    peak = text.assign("peak", f"tl.full([BLOCK_ROWS, 1], {lowest(torch.float32)!r}, tl.float32)")
+    total = text.assign("total", "tl.zeros([BLOCK_ROWS, 1], tl.float32)")
     weighted = text.assign("weighted", "tl.zeros([BLOCK_ROWS, BLOCK_COLS], tl.float32)")
     precision = f'"{dot.precision}"' if dot.operand_type == torch.float32 else None
 
-    def steps(first: str, end: str, score: Expr, is_whole: bool = False) -> None:
-        key, key_down = attend.over, Axis("key_down", attend.over.extent)
-        start = text.names.of("key_start", "key_start")
-        with text.loop(f"for {start} in range({first}, {end}, BLOCK_K):") as scope:
+    def steps(first: str, end: str, score: Expr, block: str, is_whole: bool = False) -> None:
+        key_down, start = Axis("key_down", key.extent), text.names.of("key_start", "key_start")
+        with text.loop(f"for {start} in range({first}, {end}, {block}):") as scope:
             for axis, shape in ((key, "[None, :]"), (key_down, "[:, None]")):
-                places = f"{start} + tl.arange(0, BLOCK_K){shape}"
+                places = f"{start} + tl.arange(0, {block}){shape}"
                 if is_whole:
                     scope.axes[axis] = text.assign(axis.name, places)
                 else:
@@ -49,19 +48,35 @@ def write_attention(text: Writer, attend: Attend) -> list[str]:
                 keys = text.operand(substitute(dot.right, {dot.inner: channel.poly}), channel, dot, "keys")
             options = f", input_precision={precision}" if precision else ""
             scope.known[dot] = text.assign("products", f"tl.dot({query}, {keys}{options})")
+            for load in pair_loads(score, row, key):
+                if is_gathered(load, key) and not text.turns:
+                    scope.known[load] = _gather_along_keys(text, load, key, key_down)
             scores = text.assign("scores", text.filled(score, [key], (), constant(-torch.inf, torch.float32)))
             values = text.operand(substitute(attend.value, {key: key_down.poly}), key_down, dot, "values")
             state = f"{peak}, {total}, {weighted}"
             text.write(*call_lines(f"{state} = attend(", [scores, values, state, *filter(None, [precision])], indent=8))
 
-    first, end = text.index(attend.first), _end(text, attend)
-    if plain := _without_costly_mask(attend.score, row, attend.over):
-        clear = _first_failure(text, attend, plain[0], first, end)
-        steps(first, clear, plain[1], is_whole=True)
-        first = clear
-    steps(first, end, attend.score)
+    first, end, block = text.index(attend.first), _end(text, attend), "BLOCK_K"
+    if unmasked := shortcut(attend, row):
+        clear = _first_failure(text, attend, unmasked.test, first, end)
+        steps(first, clear, unmasked.score, block, is_whole=True)
+        first, block, most = clear, text.names.fresh("MASKED_K"), LONGEST_MASKED_STEP
+        text.write(f"{block}: tl.constexpr = BLOCK_K if BLOCK_K < {most} else {most}")
+    steps(first, end, attend.score, block)
     divisor = f"tl.where({total} == 0, 1.0, {total})" if attend.empty_is_zero else total
-    return [text.assign("attended", f"{weighted} / {divisor}[:, None]"), f"{peak}[:, None]", f"{total}[:, None]"]
+    return [text.assign("attended", f"{weighted} / {divisor}"), peak, total]
+
+
+def _gather_along_keys(text: Writer, load: Load, key: Axis, key_down: Axis) -> str:
+    """Triton lays a warp along a gather's first axis. With the queries first, each lane would fetch its own sector."""
+    row = text.kernel.row
+    row_across = Axis("row_across", row.extent)
+    with text.outermost(()) as top:  # rows past the end repeat the last, which takes no registers for a mask
+        last = text.index(row.extent - 1)
+        top.axes[row_across] = text.assign("row_across", f"tl.minimum({text.spans[row]}, {last})[None, :]")
+    turned = text.value(substitute(load, {row: row_across.poly, key: key_down.poly}))
+    text.uses[load] += 1
+    return f"tl.trans({turned})"
 
 
 def _end(text: Writer, attend: Attend) -> str:
@@ -76,32 +91,6 @@ def _end(text: Writer, attend: Attend) -> str:
     for limit in limits:
         end = f"tl.minimum({limit}, {end})"
     return text.assign("key_end", end)
-
-
-def _without_costly_mask(score: Expr, row: Axis, key: Axis) -> tuple[Expr, Expr] | None:
-    """A test on the key alone that settles a mask read for each pair, and the score where that test holds.
-
-    A tree's mask is `in_prefix | gathered`: all through the prefix, nothing has to be gathered.
-    """
-
-    def enough_for(inner: Expr, outcome: bool) -> Number | None:
-        if isinstance(inner, Alias):
-            return enough_for(inner.value, outcome)
-        if row not in inner.axes:
-            return None if inner.has_loop else Number(inner) if outcome else ~Number(inner)
-        if not isinstance(inner, Apply) or inner.name not in ("not", "or" if outcome else "and"):
-            return None
-        tests = (enough_for(part, outcome != (inner.name == "not")) for part in inner.arguments)
-        return next(filter(None, tests), None)
-
-    for choice in find(Apply, score):
-        if choice.name == "where" and any({row, key} <= load.axes for load in find(Load, choice.arguments[0])):
-            condition, *branches = choice.arguments
-            for outcome, branch in zip((True, False), branches, strict=True):
-                is_masked = branch is constant(-torch.inf, branch.dtype)
-                if not is_masked and (test := enough_for(condition, outcome)) and key in test.expr.axes:
-                    return test.expr, rewrite(score, lambda expr: expr, {choice: branch})
-    return None
 
 
 def _first_failure(text: Writer, attend: Attend, test: Expr, first: str, end: str) -> str:

@@ -81,11 +81,12 @@ def from_ordered_bits(bits):
     "attend": '''@triton.jit
 def attend(scores, values, peak, total, weighted, PRECISION: tl.constexpr = None):
     """One step of an online softmax: what was summed under the old peak is rescaled to the new."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights = tl.exp(scores - new_peak[:, None])
-    shrink = tl.exp(peak - new_peak)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None], input_precision=PRECISION)
-    return new_peak, total * shrink + tl.sum(weights, 1), weighted''',
+    LOG2_E: tl.constexpr = 1.4426950408889634  # tl.exp2 is one instruction; tl.exp adds three for subnormal results
+    new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
+    weights = tl.exp2((scores - new_peak) * LOG2_E)
+    shrink = tl.exp2((peak - new_peak) * LOG2_E)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink, input_precision=PRECISION)
+    return new_peak, total * shrink + tl.sum(weights, 1)[:, None], weighted''',
     "multiply": """@triton.jit
 def multiply(a, b):
     return a * b""",
@@ -97,5 +98,13 @@ def first_{name}(a, a_place, b, b_place):
     keep = (a {better} b) | (a_nan & ~b_nan) | (((a == b) | (a_nan & b_nan)) & (a_place < b_place))
     return tl.where(keep, a, b), tl.where(keep, a_place, b_place)'''
         for name, better in (("largest", ">"), ("smallest", "<"))
+    },
+    **{
+        f"running_{name}": f'''@triton.jit
+def running_{name}(best, best_place, x, place):
+    """For places that only grow: `x` wins if it is better, or the first NaN."""
+    wins = ~(x {no_better} best) & (best == best)
+    return tl.where(wins, x, best), tl.where(wins, place, best_place)'''
+        for name, no_better in (("largest", "<="), ("smallest", ">="))
     },
 }

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, named, poly
-from kernelpro.compiler.ir import Apply, Index, Position, Tensor, constant
+from kernelpro.compiler.ir import Alias, Apply, Index, Kind, Position, Tensor, constant
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.indexing import looked_up
 from kernelpro.compiler.lower.reductions import reduced
+from kernelpro.compiler.reductions import neutral
 from kernelpro.compiler.traversal import within
 
 Element = Callable[[Index], Number]
+Key = Callable[[Number, Poly], Number]  # of a value at a place
 
 LARGEST_K = 8  # each rank is one more reduction of the row
 LONGEST_ROW = 4096  # that is ranked whole
-CHUNK = 256
+SMALLEST_CHUNK = 256
 PLACE_MASK = 2**31 - 1
 NO_KEY = torch.iinfo(torch.int64).min
 
@@ -34,17 +35,16 @@ def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) 
     supported(count <= LARGEST_K and length.hint < PLACE_MASK)
     c.sizes.require(length, ">=", count)
 
-    def ordinal(index: Index) -> Number:
-        bits = Number(Apply("ordered_bits", (x[index],), torch.int32))
-        return bits if largest else ~bits
-
-    def key(index: Index) -> Number:
-        return _key(ordinal(index), index[dim])
+    def key(value: Number, place: Poly) -> Number:
+        """No two keys of a row are equal, so the next rank is the largest key below the last."""
+        bits = Number(Apply("ordered_bits", (value.expr,), torch.int32))
+        ordinal = (bits if largest else ~bits).to(torch.int64)
+        return ordinal.apply("shl", 32) | (PLACE_MASK - Number(Position(place)))
 
     if length.hint <= LONGEST_ROW:
-        best = _best(c, x.shape, dim, key, count)
+        best = _best(c, x.shape, dim, lambda i: key(Number(x[i]), i[dim]), count)
     else:
-        best = _best_of_chunks(c, x.shape, dim, ordinal, count)
+        best = _best_of_chunks(c, x, dim, key, count, "max" if largest else "min")
 
     def value(index: Index) -> Number:
         bits = _ranked(best, index, dim).apply("shr", 32).to(torch.int32)
@@ -54,24 +54,22 @@ def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) 
     return c.define(shape, value), c.define(shape, lambda i: _place(_ranked(best, i, dim)), torch.int64, "places")
 
 
-def _key(ordinal: Number, place: Poly) -> Number:
-    """No two keys of a row are equal, so the next rank is the largest key below the last."""
-    return ordinal.to(torch.int64).apply("shl", 32) | (PLACE_MASK - Number(Position(place)))
-
-
 def _place(key: Number) -> Number:
     return PLACE_MASK - (key & PLACE_MASK).to(torch.int32)
 
 
-def _best(c: Context, shape: Index, dim: int, key: Element, count: int) -> list[Tensor]:
+def _best(c: Context, shape: Index, dim: int, key: Element, count: int, name: str = "rank") -> list[Tensor]:
     """The largest keys along `dim`, a tensor for each rank."""
+    ranks: list[Tensor] = []
 
-    def below(last: Tensor, index: Index) -> Number:
-        return where(key(index) < at(last, index), key(index), NO_KEY)
+    def remaining(index: Index) -> Number:
+        own = Number(Alias(f"{name}_key", c.op.name, key(index).expr))
+        return where(own < at(ranks[-1], index), own, NO_KEY) if ranks else own
 
-    ranks = reduced(c, "max", shape, [dim], key)
-    while len(ranks) < count:
-        ranks += reduced(c, "max", shape, [dim], partial(below, ranks[-1]))
+    for number in range(1, count + 1):
+        (rank,) = reduced(c, "max", shape, [dim], remaining)
+        rank.name = f"{name}{number}"
+        ranks.append(rank)
     c.program.stored.update(ranks)
     return ranks
 
@@ -81,33 +79,40 @@ def _ranked(ranks: Sequence[Tensor], index: Index, dim: int) -> Number:
     found = at(ranks[0], index)
     for number, rank in enumerate(ranks[1:], start=1):
         found = where(Number(Position(index[dim])).eq(number), at(rank, index), found)
-    return found
+    return Number(Alias("key", ranks[0].label, found.expr))
 
 
-def _best_of_chunks(c: Context, shape: Index, dim: int, ordinal: Element, count: int) -> list[Tensor]:
-    """The k best values lie in the k chunks with the best maxima, so a long row costs one plain pass."""
-    length = shape[dim]
-    chunks = named(length.ceil_div(CHUNK))
+def _best_of_chunks(c: Context, x: Tensor, dim: int, key: Key, count: int, kind: Kind) -> list[Tensor]:
+    """The k best values lie in the k chunks with the best extremes, so a long row costs one plain pass.
 
-    def clipped(index: Index, place: Poly, element: Element) -> Number:
-        value = element(replaced(index, dim, place)).expr
-        return Number(within([length - 1 - place], value, constant(torch.iinfo(value.dtype).min, value.dtype)))
+    The chunks are padded to as many as the values in k of them, so that one kernel ranks both.
+    """
+    length, size = x.shape[dim], SMALLEST_CHUNK
+    while count * size * size < 2 * length.hint:  # with room for rows twice as long
+        size *= 2
+    chunks, width = named(length.ceil_div(size)), poly(count * size)
+    c.sizes.require(chunks, "<=", width.hint)
 
     def in_chunk(index: Index) -> Number:
-        return clipped(replaced(index, dim + 1), index[dim] * CHUNK + index[dim + 1], ordinal)
+        place = index[dim] * size + index[dim + 1]
+        value = x[replaced(replaced(index, dim + 1), dim, place)]
+        return Number(within([length - 1 - place], value, neutral(kind, value.dtype)))
 
-    (maxima,) = reduced(c, "max", replaced(shape, dim, chunks, poly(CHUNK)), [dim + 1], in_chunk)
-    c.program.stored.add(maxima)
+    (extremes,) = reduced(c, kind, replaced(x.shape, dim, chunks, poly(size)), [dim + 1], in_chunk)
+    extremes.name = f"chunk_{kind}"
+    c.program.stored.add(extremes)
 
-    def chunk_key(index: Index) -> Number:
-        return _key(at(maxima, replaced(index, dim, index[dim], ZERO)), index[dim])
+    def keyed(tensor: Tensor, index: Index) -> Number:
+        last, place = tensor.shape[dim] - 1, index[dim]
+        return Number(within([last - place], key(Number(tensor[index]), place).expr, constant(NO_KEY, torch.int64)))
 
-    best_chunks = _best(c, replaced(shape, dim, chunks), dim, chunk_key, count)
+    shape = replaced(x.shape, dim, width)
+    best_chunks = _best(c, shape, dim, lambda i: keyed(extremes, replaced(i, dim, i[dim], ZERO)), count, "chunk")
 
     def candidate(index: Index) -> Number:
-        chunk = _ranked(best_chunks, replaced(index, dim, index[dim] // CHUNK), dim)
+        chunk = _ranked(best_chunks, replaced(index, dim, index[dim] // size), dim)
         # A row of fewer than k chunks has ranks with no key. Those point at a chunk past its end.
-        start = looked_up(_place(chunk), chunks + ONE) * CHUNK
-        return clipped(index, start + index[dim] % CHUNK, lambda i: _key(ordinal(i), i[dim]))
+        start = looked_up(_place(chunk), chunks + ONE) * size
+        return keyed(x, replaced(index, dim, start + index[dim] % size))
 
-    return _best(c, replaced(shape, dim, poly(count * CHUNK)), dim, candidate, count)
+    return _best(c, shape, dim, candidate, count)
