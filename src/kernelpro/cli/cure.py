@@ -104,7 +104,8 @@ def bench(
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}") from None
         decoder, tokenizer = _load(model, drafter, dtype, kernels)
-        from kernelpro.cure.bench import compare, plot
+        from kernelpro.cure.bench import compare
+        from kernelpro.cure.plot import plot
 
         def show_progress(done: int) -> None:
             err.print(f"prompt {done} of {len(texts)}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -114,20 +113,3 @@ def _summed(name: str, node_budget: int, runs: Sequence[_Timed], plain: Sequence
         ms_per_token=1000 * sum(run.wall_s for run in runs) / tokens,
         cpu_ms_per_token=1000 * sum(run.cpu_s for run in runs) / tokens,
     )
-
-
-def plot(arms: Sequence[Arm], title: str, path: Path) -> None:
-    """Accepted length and time against the node budget."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    panels = {"accepted_length": "tokens per target pass", "ms_per_token": "ms per token (wall clock)"}
-    for axes, (field, label) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        for name, style in ((NO_REPAIR, "s"), (CURE, "o-"), (NO_RESYNC, "x")):
-            chosen = [arm for arm in arms if arm.name == name]
-            axes.plot([arm.node_budget for arm in chosen], [getattr(arm, field) for arm in chosen], style, label=name)
-        axes.axhline(getattr(arms[0], field), color="grey", linestyle="--", label=TARGET_ONLY)
-        axes.set(xlabel="node budget", ylabel=label)
-    figure.axes[0].legend()
-    figure.savefig(path)

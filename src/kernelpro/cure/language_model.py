@@ -22,7 +22,7 @@ from kernelpro.records import InputError
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # new queries, and all slots' keys and values
 
 IMPLEMENTATION = "kernelpro_cure"
-MIN_SLOTS = 128
+SLOTS_AT_A_TIME = 128
 UNSUPPORTED_OPTIONS = {"softcap": "soft-caps its scores", "s_aux": "has sinks", "position_bias": "adds a position bias"}
 
 
@@ -81,18 +81,17 @@ class CachedModel:
         return output.logits[0]
 
     def reserve(self, slots: int) -> None:
-        """Grow in powers of two, so that kernels which specialise on the size are compiled a few times only."""
-        if slots > self.cache.shape[4]:
-            extra = (1 << (slots - 1).bit_length()) - self.cache.shape[4]
+        """Grow by little at a time, since tree attention passes over the unused slots too."""
+        if (extra := slots + -slots % SLOTS_AT_A_TIME - self.cache.shape[4]) > 0:
             self.cache = torch.nn.functional.pad(self.cache, (0, 0, 0, extra))
 
     def clear(self) -> None:
-        self.cache = torch.zeros_like(self.cache[..., :MIN_SLOTS, :], memory_format=torch.contiguous_format)
+        self.cache = torch.zeros_like(self.cache[..., :SLOTS_AT_A_TIME, :], memory_format=torch.contiguous_format)
 
     def store(self, layer: int, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         _, heads, count, head_size = key.shape
         if not self.cache.numel():
-            self.cache = key.new_zeros(self.layers, 2, 1, heads, MIN_SLOTS, head_size)
+            self.cache = key.new_zeros(self.layers, 2, 1, heads, SLOTS_AT_A_TIME, head_size)
         if layer >= self.layers or value.shape != key.shape or (heads, head_size) != self.cache.shape[3::2]:
             raise self.refusal("its keys and values are not of one size, once in each layer")
         self.reserve(start + count)
