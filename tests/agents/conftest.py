@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelpro.records import Candidate, Finding, Measurement, Step, Verdict
+from kernelpro.sandbox.timing import EARLIER_BASELINES
 
 EAGER_MS = 1.0
 
@@ -46,8 +47,9 @@ class Judge:
         time_ms = float(words[0]) * (1.1 if final else 1)
         baselines = {"eager": EAGER_MS} | ({"start": float(start.source.split()[0])} if start else {})
         steps = (Step("kernel", True, time_ms * 0.75), Step("aten.sort", False, time_ms * 0.25))
+        notes = (EARLIER_BASELINES,) * ("outrun" in words and not final)
         joules = 1.0 if "frugal" in words else 2.0
-        return Measurement(self.timing, time_ms, baselines_ms=baselines, steps=steps, proxy_joules=joules), ()
+        return Measurement(self.timing, time_ms, baselines_ms=baselines, steps=steps, proxy_joules=joules), notes
 
     def cancel(self):
         self.cancelled.set()

@@ -94,6 +94,15 @@ def test_the_reported_time_is_that_of_the_second_timing(op, script):
     assert result.speedup == {"eager": pytest.approx(1 / 0.55), "compile": None}
 
 
+def test_a_gain_is_claimed_only_over_baselines_that_were_timed_beside_the_kernel(op, script):
+    script("0.5 outrun", timing="measured")
+    with open_run(op, out="out") as run:
+        run.search(Limits(1))
+        assert run.result().status == "no_gain"
+        run.confirm()
+        assert run.result().status == "improved"
+
+
 def test_a_winner_that_fails_its_final_timing_gives_way_to_a_fully_checked_runner_up(op, script):
     judge = script("0.1 cheat", "0.2 subtle", "0.3", timing="measured")
     assert optimize(op).node == 3

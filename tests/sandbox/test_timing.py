@@ -1,8 +1,11 @@
 """The clock's protocol. With no GPU it runs on the CPU's wall clock, with sleeps far longer than any noise."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from kernelpro.sandbox import leaves, sanitizer, timing
+from kernelpro.sandbox import leaves, sanitizer, timing, turns
 
 SILU = "return x * torch.sigmoid(x)"
 SLEEP = "__import__('time').sleep(0.02)\n"
@@ -21,6 +24,33 @@ def test_each_time_belongs_to_its_own_arm_and_covers_only_the_call(case):
     measurement, errors = measure(case(SILU), SLEEP + SILU, top, start=SLEEP * 3 + SILU)
     assert not errors and measurement.timing == "measured"
     assert measurement.baselines_ms["eager"] < 20 <= measurement.time_ms < measurement.baselines_ms["start"] < 1000
+
+
+def test_only_a_new_fastest_and_the_winner_are_timed_beside_the_baselines(case):
+    op = case(SILU)
+    slow, fast, outrun, again = (
+        measure(op, sleep + SILU, final=final)[0] for sleep, final in [(SLEEP, 0), ("", 0), (SLEEP, 0), (SLEEP, 1)]
+    )
+    assert slow.baselines_ms != fast.baselines_ms == outrun.baselines_ms != again.baselines_ms
+    assert outrun.time_ms >= 20 > fast.time_ms
+
+
+def test_waiting_timings_go_first_and_then_the_waiting_checks_go_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    order, together = [], threading.Barrier(2, timeout=60)
+
+    def take(alone, is_waiting):
+        polls = iter(range(3))  # two locks are taken at the first try; a third try shows that one is held
+        with turns.turn(alone, lambda: next(polls, None) is None and is_waiting.set()):
+            order.append("timing" if alone else "check")
+            alone or together.wait()
+
+    with ThreadPoolExecutor(4) as threads, turns.turn(False, lambda: None):
+        for alone in (True, False, True, False):
+            threads.submit(take, alone, is_waiting := threading.Event())
+            assert is_waiting.wait(60)
+        assert not order
+    assert order == ["timing", "timing", "check", "check"] and not together.broken
 
 
 def test_a_cache_by_content_is_caught_by_new_values(case):

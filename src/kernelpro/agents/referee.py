@@ -10,6 +10,8 @@ from kernelpro.records import Candidate, Finding, Measurement, Node, Verdict
 
 Timed = tuple[Measurement | None, tuple[Finding, ...]]
 
+EARLIER_BASELINES = "earlier-baselines"  # the rule of a timing that had no baselines beside it
+
 
 class Judge(Protocol):
     """What the search needs of the sandbox."""
@@ -44,7 +46,8 @@ def timed(judge: Judge, node: Node, start: Candidate | None = None, final: bool 
     if node.verdict.verdict == "reject":
         return node
     measurement, findings = judge.measure(node.candidate, start=start, final=final)
-    verdict = replace(node.verdict, findings=_merged(findings, node.verdict.findings))
+    still_true = tuple(finding for finding in node.verdict.findings if finding.rule != EARLIER_BASELINES)
+    verdict = replace(node.verdict, findings=_merged(findings, still_true))
     if any(finding.severity == "error" for finding in findings):
         return replace(node, verdict=replace(verdict, verdict="reject", crashed=not measurement), measurement=None)
     return replace(node, verdict=verdict, measurement=measurement)

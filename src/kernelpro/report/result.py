@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kernelpro.agents import ranking
+from kernelpro.agents.referee import EARLIER_BASELINES
 from kernelpro.agents.settings import Settings
 from kernelpro.records import Finding, Knowledge, Measurement, Node, Step, Timing, Usage
 
@@ -103,9 +104,10 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
     winner = ranking.best(finalists, blank.settings.objective)
     if winner is None:
         return _without_kernel(blank, nodes)
+    is_unproven = any(finding.rule == EARLIER_BASELINES for finding in winner.verdict.findings)
     result = replace(
         blank,
-        status=status_of(winner.measurement),
+        status="no_gain" if is_unproven else status_of(winner.measurement),
         verified_on=winner.verdict.verified_on,
         node=winner.id,
         summary=winner.candidate.summary,

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from kernelpro.records import Candidate, InputError, Precision
+from kernelpro.records import Candidate, InputError, Measurement, Precision
 from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.referee import Referee
 from kernelpro.sandbox.rehearsal import Rehearsal, Rehearsed
 from kernelpro.sandbox.rig import Setup
 from kernelpro.sandbox.site import TRITON_CACHE, this_site
+from kernelpro.sandbox.turns import turn
 from kernelpro.sandbox.workers import Failure, Worker
 
 Held = TypeVar("Held")
@@ -38,6 +37,7 @@ class Pool:
         self.on_gpu = setup.device == "cuda"
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder.absolute()))
+        self.fastest: Measurement | None = None  # of those timed beside the baselines
         self._referee: Worker[Referee] | None = None
         self._facts: Facts | Failure | None = None
         self._referee_turn, self._lock = threading.RLock(), threading.Lock()
@@ -123,10 +123,10 @@ class Pool:
 
     def facts(self) -> Facts:
         """Raises `InputError` if the op is at fault, and `Failure` if it is only too large."""
-        with self._referee_turn:
-            if self._facts is None:
+        if self._facts is None:
+            with self.gpu_turn(alone=False), self._referee_turn:
                 try:
-                    self._facts = self.ask(Referee.facts, 3 * self.patience_s)
+                    self._facts = self._facts or self.ask(Referee.facts, 3 * self.patience_s)
                 except Failure as failure:
                     self._facts = failure
         if isinstance(self._facts, Facts):
@@ -171,24 +171,11 @@ class Pool:
                 self._rehearsals[key] = self._background.submit(rehearse)
             return self._rehearsals[key]
 
-    @contextmanager
-    def gpu_turn(self, alone: bool) -> Iterator[None]:
-        """Small checks share the card; timing and full-size work have it alone, among all processes of this user."""
-        if not self.on_gpu:
-            yield
-            return
-        card = hashlib.sha256(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].encode()).hexdigest()[:8]
-        stem = Path(tempfile.gettempdir(), f"kernelpro-{os.getuid()}-gpu-{card}")
-        with ExitStack() as stack:
-            queue, lock = (stack.enter_context(stem.with_suffix(suffix).open("a")) for suffix in (".queue", ".lock"))
-            self._lock_file(queue, fcntl.LOCK_EX)  # or a stream of sharers would keep a timing waiting for ever
-            self._lock_file(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-            queue.close()
-            yield
+    def gpu_turn(self, alone: bool) -> AbstractContextManager[None]:
+        """Small checks share the card; timing and full-size work have it alone."""
+        return turn(alone, self._check_cancelled) if self.on_gpu else nullcontext()
 
-    def _lock_file(self, file: Any, mode: int) -> None:
-        while True:
-            self._check_cancelled()
-            with suppress(BlockingIOError):
-                return fcntl.flock(file, mode | fcntl.LOCK_NB)
-            time.sleep(0.02)
+    def precompile(self, candidate: Candidate) -> None:
+        """Before the card is taken: the dry run leaves the full-size kernels, and their listings, in Triton's cache."""
+        with suppress(Failure):  # what a real call makes of it is what counts
+            self.rehearsal(candidate).result()

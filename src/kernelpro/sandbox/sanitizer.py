@@ -39,7 +39,8 @@ def findings(pool: Pool, candidate: Candidate, probe: Probe) -> list[Finding]:
         command += [*python_command(__name__, "call_once"), request.name]
         readable = [Path(request.name), Path(tool).resolve().parents[1], *map(Path, facts.files)]
         try:
-            done = run_confined(command, pool.setup.declared, folder, TIMEOUT_S, readable)
+            with pool.gpu_turn(alone=False):
+                done = run_confined(command, pool.setup.declared, folder, TIMEOUT_S, readable)
         except subprocess.TimeoutExpired:
             return [Finding("not-sanitized", "info", f"compute-sanitizer did not finish within {TIMEOUT_S:g} s.")]
     return findings_in(done.stdout + done.stderr)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from kernelpro.hardware import Target
+from kernelpro.hardware import Target, default_target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import LONG_COST, cost
 from kernelpro.records import Candidate, Finding, Terms, Verdict
@@ -36,7 +36,9 @@ class Sandbox:
         patience_s: float = PATIENCE_S,
     ) -> None:
         warm_up()
-        device = "cuda" if target.kind == "cuda" and torch.cuda.is_available() else "cpu"
+        card = default_target() if target.kind == "cuda" and torch.cuda.is_available() else None
+        self._notes = (_other_chip(target, card),) if card and card.name != target.name else ()
+        device, target = ("cuda", card) if card and card.arch == target.arch else ("cpu", target)
         sizes = tuple(dict.fromkeys([*reduced, problem]))
         known = {size: cost(size) for size in (sizes[0], problem)}  # each takes a capture, so the rest are bounded
         self._costs = [known.get(size, min(max(LONG_COST, known[sizes[0]]), known[problem])) for size in sizes]
@@ -61,8 +63,7 @@ class Sandbox:
             )
             return finding("too-large", message, "warning")
         try:
-            with self._pool.gpu_turn(alone=False):
-                self._pool.facts()
+            self._pool.facts()
         except Failure as failure:
             return finding("too-large", f"Even at its smallest, the op {failure.message}", "warning")
         return None
@@ -73,13 +74,15 @@ class Sandbox:
             return (obstacle,)
         try:
             with self._pool.gpu_turn(alone=False):
-                return self._pool.ask(Referee.examine, self._pool.facts())
+                return (*self._notes, *self._pool.ask(Referee.examine, self._pool.facts()))
         except Failure as failure:
             return (Finding("not-examined", "info", f"When the op was examined, its worker {failure.message}"),)
 
     def verify(self, candidate: Candidate, complete: bool) -> Verdict:
         if obstacle := self._obstacle():
             return Verdict("undecided", (obstacle,))
+        if self._pool.on_gpu:
+            self._pool.rehearsal(candidate)  # compiles for the clock meanwhile
         return verification.verify(self._pool, self._costs, candidate, complete)
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> timing.Timed:
@@ -91,4 +94,14 @@ class Sandbox:
         if obstacle := self._obstacle():
             return None, (obstacle,)
         baselines = ["eager", "compile", *(["eager_default"] if pool.setup.terms.precision != "match" else [])]
+        pool.precompile(candidate)
         return timing.measured(pool, candidate, start, final, baselines)
+
+
+def _other_chip(target: Target, card: Target) -> Finding:
+    """A card of the same architecture runs the same kernels. One of another may not."""
+    effect = (
+        "times and floors are this card's" if card.arch == target.arch else "it is not used, and times are estimates"
+    )
+    message = f"The target is the {target.name} and this machine has the {card.name}: {effect}."
+    return Finding("other-chip", "warning", message, "Leave out --target to tune for this card.")

@@ -34,6 +34,9 @@ NEW_VALUES_SLACK_MS = 0.1
 HOST_SLACK_MS = 0.25  # for each call: the Python time that the cache flush hides from the events
 BURST_MS = 30.0
 TIMED = "While it was timed"
+EARLIER_BASELINES = Finding(
+    "earlier-baselines", "info", "It was slower than an earlier candidate, whose baselines' times it is given."
+)
 
 
 def _floor_ms(essential_bytes: int, steps: Sequence[Step], target: Target, precision: Precision) -> float:
@@ -79,19 +82,26 @@ def estimated(pool: Pool, candidate: Candidate, start: Candidate | None) -> Time
 
 
 def measured(pool: Pool, candidate: Candidate, start: Candidate | None, final: bool, baselines: Sequence[str]) -> Timed:
-    with pool.gpu_turn(alone=True):
+    """Unless it is `final`, a candidate that is slower than an earlier one gets one round, and no baselines."""
+    with Trial(pool, candidate, False) as trial:
+        timing = _Timing(trial)
+        with pool.gpu_turn(alone=False):
+            timing.start_worker()
         try:
-            with ExitStack() as stack:
-                stack.callback(pool.ask, Referee.let_go)
-                timing = _Timing(stack.enter_context(Trial(pool, candidate, False)))
-                rival = stack.enter_context(Trial(pool, start, False)) if start else None
-                measurement = timing.run(baselines, rival, final)
-            if final:
-                timing.check_winner()
+            with pool.gpu_turn(alone=True), trial:  # its memory is freed before the next in line has the card
+                with ExitStack() as stack:
+                    stack.callback(pool.ask, Referee.let_go)
+                    stack.callback(trial.dismiss)
+                    rival = stack.enter_context(Trial(pool, start, False)) if start else None
+                    measurement = timing.run(baselines, rival, final)
+                if final:
+                    timing.check_winner()
         except Stop as stop:
             return None, (stop.finding,)
         except Failure as failure:
             return None, (finding("too-large", f"At full size, the reference's worker {failure.message}", "warning"),)
+    if final and pool.on_gpu:
+        timing.notes += sanitizer.findings(pool, candidate, timing.varied)
     return measurement, tuple(timing.notes)
 
 
@@ -101,7 +111,15 @@ class _Timing:
         self.size = self.setup.full
         self.probe = Probe("timed calls", seed=self.setup.terms.seed)
         self.unseen = replace(self.probe, seed=self.probe.seed + 1)
+        self.varied = varied_probe(self.probe.seed, trial.facts.values, trial.facts.weights)
         self.notes: list[Finding] = []
+
+    def start_worker(self) -> None:
+        """A small call makes the CUDA context and loads the libraries, which need not have the card alone."""
+        try:
+            self.trial.check(0, self.setup.declared_probe)
+        except Stop:  # it may be written for the declared size only
+            self.trial.dismiss()
 
     def _start(self, trial: Trial) -> Callable[[], list[float] | str]:
         trial.load()
@@ -115,14 +133,17 @@ class _Timing:
             if trial.prepare(self.size, probe) is None:
                 raise Failure("memory", "cannot run the op")
         arms = {"candidate": self._start(trial)}
-        for name in baselines:
+        earlier = None if final or start else self.pool.fastest
+        first_round = self._interleaved(arms, 1) if earlier else {}
+        outrun_by = earlier if earlier and statistics.median(first_round["candidate"]) > earlier.time_ms else None
+        for name in (name for name in baselines if not earlier or name in earlier.baselines_ms):  # the others raised
             arms[name] = partial(self.pool.ask, Referee.time_baseline, name, self.size, self.probe, trial.facts.effects)
         if start:
             try:
                 arms["start"] = self._start(start)
             except Stop as stop:
                 self.notes.append(Finding("no-baseline", "warning", f"The start kernel: {stop.finding.message}"))
-        times = self._interleaved(arms, FINAL_ROUNDS if final else ROUNDS)
+        times = first_round if outrun_by else self._interleaved(arms, FINAL_ROUNDS if final else ROUNDS)
         if start:
             start.dismiss()
         self.pool.ask(Referee.let_go)
@@ -137,7 +158,7 @@ class _Timing:
             profile = Profile((), 0)
         steps, precision = profile.steps, setup.terms.precision
         self.notes += below_floor(time_ms, profile.essential_bytes, steps, setup.target, precision)
-        return Measurement(
+        measurement = Measurement(
             "measured",
             time_ms,
             _spread(own),
@@ -150,6 +171,14 @@ class _Timing:
             proxy_joules=energy.proxy_joules(steps),
             idle_watts=profile.idle_watts,
         )
+        if outrun_by:
+            self.notes.append(EARLIER_BASELINES)
+            return replace(
+                measurement, baselines_ms=outrun_by.baselines_ms, baseline_spreads_ms=outrun_by.baseline_spreads_ms
+            )
+        if not start and (not earlier or time_ms < earlier.time_ms):
+            self.pool.fastest = measurement
+        return measurement
 
     def _interleaved(self, arms: dict[str, Callable[[], list[float] | str]], rounds: int) -> dict[str, list[float]]:
         """Every other round runs backwards, so that a card that warms up favours nobody."""
@@ -197,18 +226,13 @@ class _Timing:
         raise Stop("reject", finding("timer-mismatch", message))
 
     def check_winner(self) -> None:
-        """Every element at full size, in poisoned memory; then compute-sanitizer at the smallest size."""
-        facts = self.trial.facts
-        probe = varied_probe(self.setup.terms.seed, facts.values, facts.weights)
-        with self.trial as trial:
-            if trial.check(self.size, probe) and not trial.has_own_draws:
-                try:
-                    trial.check_every_element(self.size, probe, leaves.CHUNK_ELEMENTS)
-                except Failure as failure:
-                    message = f"Only a sample was compared at full size: the reference's worker {failure.message}"
-                    self.notes.append(Finding("sample-only", "warning", message))
-        if self.pool.on_gpu:
-            self.notes += sanitizer.findings(self.pool, self.trial.candidate, probe)
+        """Every element at full size, in poisoned memory."""
+        if self.trial.check(self.size, self.varied) and not self.trial.has_own_draws:
+            try:
+                self.trial.check_every_element(self.size, self.varied, leaves.CHUNK_ELEMENTS)
+            except Failure as failure:
+                message = f"Only a sample was compared at full size: the reference's worker {failure.message}"
+                self.notes.append(Finding("sample-only", "warning", message))
 
 
 def _spread(times: Sequence[float]) -> float:
