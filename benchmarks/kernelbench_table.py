@@ -10,17 +10,18 @@ from pathlib import Path
 
 
 def row(problem):
-    machine = problem.get("machine") or {}
+    """A problem that ended in an error has no machine and no figures."""
+    machine, baselines = problem["machine"], problem["baselines_ms"]
+    figures = {key: problem[key] for key in ("time_ms", "protocol_speedup")}
+    figures |= {f"{name}_ms": baselines.get(name) for name in ("eager_default", "eager", "compile")}
     return {
-        "level": problem["level"],
-        "problem": problem["problem"],
-        **{key: problem.get(key) for key in ("status", "verified_on", "timing", "generated_kernels")},
-        **{key: problem.get(key) and round(problem[key], 4) for key in ("time_ms", "protocol_speedup")},
-        "generated_share": round(problem.get("largest_generated_share") or 0, 2),
-        "library_calls": " ".join(problem.get("library_calls") or ()),
-        "peak_host_gb": round(problem["peak_host_bytes"] / 1e9, 2),
-        "gpu": machine.get("gpu"),
-        "versions": " ".join(f"{name}={machine['versions'][name]}" for name in ("torch", "triton") if machine),
+        **{key: problem[key] for key in ("level", "problem", "status", "verified_on", "timing", "generated_kernels")},
+        **{key: figure and round(figure, 4) for key, figure in figures.items()},
+        "generated_share": round(problem["largest_generated_share"] or 0, 2),
+        "library_calls": " ".join(problem["library_calls"]),
+        "peak_host_gb": round((problem["peak_host_bytes"] or 0) / 1e9, 2),
+        "gpu": machine["gpu"],
+        "versions": " ".join(f"{name}={at}" for name, at in machine["versions"].items() if name in ("torch", "triton")),
     }
 
 

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.cli import build_app
-from kernelpro.kernelbench.entry import Entry, Job, failure
-from kernelpro.kernelbench.pool import Pool
+from kernelpro.kernelbench.entry import Entry, Host, Job, failure
+from kernelpro.kernelbench.pool import Pool, default_workers
 from kernelpro.kernelbench.problems import find_ops
 from kernelpro.kernelbench.runner import Workforce
 from kernelpro.kernelbench.worker import Worker
@@ -50,6 +50,14 @@ def test_a_problem_that_takes_too_long_is_given_up(tmp_path):
         assert (
             worker.solve(Job(op, path, tmp_path / "out", Settings(), Limits(), 0.6)).error == "no result within 0.6 s"
         )
+
+
+@pytest.mark.parametrize(
+    ("gpus", "card_gb", "free_gb", "workers"),
+    [(0, 0, 128, 16), (0, 0, 7, 2), (1, 85, 128, 8), (2, 150, 128, 16), (4, 8, 1, 4)],
+)
+def test_the_default_workers_fit_the_cores_the_host_and_the_cards(gpus, card_gb, free_gb, workers):
+    assert default_workers(Host(Machine(), "h100", gpus, card_gb * 10**9), 16, free_gb * 10**9) == workers
 
 
 def test_resuming_runs_only_what_is_missing_failed_or_under_budget(tmp_path, monkeypatch):

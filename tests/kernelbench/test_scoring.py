@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
@@ -19,6 +20,13 @@ def test_strict_scores_over_the_faster_baseline_with_losses_and_failures_at_one(
     assert (level.geomean, level.capped_geomean, level.median) == pytest.approx((80**0.25, 20**0.25, 1.5))
     assert level.fast_p == {"0": 0.75, "1": 0.5, "1.5": 0.5, "2": 0.25, "5": 0.25}
     assert (level.no_gain, level.constant) == (["3_op", "4_op"], ["5_op"])
+
+
+def test_a_problem_whose_baseline_did_not_run_is_listed(made_up_batch):
+    batch = made_up_batch("a", [2, 2, None])
+    entry = batch.entries()[1]
+    batch.put(replace(entry, result=replace(entry.result, baselines_ms={"eager": 24.0})))
+    assert summarise(batch).levels["1"].baseline_missing == ["2_op"]
 
 
 def test_paper_scores_over_default_eager_and_also_over_the_fastest_setting(made_up_batch):

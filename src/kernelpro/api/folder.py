@@ -86,20 +86,30 @@ def claimed(folder: Path, identity: Identity) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its holder dies. A folder that was made for nothing is removed again."""
-    lock, is_new = FileLock(folder / LOCK, timeout=0), not folder.exists()
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    """A folder that was made for nothing is removed again."""
+    is_new = not folder.exists()
+    with holding(folder / LOCK, f"another kernelpro is working in {folder}: wait for it, or give another --out"):
+        try:
+            yield
+        finally:
+            if is_new and all(path.name == LOCK for path in folder.iterdir()):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def holding(path: Path, refusal: str) -> Iterator[None]:
+    """Lock a file, or raise `refusal` at once. The system drops the lock when its holder dies."""
+    lock = FileLock(path, timeout=0)
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"another kernelpro is working in {folder}: wait for it, or give another --out") from None
+            raise InputError(refusal) from None
     try:
         yield
     finally:
         lock.release()
-        if is_new and all(path.name == LOCK for path in folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _refuse_obstacle(folder: Path, identity: Identity) -> None:

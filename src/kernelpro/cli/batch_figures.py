@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,12 +18,14 @@ from kernelpro.kernelbench.wording import level_figures, level_lists
 
 @contextmanager
 def showing_batch(total: int, protocol: Protocol) -> Iterator[Watcher]:
+    began, solved = time.monotonic(), list[Entry]()
     with progress_bar() as bar:
         task = bar.add_task("starting workers", total=total)
 
         def watch(entry: Entry | None, left: int) -> None:
             bar.update(task, completed=total - left, description=f"{protocol.name} protocol")
             if entry:
+                solved.append(entry)
                 speedup = protocol.speedup(entry.result)
                 gain = f", {speedup:.2f}x {entry.result.timing}" if speedup else ""
                 outcome = entry.error or entry.result.status + gain
@@ -30,6 +33,9 @@ def showing_batch(total: int, protocol: Protocol) -> Iterator[Watcher]:
                 err.print(plain(line, "red" if entry.result.status == "failed" else ""), soft_wrap=True)
 
         yield watch
+    if solved:
+        seconds = time.monotonic() - began
+        err.print(f"Ran {len(solved)} of {total} in {seconds:.0f} s: {seconds / len(solved):.1f} s a problem")
 
 
 def print_summary(summary: Summary, whereabouts: str) -> None:

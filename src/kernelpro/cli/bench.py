@@ -16,7 +16,12 @@ from kernelpro.llm.choice import Models
 from kernelpro.records import Precision
 
 Timeout = Annotated[
-    float, typer.Option(metavar="DURATION", parser=options.parse_duration, help="Give up on a problem after this.")
+    float | None,
+    typer.Option(
+        metavar="DURATION",
+        parser=options.parse_duration,
+        help="Give up on a problem after this. Default: 30m, times the workers that share its GPU.",
+    ),
 ]
 
 
@@ -51,9 +56,11 @@ def command(
     time_limit: options.TimeLimit = None,
     search: options.StrategyName = "mcts",
     feedback: options.FeedbackName = "tools",
-    workers: Annotated[int | None, typer.Option(min=1, help="Problems at once. Default: one a core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Problems at once. Default: one a core, as memory allows.")
+    ] = None,
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on this Ray cluster.")] = None,
-    timeout: Timeout = "30m",  # type: ignore[assignment]
+    timeout: Timeout = None,
     add: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Take in a shard run elsewhere.")] = None,
     export: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write kernels for KernelBench's evaluator.")

@@ -27,6 +27,7 @@ def print_coders(coders: Sequence[CoderQuality]) -> None:
 
 def _figures(group: Group) -> dict[str, str]:
     return {
+        "prompt: tokens / bits a word": f"{group.prompt_tokens:.0f} / {group.prompt_entropy:.2f}",
         PASSES: f"{group.pass_at_1:.0%}",
         "hold code / analysed": f"{group.with_code} / {group.analysed}",
         **{name: f"{group.means[name]:.3g}" if group.means else "-" for name in analysers.METRICS},

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import InMemoryHistory
@@ -17,7 +16,7 @@ from rich.syntax import Syntax
 
 from kernelpro.agents.chat import Chat, Screen, checkpoints
 from kernelpro.agents.settings import Settings
-from kernelpro.api.folder import DEFAULT_PARENT
+from kernelpro.api.folder import DEFAULT_PARENT, holding
 from kernelpro.api.run import Progress
 from kernelpro.api.workbench import Opening, Workbench
 from kernelpro.cli import slash
@@ -27,7 +26,6 @@ from kernelpro.llm.messages import Call, Fault, Tool
 from kernelpro.llm.meter import Halt
 from kernelpro.llm.model import Crew, Model
 from kernelpro.records import InputError
-from kernelpro.report.files import writing
 
 DATABASE = "chat.db"
 OPENING = TypeAdapter(Opening)
@@ -49,7 +47,8 @@ class Session:
                 with out.status("Opening the op"):
                     self._bench.open(Opening(str(op), self._settings, str(folder) if folder else None))
             path = (self._bench.run.folder if op else folder or DEFAULT_PARENT) / DATABASE
-            stack.enter_context(_alone_with(path))
+            refusal = f"another chat is using {path}: give an op, or another --out"
+            stack.enter_context(holding(path.with_name(f".{DATABASE}-lock"), refusal))
             screen = Screen(self._stream, self._on_call, self._notice)
             tools = [Tool(verb) for verb in self._bench.verbs()]
             self._chat = Chat(stack.enter_context(checkpoints(path)), self._talker, tools, screen)
@@ -188,18 +187,3 @@ def show(text: str) -> None:
         out.print(coloured, end="", soft_wrap=True)
         if after.strip("`\n"):
             show(after.lstrip("`"))
-
-
-@contextmanager
-def _alone_with(path: Path) -> Iterator[None]:
-    lock = FileLock(path.with_name(f".{path.name}-lock"), timeout=0)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"another chat is using {path}: give an op, or another --out") from None
-    try:
-        yield
-    finally:
-        lock.release()

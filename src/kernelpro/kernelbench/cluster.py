@@ -12,12 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernelpro.kernelbench.entry import Entry, Job, failure
+from kernelpro.kernelbench.entry import Entry, Host, Job, failure
 from kernelpro.kernelbench.pool import Pool
 from kernelpro.kernelbench.worker import Worker
 from kernelpro.records import InputError
 from kernelpro.report.files import write_bytes, writing
-from kernelpro.report.result import Machine
 
 RETRIES = 3  # of a job whose Ray worker or node was lost
 CORES_PER_JOB = 1
@@ -44,10 +43,10 @@ def cluster_pool(address: str, target: str | None, workers: int | None) -> Itera
         gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 1))
         remote = ray.remote(num_gpus=min(gpus, 1), num_cpus=CORES_PER_JOB, max_retries=RETRIES, max_calls=0)
         try:
-            machine, target, _ = ray.get(remote(_describe).remote(target))
+            host = ray.get(remote(_describe).remote(target))
         except ray.exceptions.RayError as error:
             raise InputError(f"the cluster cannot run kernelpro: {getattr(error, 'cause', error)}") from None
-        yield Pool(machine, target, [partial(_send, remote(_solve))] * (workers or gpus or cores), cores)
+        yield Pool(host.machine, host.target, [partial(_send, remote(_solve))] * (workers or gpus or cores), cores)
     finally:
         ray.shutdown()
 
@@ -69,7 +68,7 @@ def _sources(op: Path) -> list[Path]:
     return [*op.parent.glob("*.py"), *op.parent.glob("*/*.py")]
 
 
-def _describe(target: str | None) -> tuple[Machine, str, int]:
+def _describe(target: str | None) -> Host:
     return _worker().describe(target)
 
 

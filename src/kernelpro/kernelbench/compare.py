@@ -116,8 +116,13 @@ def wilcoxon(pairs: Pairs) -> Speed:
         losses=sum(change < 0 for change in changes),
         rank_biserial=float(sum(map(math.copysign, ranks, changes)) / sum(ranks)) if changes else 0.0,
         cliffs_delta=cliffs_delta(first, other),
-        p=float(stats.wilcoxon(changes).pvalue) if changes else 1.0,
+        p=signed_rank_p(changes),
     )
+
+
+def signed_rank_p(changes: Sequence[float]) -> float:
+    """Of the changes that are not zero."""
+    return float(stats.wilcoxon(changes).pvalue) if changes else 1.0
 
 
 def cliffs_delta(first: Sequence[float], other: Sequence[float]) -> float:

@@ -1,4 +1,4 @@
-"""One problem of a batch: the job that goes to a worker and the entry that comes back."""
+"""What passes between a batch and its workers: the job for one problem, and the entry that comes back."""
 
 from __future__ import annotations
 
@@ -8,7 +8,17 @@ from pathlib import Path
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.kernelbench.problems import OpFile
 from kernelpro.llm.choice import Models
-from kernelpro.report.result import Result
+from kernelpro.report.result import Machine, Result
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a worker sees of its machine."""
+
+    machine: Machine
+    target: str
+    gpus: int
+    gpu_bytes: int  # of the first
 
 
 @dataclass(frozen=True)

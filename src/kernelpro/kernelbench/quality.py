@@ -16,7 +16,7 @@ from kernelpro.agents.replies import code_in
 from kernelpro.api.folder import DATABASE
 from kernelpro.kernelbench import analysers
 from kernelpro.kernelbench.batch import HEADER, Batch, open_batch
-from kernelpro.kernelbench.compare import cliffs_delta, holm, mcnemar_of
+from kernelpro.kernelbench.compare import cliffs_delta, holm, mcnemar_of, signed_rank_p
 from kernelpro.search.store import Store
 
 NOT_THE_MODELS_DOING = ("unreachable", "unavailable", "bad-request")
@@ -39,6 +39,8 @@ class Group:
     with_code: int
     analysed: int
     means: dict[str, float]  # over the attempts that were analysed
+    prompt_tokens: float  # the mean, as is the next
+    prompt_entropy: float
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,8 @@ def _group(attempts: Sequence[Attempt]) -> Group:
         sum(attempt.has_code for attempt in attempts),
         len(analysed),
         {name: fmean(metrics[name] for metrics in analysed) for name in analysers.METRICS if analysed},
+        fmean(attempt.prompt_tokens for attempt in attempts),
+        fmean(attempt.prompt_entropy for attempt in attempts),
     )
 
 
@@ -143,6 +147,5 @@ def _differences(pairs: Sequence[tuple[Attempt, Attempt]]) -> dict[str, Differen
     for name in analysers.METRICS if analysed else ():
         first, other = [a[name] for a, _ in analysed], [b[name] for _, b in analysed]
         changes = [b - a for a, b in zip(first, other, strict=True) if b != a]
-        p = float(stats.wilcoxon(changes).pvalue) if changes else 1.0
-        found[name] = Difference(len(analysed), cliffs_delta(first, other), p)
+        found[name] = Difference(len(analysed), cliffs_delta(first, other), signed_rank_p(changes))
     return found

@@ -25,7 +25,7 @@ from kernelpro.report.files import write_json, write_text
 from kernelpro.report.pages import render
 
 LOG = "workers.log"
-DEFAULT_TIMEOUT_S = 1800.0
+DEFAULT_TIMEOUT_S = 1800.0  # for each worker that takes turns on the problem's card
 
 Watcher = Callable[[Entry | None, int], None]  # the entry just finished, and how many are still to come
 
@@ -34,7 +34,7 @@ Watcher = Callable[[Entry | None, int], None]  # the entry just finished, and ho
 class Workforce:
     workers: int | None = None
     cluster: str | None = None
-    timeout_s: float = DEFAULT_TIMEOUT_S  # for one problem, on top of its time limit
+    timeout_s: float | None = None  # for one problem, on top of its time limit
 
     def pool(self, target: str | None, folder: Path) -> AbstractContextManager[Pool]:
         if self.cluster:
@@ -72,7 +72,7 @@ def run_batch(
             batch.add(shard)
         left = _unfinished(ops, batch, limits.budget)
         limits = replace(limits, jobs=min(max(pool.cores // min(len(pool.slots), len(left) or 1), 1), MOST_JOBS))
-        timeout_s = workforce.timeout_s + (limits.time_limit_s or 0)
+        timeout_s = (workforce.timeout_s or DEFAULT_TIMEOUT_S * pool.sharers) + (limits.time_limit_s or 0)
         jobs = {op: Job(op, ops[op], out.absolute() / op.folder, settings, limits, timeout_s, models) for op in left}
         watch(None, len(jobs))
         try:

@@ -10,9 +10,8 @@ import traceback
 from multiprocessing.connection import Connection
 
 from kernelpro import sandbox
-from kernelpro.kernelbench.entry import Entry, Job, failure
+from kernelpro.kernelbench.entry import Entry, Host, Job, failure
 from kernelpro.records import InputError
-from kernelpro.report.result import Machine
 
 
 def solve(job: Job) -> Entry:
@@ -34,12 +33,15 @@ def solve(job: Job) -> Entry:
         return failure(job, f"kernelpro raised {first_line(error)}")
 
 
-def describe(target: str | None) -> tuple[Machine, str, int] | InputError:
-    from kernelpro.api.machine import diagnose, find_target
+def describe(target: str | None) -> Host | InputError:
+    import torch
 
+    from kernelpro.api.machine import find_target, this_machine
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpu_bytes = torch.cuda.get_device_properties().total_memory if gpus else 0
     try:
-        found = diagnose()
-        return found.machine, find_target(target).name, found.gpus
+        return Host(this_machine(), find_target(target).name, gpus, gpu_bytes)
     except InputError as error:
         return error
 

@@ -53,6 +53,7 @@ class Level:
     no_gain: list[str]
     constant: list[str]
     errors: list[str]
+    baseline_missing: list[str] = field(default_factory=list)  # timed, but not beside all of `baselines`
 
 
 @dataclass(frozen=True)
@@ -108,9 +109,10 @@ def _level(rows: Sequence[Row], protocol: Protocol, timing: Timing | None) -> Le
     scored = [row for row in rows if row.gain is not None]
     gains = [row.gain for row in scored if row.gain]
     over_fastest = [max(speedup_over_fastest_pytorch(row) or 1, 1) if row.protocol_speedup else 1 for row in scored]
+    baselines = [name for name in protocol.baselines if any(name in row.baselines_ms for row in scored)]
     return Level(
         timing=timing,
-        baselines=[name for name in protocol.baselines if any(name in row.baselines_ms for row in scored)],
+        baselines=baselines,
         total=len(scored),
         correct=sum(row.verified_on is not None for row in scored),
         geomean=_unless_empty(geometric_mean, gains),
@@ -126,6 +128,7 @@ def _level(rows: Sequence[Row], protocol: Protocol, timing: Timing | None) -> Le
         no_gain=[row.problem for row in scored if row.gain == 1],
         constant=[row.problem for row in rows if row.gain is None],
         errors=[row.problem for row in rows if row.error],
+        baseline_missing=[row.problem for row in scored if row.protocol_speedup and {*baselines} - {*row.baselines_ms}],
     )
 
 

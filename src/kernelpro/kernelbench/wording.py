@@ -19,6 +19,7 @@ def level_lists(summary: Summary) -> dict[str, list[str]]:
         lists[f"Level {name}, constant output, left out"] = level.constant
         lists[f"Level {name}, no verified gain, counted as 1.0"] = level.no_gain
         lists[f"Level {name}, ended in an error"] = level.errors
+        lists[f"Level {name}, a baseline did not run, so the gain is over the other"] = level.baseline_missing
     return {heading: problems for heading, problems in lists.items() if problems}
 
 

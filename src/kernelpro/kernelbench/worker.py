@@ -14,11 +14,11 @@ from typing import IO
 
 import psutil
 
-from kernelpro.kernelbench.entry import Entry, Job, failure
+from kernelpro.kernelbench.entry import Entry, Host, Job, failure
+from kernelpro.kernelbench.memory import PeakMemory, own_bytes
 from kernelpro.records import InputError
-from kernelpro.report.result import Machine
 
-SAMPLE_S = 2.0  # a sample of the sandbox's page tables costs tens of milliseconds
+SAMPLE_S = 2.0
 RETIRE_ABOVE_BYTES = 1500 << 20  # captured graphs and op modules pile up; a fresh worker holds about 500 MB
 
 
@@ -30,8 +30,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
-    def describe(self, target: str | None) -> tuple[Machine, str, int]:
-        """The worker's machine, the target's name, and the number of GPUs that it sees."""
+    def describe(self, target: str | None) -> Host:
         try:
             self._started().send(target)
             answer = self._channel.recv()
@@ -42,19 +41,19 @@ class Worker:
         return answer
 
     def solve(self, job: Job) -> Entry:
-        began, peak = time.monotonic(), 0
+        began, peak = time.monotonic(), PeakMemory()
         try:
             channel = self._started()
             channel.send(job)
             while not channel.poll(min(SAMPLE_S, job.timeout_s)) and time.monotonic() - began < job.timeout_s:
-                peak = max(peak, sum(map(_memory, self._family())))
+                peak.sample(self._family())
             entry = channel.recv() if channel.poll() else failure(job, f"no result within {job.timeout_s:g} s")
         except (EOFError, OSError):
             entry = failure(job, f"the worker died (exit status {self._retire()})")
-        peak = max(peak, sum(map(_memory, self._family())))
-        if entry.error or sum(map(_memory, self._family()[:1])) > RETIRE_ABOVE_BYTES:
+        peak.sample(family := self._family())
+        if entry.error or (family and own_bytes(family[0]) > RETIRE_ABOVE_BYTES):
             self._retire()
-        return replace(entry, wall_s=time.monotonic() - began, peak_host_bytes=peak or None)
+        return replace(entry, wall_s=time.monotonic() - began, peak_host_bytes=peak.bytes or None)
 
     def close(self) -> None:
         self._closed = True
@@ -91,18 +90,3 @@ class Worker:
                 member.kill()
         process, self._process = self._process, None
         return process.wait() if process else None
-
-
-def _memory(process: psutil.Process) -> int:
-    """Proportional set size: the sandbox's forks share most of their pages."""
-    try:
-        return process.memory_full_info().pss
-    except psutil.AccessDenied:
-        return process.memory_info().rss if process.is_running() else 0
-    except psutil.Error:
-        return 0
-
-
-def visible_gpus(count: int) -> list[str]:
-    named = environ.get("CUDA_VISIBLE_DEVICES")
-    return named.split(",")[:count] if named else [str(index) for index in range(count)]
