@@ -41,6 +41,8 @@ def print_protections(machine: Machine) -> None:
 def print_result(result: Result, folder: Path) -> None:
     out.print(plain(f"{result.problem}: {result.status}. {explain_status(result)}", "bold"), soft_wrap=True)
     if result.timing and result.time_ms is not None:
+        if result.settings.backward:
+            out.print("Each time is that of the forward and the backward pass together.")
         others_ms = {**result.baselines_ms, "floor": result.floor_ms or 0.0}
         print_times("kernel.py", result.timing, result.time_ms, result.spread_ms or 0.0, others_ms)
         _print_steps(result)
