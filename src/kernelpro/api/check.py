@@ -39,10 +39,11 @@ def check(
     sizes: Mapping[str, object] | None = None,
     frozen_weights: bool = False,
     seed: int = 0,
+    backward: bool = False,
 ) -> Checked:
     """Run every check on the file `candidate`, which defines `ModelNew`. Raises `InputError` for unusable input."""
-    terms = Settings(precision=precision, frozen_weights=frozen_weights, seed=seed).terms
-    chip, problem = find_target(target), load_op(op, sizes)
+    terms = Settings(precision=precision, frozen_weights=frozen_weights, seed=seed, backward=backward).terms
+    chip, problem = find_target(target), load_op(op, sizes, backward)
     node = Node(1, None, load_candidate(candidate), Verdict("undecided"))
     with (
         tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch,

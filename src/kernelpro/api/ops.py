@@ -11,11 +11,11 @@ from kernelpro.problem.opfile import read_python
 from kernelpro.records import Candidate
 
 
-def load_op(op: str | Path, sizes: Mapping[str, object] | None = None) -> Problem:
+def load_op(op: str | Path, sizes: Mapping[str, object] | None = None, backward: bool = False) -> Problem:
     """`op` is a path, or `cure:NAME` for one of CURE's kernels."""
     scheme, _, name = str(op).partition(":")
     path = cure.op_path(name) if scheme == "cure" and name else op
-    return load_problem(path, {size: str(value) for size, value in (sizes or {}).items()})
+    return load_problem(path, {size: str(value) for size, value in (sizes or {}).items()}, backward)
 
 
 def load_candidate(path: str | Path) -> Candidate:

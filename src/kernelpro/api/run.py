@@ -260,7 +260,7 @@ def open_run(
     settings = settings or Settings()
     target, machine = find_target(settings.target), this_machine()
     settings = replace(settings, target=target.name)
-    problem, seed = load_op(op, settings.sizes), load_candidate(start) if start else None
+    problem, seed = load_op(op, settings.sizes, settings.backward), load_candidate(start) if start else None
     start_digest = hashlib.sha256(seed.source.encode()).hexdigest() if seed else None
     identity = folders.Identity(problem.name, problem.digest, start_digest, machine.gpu, settings)
     folder = Path(out) if out else folders.default_folder(identity)

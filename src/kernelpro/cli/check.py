@@ -22,6 +22,7 @@ def command(
     precision: options.PrecisionName = "match",
     sizes: options.Sizes = None,
     frozen_weights: options.FrozenWeights = False,
+    backward: options.Backward = False,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
@@ -34,7 +35,14 @@ def command(
         from kernelpro.api.check import check
 
         checked = check(
-            op, candidate, target=target, precision=precision, sizes=values, frozen_weights=frozen_weights, seed=seed
+            op,
+            candidate,
+            target=target,
+            precision=precision,
+            sizes=values,
+            frozen_weights=frozen_weights,
+            seed=seed,
+            backward=backward,
         )
     if as_json:
         print_json(_with_figures(checked))
@@ -45,12 +53,14 @@ def command(
 
 def _with_figures(checked: Checked) -> dict[str, object]:
     """The figures go under the keys that result.json gives them."""
+    from kernelpro.hardware import load_target
     from kernelpro.report.result import FORMAT, speedups
 
     timed = checked.measurement
     return {
         "format": FORMAT,
         **vars(checked),
+        "simulated": load_target(checked.target).kind == "ascend",
         "timing": timed.timing if timed else None,
         "time_ms": timed.time_ms if timed else None,
         "speedup": speedups(timed) if timed else None,

@@ -26,6 +26,7 @@ def command(
     sizes: options.Sizes = None,
     start: Annotated[Path | None, typer.Option(metavar="KERNEL.PY", help="Your kernel: a seed and a baseline.")] = None,
     frozen_weights: options.FrozenWeights = False,
+    backward: options.Backward = False,
     search: options.StrategyName = "mcts",
     feedback: options.FeedbackName = "tools",
     jobs: Annotated[int | None, typer.Option(min=1, help="Candidates in flight. 1 makes a search repeatable.")] = None,
@@ -53,6 +54,7 @@ def command(
             feedback,
             options.parse_sizes(sizes),
             knowledge,
+            backward,
         )
         sandbox.warm_up()
         from kernelpro.api.optimize import optimize_file

@@ -22,6 +22,9 @@ Sizes = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", 
 FrozenWeights = Annotated[
     bool, typer.Option("--frozen-weights", help="Let kernels cache repacked weights until load_state_dict or .to().")
 ]
+Backward = Annotated[
+    bool, typer.Option("--backward", help="Gradients too: they are verified and timed with the forward.")
+]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**32 - 1, help="Seeds the inputs and the weights.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
 

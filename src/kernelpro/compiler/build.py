@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from kernelpro.compiler import ascend
-from kernelpro.compiler.emit import TRITON, emit
+from kernelpro.compiler.emit import TRITON, Language, emit
 from kernelpro.compiler.fusion import fuse
 from kernelpro.compiler.generality import unproven
 from kernelpro.compiler.ir import Call
@@ -24,6 +24,14 @@ from kernelpro.problem.shrink import captured
 from kernelpro.records import Terms
 
 
+def _for_ascend(text: str) -> str:
+    text = ascend.respelled(text)
+    return TRITON.completed("\n\n\n".join([*(x for name, x in ascend.HELPERS.items() if f"{name}(" in text), text]))
+
+
+TRITON_ASCEND = Language(completed=_for_ascend, imports={"libdevice.": ascend.IMPORT_LIBDEVICE})
+
+
 @dataclass(frozen=True)
 class Built:
     source: str
@@ -34,7 +42,7 @@ class Built:
 def key_of(kernel: Kernel) -> str:
     """Kernels that do the same ops at the same sizes share a key and so a schedule: a repeated block is tuned once."""
     axes = (*kernel.batch, *kernel.phases, kernel.row, *filter(None, [kernel.col]), *(dot.inner for dot in kernel.dots))
-    form = "" if not kernel.across else " resident" if kernel.must_reside else " across"
+    form = " shared" if kernel.share else "" if not kernel.across else " resident" if kernel.must_reside else " across"
     return f"{kernel.name} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' product' * bool(kernel.dots)}"
 
 
@@ -88,7 +96,6 @@ class Builder:
         if not parts:
             return None
         kernels = self.kernels(plan.structure)
-        for_npu = self.target.kind == "ascend"
         schedules = {key: plan.schedules.get(key) or self.first_schedule(kernel) for key, kernel in kernels.items()}
         for steps in parts:
             if (path := steps.program.graph.path) not in self._pins:
@@ -99,7 +106,6 @@ class Builder:
             lambda kernel: schedules[key_of(kernel)],
             self._pins,
             plan.structure.cuda_graph,
-            for_npu,
-            self.language,
+            TRITON_ASCEND if self.target.kind == "ascend" else self.language,
         )
         return Built(emitted.source, schedules, {key_of(kernel): name for kernel, name in emitted.functions.items()})

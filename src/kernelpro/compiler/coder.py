@@ -169,7 +169,7 @@ class Compiler:
             x.replaces and x.text in graph.inputs for x in program.tensors
         )
         is_plain = all(text.isidentifier() for text in graph.inputs) and not (
-            graph.path or graph.assigned or shares_inputs
+            graph.path or graph.assigned or graph.gradients or shares_inputs
         )
         moved = sum(
             tensor.nbytes for tensor in (*returned(program), *(x for x in program.tensors if x.text in graph.inputs))

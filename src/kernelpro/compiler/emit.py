@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from importlib.resources import files
 from inspect import Parameter
 from typing import Any
 
-from kernelpro.compiler import ascend
 from kernelpro.compiler.describe import formula
 from kernelpro.compiler.forward import Forward, Functions
 from kernelpro.compiler.guard import write_guard
@@ -19,6 +18,7 @@ from kernelpro.compiler.naming import indented
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.steps import Steps
 from kernelpro.compiler.tiling import Kernel
+from kernelpro.compiler.training import write_training
 from kernelpro.compiler.triton_ops import HELPERS
 from kernelpro.problem import Problem
 from kernelpro.problem.capture import attribute_text
@@ -36,14 +36,14 @@ IMPORTS = {
     "tree_map_only(": "from torch.utils._pytree import tree_map_only",
     "TensorDescriptor(": "from triton.tools.tensor_descriptor import TensorDescriptor",
     "math.": "import math",
-    "operator.": "import operator",
+    "contextlib.": "import contextlib",
     "warnings.": "import warnings",
     "torch.": "import torch",
     "triton.": "import triton",
     "tl.": "import triton.language as tl",
     "libdevice.": "from triton.language.extra import libdevice",
 }
-LOCALS = ("grid", "rows", "cols", "tasks", "tensors")
+LOCALS = ("grid", "rows", "cols", "tasks", "tensors", "reason", "fits", "ctx")
 FREEZING = """frozen = None  # what the kernels have worked out from the weights
 
 def _apply(self, *args, **kwargs):
@@ -68,12 +68,20 @@ class Emitted:
     functions: dict[Kernel, str]
 
 
+def _with_helpers(text: str) -> str:
+    """Adds the device functions that Triton kernels call."""
+    kernels = "\n".join(block for block in text.split("\n\n\n") if block.startswith("@triton.jit"))
+    helpers = [helper for name, helper in HELPERS.items() if re.search(rf"(?<![.\w]){name}\b", kernels)]
+    return "\n\n\n".join([*helpers, text])
+
+
 @dataclass(frozen=True)
 class Language:
     name: str = "Triton"
     forward: type[Forward] = Forward
     words: tuple[str, ...] = ()  # the names that its launch code takes
-    completed: Callable[[str], str] = str  # adds the definitions that the file's code needs
+    completed: Callable[[str], str] = _with_helpers  # adds the definitions that the file's code needs
+    imports: Mapping[str, str] = field(default_factory=dict)  # in place of those in `IMPORTS`
 
 
 TRITON = Language()
@@ -85,7 +93,6 @@ def emit(
     schedule_of: Callable[[Kernel], Schedule],
     pins: dict[str, dict[Any, Any]],
     graphed: bool,
-    for_npu: bool = False,
     language: Language = TRITON,
 ) -> Emitted:
     carried = carried_source(problem)
@@ -97,7 +104,11 @@ def emit(
         graph = steps.program.graph
         size_name = SizeNames(steps.program, known, [*graph.sources, *LOCALS, *_runtime(), *HELPERS, *language.words])
         forward = language.forward(steps, size_name, functions, schedule_of, formula)
-        if len(steps.order) == 1 and not graph.path and re.fullmatch(r"[a-z][a-z0-9_]{2,}", problem.name):
+        if (
+            len(steps.order) - len(steps.backward) == 1
+            and not graph.path
+            and re.fullmatch(r"[a-z][a-z0-9_]{2,}", problem.name)
+        ):
             forward.title = problem.name
         blocks += _functions(forward, pins[graph.path])
         launched |= forward.launched
@@ -110,21 +121,16 @@ def emit(
             methods = [*(FREEZING.split("\n") if steps.once else []), *entry]
     if patches:
         methods = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)", *indented(patches)]
-    kernels = [ascend.respelled(source) if for_npu else source for source in functions.sources]
-    kernels = [*(text for name, text in ascend.HELPERS.items() if f"{name}(" in "".join(kernels)), *kernels]
-    blocks = [*kernels, *blocks]
     last = "\n".join(["class ModelNew(Model):", *indented(methods)])
     used = "\n".join([*blocks, last])
-    helpers = [text for name, text in HELPERS.items() if re.search(rf"(?<![.\w]){name}\b", "\n".join(kernels))]
-    helpers = helpers if language is TRITON else []
-    runtime = [text for name, text in _runtime().items() if re.search(rf"\b{name}[(.]", used)]
-    runtime = list(map(ascend.respelled, runtime)) if for_npu else runtime
-    ours = language.completed("\n\n\n".join([*helpers, *blocks, *runtime]))
-    for clash in carried.names & set(re.findall(r"^(?:def )?(\w+)(?:\(| =)", ours, re.MULTILINE)):
+    runtime = [text for name, text in _runtime().items() if re.search(rf"(?<![.\w]){name}[(.]", used)]
+    ours = language.completed("\n\n\n".join([*functions.sources, *blocks, *runtime]))
+    for clash in carried.names & set(re.findall(r"^(?:def |class )?(\w+)(?:[(:]| =)", ours, re.MULTILINE)):
         ours, last = (re.sub(rf"(?<![.\w]){clash}\b", f"{clash}_", text) for text in (ours, last))
     imports = [line for use, line in IMPORTS.items() if re.search(rf"(?<![.\w]){re.escape(use)}", ours + last)]
     imports = sorted(dict.fromkeys(imports + carried.imports), key=_import_order)
-    imports = [ascend.IMPORT_LIBDEVICE if for_npu and line == IMPORTS["libdevice."] else line for line in imports]
+    others = {IMPORTS[use]: line for use, line in language.imports.items()}
+    imports = [others.get(line, line) for line in imports]
     source = (
         "\n\n\n".join([f"{_header(problem, language)}\n\n" + "\n".join(imports), ours, *carried.definitions, last])
         + "\n"
@@ -162,13 +168,16 @@ def _parameters(graph: Graph) -> str:
 
 def _functions(forward: Forward, pins: dict[Any, Any]) -> list[str]:
     prefix, names = _prefix(forward.program.graph), _parameters(forward.program.graph)
-    body, table = forward.body(), f"{prefix.upper()}SETTINGS"
+    class_name, table = f"{prefix.title().replace('_', '')}Kernels", f"{prefix.upper()}SETTINGS"
+    training = write_training(forward, class_name) if forward.program.gradients else None
+    body = training.body if training else forward.body()
     guard = write_guard(forward, pins, table)
-    docstring = '"""Whether the kernels were made for a call like this."""'
+    docstring = '"""Why the kernels were not made for a call like this, or None if they were."""'
     return [
+        *([training.function] if training else []),
         "\n".join([f"def {prefix}run_kernels({names}):", *indented(body)]),
         "\n".join([f"{table} = {{", *indented(guard.settings), "}"]),
-        "\n".join([f"def {prefix}is_covered({names}):", *indented([docstring, *guard.lines])]),
+        "\n".join([f"def {prefix}obstacle({names}):", *indented([docstring, *guard.lines])]),
     ]
 
 
@@ -190,9 +199,9 @@ def _entry(graph: Graph, tensor: str, graphed: bool) -> list[str]:
     return [
         f"def {prefix}forward({', '.join(filter(None, ['self', parameters]))}):",
         *(replay if graphed else []),
-        f"    if not {prefix}is_covered({names}):",
-        '        warnings.warn("The kernels do not cover this call; running the original forward.", stacklevel=2)',
+        f"    if reason := {prefix}obstacle({names}):",
+        "        warn_uncovered(reason)",
         f"        return {original}",
-        f"    with torch.cuda.device_of({tensor}):",
+        f"    with on_device({tensor}):",
         *indented(record if graphed else [f"return {prefix}run_kernels({names})"], 2),
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,8 +14,8 @@ from kernelpro.compiler.index import ONE, Atom, Poly, Symbol, total
 from kernelpro.compiler.ir import Call, Scalar, Tensor
 from kernelpro.compiler.naming import bracketed, call_lines, indented, unbracketed
 from kernelpro.compiler.plan import Schedule
-from kernelpro.compiler.schedule import shaped
-from kernelpro.compiler.steps import Steps, reads, writes
+from kernelpro.compiler.schedule import is_read_again, shaped
+from kernelpro.compiler.steps import Step, Steps, reads, writes
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.triton_kernel import KernelSource, write_kernel
 
@@ -31,17 +31,24 @@ class Functions:
     names: dict[str, str] = field(default_factory=dict)  # by code
     sources: list[str] = field(default_factory=list)
 
-    def define(self, wish: str, parameters: list[str], formula: list[str], body: list[str]) -> str:
-        if (code := _anonymous(parameters, body)) not in self.names:
+    def named(self, code: str, wish: str, write: Callable[[str], str]) -> str:
+        """`code` identifies the kernel. If it is new, `write` gives its source from its name."""
+        if code not in self.names:
             name, number = f"{wish}_kernel", 1
             while name in self.taken:
                 name = f"{wish}_kernel_{(number := number + 1)}"
             self.taken.add(name)
             self.names[code] = name
+            self.sources.append(write(name))
+        return self.names[code]
+
+    def define(self, wish: str, parameters: list[str], formula: list[str], body: list[str]) -> str:
+        def write(name: str) -> str:
             docstring = [f'"""{formula[0]}"""'] if len(formula) == 1 else [f'"""{formula[0]}', *formula[1:], '"""']
             header = call_lines(f"def {name}(", parameters, "):", indent=0)
-            self.sources.append("\n".join(["@triton.jit", *header, *indented([*docstring, *body])]))
-        return self.names[code]
+            return "\n".join(["@triton.jit", *header, *indented([*docstring, *body])])
+
+        return self.named(_anonymous(parameters, body), wish, write)
 
 
 def _anonymous(parameters: list[str], body: list[str]) -> str:
@@ -96,6 +103,15 @@ class Forward:
         }
 
     def body(self) -> list[str]:
+        text = self.text
+        self.write_forward_pass()
+        text.dense.clear()
+        result = unbracketed(text.result(self.program.result))
+        values = {target: text.name(tensor) for target, tensor in self.program.assigned.items()}
+        text.lines += [f"{target} = {value}" for target, value in values.items()]
+        return text.lines + ([] if result == "None" else [f"return {result}"])
+
+    def write_forward_pass(self) -> None:
         text, steps = self.text, self.steps
         for kernel in steps.kernels:
             if kernel.row_tile:
@@ -107,25 +123,21 @@ class Forward:
         for tensor in changed:
             text.pointer(tensor)
         self._frozen_part()
-        self._steps_in_order()
+        self.write_steps(steps.order[: len(steps.order) - len(steps.backward)])
         for tensor in changed:
             if dense := text.dense.get(tensor.text):
                 text.lines += [f"if {dense} is not {tensor.text}:", f"    {tensor.text}.copy_({dense})"]
         if in_place := [memory.text for memory in steps.homes.values() if memory.text in self.program.graph.inputs]:
-            text.lines += call_lines("torch.autograd.graph.increment_version([", in_place, "])")
-        text.dense.clear()
-        result = unbracketed(text.result(self.program.result))
-        values = {target: text.name(tensor) for target, tensor in self.program.assigned.items()}
-        text.lines += [f"{target} = {value}" for target, value in values.items()]
-        return text.lines + ([] if result == "None" else [f"return {result}"])
+            text.lines.append("if not torch.compiler.is_compiling():  # it finds out by itself what a kernel writes")
+            text.lines += indented(call_lines("torch.autograd.graph.increment_version([", in_place, "])"))
 
-    def _steps_in_order(self) -> None:
+    def write_steps(self, some: list[Step]) -> None:
         """Large intermediates are freed after their last use, as eager PyTorch frees them."""
         steps = self.steps
         last_use = {tensor: step for step in steps.order[:-1] for tensor in reads(step)}
         kept = {tensor.base for tensor in returned(self.program)} | {x for k in steps.once for x in k.outputs}
         kept.update(*map(reads, steps.order[-1:]), (x.replaces for x in self.program.tensors if x.replaces))
-        for step in steps.order:
+        for step in some:
             if isinstance(step, Kernel):
                 self._launch(step)
             else:
@@ -147,8 +159,9 @@ class Forward:
         text.lines = [
             *outer,
             "if self.frozen is None:",
-            *indented([*inner, f"self.frozen = [{names}]"]),
-            f"[{names}] = self.frozen",
+            *indented([*inner, "if not torch.compiler.is_compiling():", f"    self.frozen = [{names}]"]),
+            "else:",
+            f"    [{names}] = self.frozen",
         ]
 
     def _call(self, call: Call) -> None:
@@ -164,7 +177,7 @@ class Forward:
             self.text.lines.append(f"assert {self.text.condition(condition)}")
 
     def _launch(self, given: Kernel) -> None:
-        text, schedule = self.text, self.schedule_of(given)
+        text, schedule = self.text, self._unlimited(given, self.schedule_of(given))
         kernel = shaped(given, schedule)
         reaches = [reach(self.steps.homes.get(x, x)) for x in (*kernel.inputs, *kernel.outputs)] + [kernel.row.extent]
         is_wide = any(size.hint >= NARROW_LIMIT for size in reaches)
@@ -178,7 +191,7 @@ class Forward:
             for names in (parameters, arguments):
                 names.insert(len(source.pointers), "tasks")
         self.launched[given] = name = self.functions.define(
-            self.title or given.name, parameters, self.formula_of(given), source.body
+            self._name_for(given), parameters, self.formula_of(given), source.body
         )
         rows, cols = self._tile(kernel, schedule)
         blocks = [f"{block}={value}" for block, value in zip(source.blocks, (rows, cols, schedule.depth), strict=False)]
@@ -189,6 +202,20 @@ class Forward:
             programs = f"min(tasks, {schedule.programs})"
         text.lines.append(f"grid = ({programs},)")
         text.lines += call_lines(f"{name}[grid](", [*arguments, *blocks, *options])
+
+    def _unlimited(self, kernel: Kernel, schedule: Schedule) -> Schedule:
+        """A resident row limits its length. Along a batch that must not be, and there a loop costs no more."""
+        if not (kernel.col and schedule.resident) or kernel.must_reside:
+            return schedule
+        may_grow = not self.compiled_in.issuperset(self.program.sizes.needs(kernel.col.extent))
+        is_plain = not is_read_again(kernel) and all(loop.kind == "sum" for loop in kernel.across)
+        return replace(schedule, resident=False) if may_grow and (is_plain or kernel.row.extent is ONE) else schedule
+
+    def _name_for(self, kernel: Kernel) -> str:
+        if kernel not in self.steps.backward:
+            return self.title or kernel.name
+        gradients = [x.name for x in kernel.outputs if x.name.startswith("grad_")]
+        return "_".join(gradients[:2]) or f"{kernel.name}_backward"
 
     def _arguments(self, source: KernelSource, schedule: Schedule, is_wide: bool) -> tuple[list[str], list[str]]:
         text = self.text
@@ -225,7 +252,7 @@ class Forward:
             self.limits[width] = min(self.limits.get(width, most), most)
         if width.is_constant:
             return str(schedule.rows), str(schedule.cols)
-        whole = f"triton.next_power_of_2({self.text.size(width)})"
+        whole = f"power_of_two({self.text.size(width)})"
         if kernel.dots:
             return str(schedule.rows), f"max(16, {whole})"
         elements = schedule.rows * schedule.cols
@@ -236,10 +263,9 @@ class Forward:
         return "rows", "cols"
 
     def _programs(self, kernel: Kernel, rows: str, cols: str) -> str:
+        if kernel.share:
+            return self.text.size(kernel.share.extent)
         spans = [(axis.extent, "1") for axis in (*kernel.batch, *kernel.phases)] + [(kernel.row.extent, rows)]
         spans += [(kernel.col.extent, cols)] if kernel.col and not kernel.spans_columns else []
         shown = [(self.text.size(size), block) for size, block in spans if size is not ONE]
-        return (
-            " * ".join(bracketed(size) if block == "1" else f"triton.cdiv({size}, {block})" for size, block in shown)
-            or "1"
-        )
+        return " * ".join(bracketed(size) if block == "1" else f"cdiv({size}, {block})" for size, block in shown) or "1"

@@ -13,7 +13,7 @@ from kernelpro.compiler.index import Axis
 from kernelpro.compiler.ir import Attend, Dot, Expr, Load, Reduce, Tensor
 from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
-from kernelpro.compiler.partials import Partials, gather, gathered_dims, split_product, split_reduction
+from kernelpro.compiler.partials import Partials, gather, gathered_dims, split_product, split_reduction, sum_down_rows
 from kernelpro.compiler.plan import Structure
 from kernelpro.compiler.tiling import Kernel, tile
 from kernelpro.compiler.traversal import aliased, element, find, rewrite, tensors_read, walk
@@ -23,7 +23,8 @@ WORTH_GATHERING = 1 << 16  # elements
 
 
 def returned(program: Program) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves((program.result, program.assigned)) if isinstance(leaf, Tensor)]
+    leaves = tree_leaves((program.result, program.assigned, program.gradients))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def sources(tensor: Tensor) -> list[Tensor]:
@@ -51,14 +52,42 @@ def fuse(program: Program, structure: Structure, cores: int) -> list[Kernel]:
     needed = {tensor.base for tensor in (*returned(program), *given_to_pytorch)}
     _spread_layouts(tensors, program.packed, needed)
     stored = {tensor for tensor in (needed | program.stored) if tensor.body is not None}
+    stored |= _saved_for_backward(program, tensors, stored)
     tiles: dict[tuple[Tensor, Expr], Kernel | None] = {}
     while True:
-        attempt = _Attempt(structure, cores, set(stored), tiles)
-        attempt.outputs = {tensor.base for tensor in returned(program)}
+        attempt = _Attempt(program, structure, cores, set(stored), tiles)
         kernels = attempt.run(tensors)
         if (cuts := attempt.stored.intersection(tensors)) <= stored:
             return kernels
         stored |= cuts
+
+
+def _saved_for_backward(program: Program, tensors: list[Tensor], stored: set[Tensor]) -> set[Tensor]:
+    """Gradients redo the pointwise work of the forward, but not its reductions and products."""
+    if not program.gradients:
+        return set()
+    forward, redone = set(program.outputs.values()), set(program.gradients.values())
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    saved = set()
+    for tensor in reversed(tensors):
+        has_loop = tensor.body is not None and tensor.body.has_loop
+        if (tensor in forward and tensor in redone and has_loop) or isinstance(tensor.body, Dot):
+            last = tensor
+            while len(readers[last]) == 1 and last not in stored and _only_finishes(readers[last][0], last):
+                (last,) = readers[last]
+            saved.update([last] if len(readers[last]) > 1 or (tensor in forward and tensor in redone) else [])
+        for source in sources(tensor):
+            readers[source].append(tensor)
+            forward.update([source] if tensor in forward else [])
+            is_redone = tensor not in forward or (tensor in redone and not has_loop and tensor not in stored)
+            redone.update([source] if is_redone else [])
+    return saved
+
+
+def _only_finishes(reader: Tensor, source: Tensor) -> bool:
+    """Such as adding a bias, or taking a root: the result is as good to save, and no larger."""
+    is_pointwise = reader.body is not None and not reader.body.has_loop and not reader.is_view
+    return is_pointwise and reader.numel is source.numel and reader.nbytes <= source.nbytes
 
 
 def _spread_layouts(tensors: list[Tensor], packed: set[Tensor], fixed: set[Tensor]) -> None:
@@ -76,9 +105,14 @@ class _Attempt:
     """One pass over the program. It cuts wherever inlining fails, which may outdate what it inlined before."""
 
     def __init__(
-        self, structure: Structure, cores: int, stored: set[Tensor], tiles: dict[tuple[Tensor, Expr], Kernel | None]
+        self,
+        program: Program,
+        structure: Structure,
+        cores: int,
+        stored: set[Tensor],
+        tiles: dict[tuple[Tensor, Expr], Kernel | None],
     ) -> None:
-        self.structure, self.cores, self.stored, self.tiles = structure, cores, stored, tiles
+        self.program, self.structure, self.cores, self.stored, self.tiles = program, structure, cores, stored, tiles
         self.values: dict[Tensor, Expr] = {}  # each definition, with all that is not stored inlined
         self.kernels: dict[Tensor, Kernel] = {}
         self.alone: dict[Axis, Kernel] = {}  # each product's kernel with nothing fused, by the axis that it sums
@@ -86,7 +120,7 @@ class _Attempt:
         self.gathering: dict[Tensor, frozenset[int]] = {}
         self.owner: dict[Tensor, Tensor] = {}  # for a first stage: the kernel in which its operands are worked out
         self.overwritten: set[Tensor] = set()
-        self.outputs: set[Tensor] = set()
+        self.outputs = {tensor.base for tensor in returned(program)}
 
     def run(self, tensors: list[Tensor]) -> list[Kernel]:
         for tensor in tensors:
@@ -174,7 +208,8 @@ class _Attempt:
             else:
                 assert isinstance(value, Reduce)
                 programs = self.cores * self.structure.programs_per_core
-                partials = self._gathered(tensor, value) or split_reduction(tensor, value, programs)
+                partials = self._gathered(tensor, value) or self._down_rows(tensor, value)
+                partials = partials or split_reduction(tensor, value, programs)
             if partials is None:
                 return None
             fitted = {x: tile(x, x.body) for x in partials.tensors if x.body is not None}
@@ -195,6 +230,16 @@ class _Attempt:
         self.stored.add(stage.outputs[0])
         return results
 
+    def _down_rows(self, tensor: Tensor, whole: Reduce) -> Partials | None:
+        programs = self.cores * self.structure.programs_per_core // 4
+        wanted = self.program.gradients and self.structure.deep_epilogues
+        if not (found := sum_down_rows(tensor, whole, self.program.sizes, programs) if wanted else None):
+            return None
+        kernel, partials = found
+        self.kernels[partials.tensors[0]] = kernel
+        self.stored.add(partials.tensors[0])
+        return partials
+
     def _gathered(self, tensor: Tensor, whole: Reduce) -> Partials | None:
         made = next(iter(tensors_read(whole.body)), None)
         if made not in self.values or made.numel.hint < WORTH_GATHERING or not self.structure.deep_epilogues:
@@ -211,11 +256,12 @@ class _Attempt:
     def _store_shared(self, tensors: list[Tensor]) -> None:
         """Store what several kernels would each work out, if that costs them more than reading it."""
         users: dict[Tensor, set[Tensor]] = defaultdict(set)
+        streams = 2 if self.program.gradients else 1  # what is stored for the backward pass stays in memory long
         for tensor in reversed(tensors):
             if (
                 tensor in self.values
                 and len(users[tensor]) > 1
-                and _is_costly(tensor, self.values[tensor], len(users[tensor]))
+                and _is_costly(tensor, self.values[tensor], len(users[tensor]), streams)
             ):
                 self.stored.add(tensor)
             kernels = (
@@ -235,7 +281,7 @@ def _is_statistic(tensor: Tensor, value: Expr | None, user: Tensor) -> bool:
     return value is not None and value.has_loop and not find(Dot, value) and 8 * tensor.numel.hint <= user.numel.hint
 
 
-def _is_costly(tensor: Tensor, value: Expr, users: int) -> bool:
+def _is_costly(tensor: Tensor, value: Expr, users: int, free_streams: int) -> bool:
     read = [min(load.tensor.numel.hint, tensor.numel.hint) * load.dtype.itemsize for load in find(Load, value)]
-    is_one_stream = sum(8 * size >= tensor.nbytes for size in read) <= 1
-    return value.has_loop or (not is_one_stream and (users - 1) * sum(read) >= users * tensor.nbytes)
+    reads_little = sum(8 * size >= tensor.nbytes for size in read) <= free_streams
+    return value.has_loop or (not reads_little and (users - 1) * sum(read) >= users * tensor.nbytes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelpro.compiler.formula import Number
-from kernelpro.compiler.index import Axis, Symbol, flatten, named, poly, product, unflatten
+from kernelpro.compiler.index import ONE, Axis, Symbol, flatten, named, poly, product, unflatten
 from kernelpro.compiler.ir import (
     Dot,
     Expr,
@@ -22,12 +22,15 @@ from kernelpro.compiler.ir import (
     substitute,
 )
 from kernelpro.compiler.reductions import FIELDS, combined
-from kernelpro.compiler.tiling import Kernel, Store
+from kernelpro.compiler.sizes import Sizes
+from kernelpro.compiler.tiling import Kernel, Store, TileAxis
 from kernelpro.compiler.traversal import find, guarded, rewrite, within
 
 WORTH_SPLITTING = 32768  # elements that one program would reduce
 SMALLEST_PART = 8192
 STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by side in memory
+WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
+LEAST_SHARE = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,33 @@ def split_reduction(tensor: Tensor, whole: Reduce, programs: int) -> Partials | 
     return Partials(
         tensors, lambda user, field: _finished(field, (over,), [x[over.poly, *user.index] for x in tensors])
     )
+
+
+def sum_down_rows(tensor: Tensor, whole: Reduce, sizes: Sizes, programs: int) -> tuple[Kernel, Partials] | None:
+    """Column sums by programs that take whole rows, so that they can share a kernel with the work along those rows.
+
+    A weight's gradient then costs no pass of its own. `programs` is for rows of `WIDEST_SUMMED`.
+    """
+    axes = tuple(axis for axis in tensor.axes if axis.extent is not ONE)
+    length, width = product(axis.extent for axis in whole.over), tensor.numel
+    if whole.kind != "sum" or whole.guards or whole.body.has_loop or not axes or width.hint > WIDEST_SUMMED:
+        return None
+    if length.hint < 4 * LEAST_SHARE or runs_along(find(Load, whole.body), whole.over):
+        return None
+    most = max(1, programs * WIDEST_SUMMED // max(width.hint, 1024))
+    count = min(-(-length.hint // LEAST_SHARE), most)
+    share = TileAxis("share", sizes.symbol("shares", count, f"min(cdiv({{}}, {LEAST_SHARE}), {most})", (length,)))
+    row, col = TileAxis("row", length), TileAxis("col", width)
+    places = dict(zip(whole.over, unflatten(row.poly, (axis.extent for axis in whole.over)), strict=True))
+    places |= zip(axes, unflatten(col.poly, (axis.extent for axis in axes)), strict=True)
+    value = Reduce("sum", 0, (row,), substitute(whole.body, places), (), "down", 0)
+    partial = replace(_partial(tensor, "sums", axes_for((share.extent, width)), value), body=None)
+    over = Axis("r", share.extent)
+
+    def finish(user: Tensor, field: Reduce) -> Expr:
+        return _finished(field, (over,), [partial[over.poly, flatten(user.index, user.shape)]])
+
+    return Kernel(row, col, (Store(partial, (share.poly, col.poly), value),)), Partials([partial], finish)
 
 
 def _only_windows(body: Expr) -> bool:

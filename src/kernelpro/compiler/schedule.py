@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.attention import attention_fits, attention_schedule
+from kernelpro.compiler.attention import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.compiler.ir import Dot
 from kernelpro.compiler.partials import runs_along
 from kernelpro.compiler.peeling import pays_to_peel
@@ -75,7 +75,7 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
     return Schedule(min(elements, power_of_two(count)), 0, warps=4, flat=True, peeled=pays_to_peel(kernel, False))
 
 
-def _is_read_again(kernel: Kernel) -> bool:
+def is_read_again(kernel: Kernel) -> bool:
     has_full_store = any(kernel.col in store.value.axes for store in kernel.stores)
     return has_full_store or any(loop.body.has_loop for loop in kernel.across)
 
@@ -87,7 +87,7 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
     is_strided = rows >= 8 and not runs_along(wide, (kernel.col,)) and runs_along(wide, (kernel.row,))
     if resident is None:
         held = cols * max(1, sum(kernel.row in load.axes for load in wide) - 1)
-        most = RESIDENT_VALUES if _is_read_again(kernel) else 4096
+        most = RESIDENT_VALUES if is_read_again(kernel) else 4096
         resident = kernel.must_reside or held <= (256 if is_strided else most)
     if is_strided:
         height = min(power_of_two(rows), max(32, 4096 // cols) if resident else 64)
@@ -165,6 +165,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
 
 def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """Resident for looped and the reverse; flat for tiled and the reverse."""
+    if kernel.attention:
+        yield other_attention_tile(kernel, schedule, target)
     if with_paired_phases(kernel):
         yield replace(schedule, paired=not schedule.paired)
     if schedule.peeled:

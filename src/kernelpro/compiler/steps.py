@@ -11,6 +11,7 @@ import torch
 from kernelpro.compiler.fusion import live_tensors, returned
 from kernelpro.compiler.index import Poly, flatten
 from kernelpro.compiler.ir import Apply, Call, Expr, Load, Scalar, Tensor
+from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
 from kernelpro.compiler.tiling import Kernel, Store, as_tile
 from kernelpro.compiler.traversal import find, rewrite
@@ -29,6 +30,7 @@ class Steps:
     once: list[Kernel]  # they depend on frozen weights alone
     homes: dict[Tensor, Tensor]  # results written straight into the argument or buffer that they update
     halved: set[Tensor]  # fp32 tensors that are stored as fp16
+    backward: list[Step]  # the end of `order`: what only gradients need
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -64,6 +66,7 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     once = _frozen(program, kernels) if terms.frozen_weights and not program.graph.path else []
     graph = _Dependencies(program, [*(kernel for kernel in kernels if kernel not in once), *calls], tensors)
     graph.prune()
+    graph.mark_backward(program)
     for kernel in [step for step in graph.ordered() if isinstance(step, Kernel)]:
         while kernel in graph.edges and (merged := graph.merge_with_earlier(kernel)):
             kernel = merged
@@ -71,8 +74,11 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     homes = graph.write_in_place()
     order = graph.ordered()
     used = {tensor for step in (*order, *once) for tensor in reads(step)}
+    backward = [step for step in order if graph.is_backward(step)]
     halved = _halved(order, graph.kept) if terms.precision == "half" else set()
-    return Steps(program, order, [kernel for kernel in once if used.intersection(kernel.outputs)], homes, halved)
+    halved -= {tensor for step in backward for tensor in writes(step)}  # gradients underflow in fp16
+    once = [kernel for kernel in once if used.intersection(kernel.outputs)]
+    return Steps(program, order, once, homes, halved, backward)
 
 
 def _frozen(program: Program, kernels: list[Kernel]) -> list[Kernel]:
@@ -118,7 +124,7 @@ class _Dependencies:
         overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
         self.edges: nx.DiGraph[Step] = nx.DiGraph()
         for step in steps:
-            self.edges.add_node(step, place=min(place.get(x, len(place)) for x in writes(step)))
+            self.edges.add_node(step, place=(False, min(place.get(x, len(place)) for x in writes(step))))
         for step in steps:
             origins = {symbol.origin for number in numbers(step) for symbol in program.sizes.needs(number)}
             needs = [maker.get(x) for x in reads(step)] + [by_name.get(origin) for origin in origins]
@@ -128,6 +134,23 @@ class _Dependencies:
 
     def ordered(self) -> list[Step]:
         return list(nx.lexicographical_topological_sort(self.edges, key=lambda step: self.edges.nodes[step]["place"]))
+
+    def mark_backward(self, program: Program) -> None:
+        """A place is whether a step belongs to the backward pass, and then its number."""
+        if not program.gradients:
+            return
+        results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces}
+        forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
+        for step in reversed(self.ordered()):
+            if not forward.isdisjoint(self.edges.successors(step)):
+                forward.add(step)
+        if any(x in reads(step) for step in forward for x in program.cotangents.values()):
+            raise CannotLower("a gradient needs a tensor that the forward overwrites")
+        for step, node in self.edges.nodes(data=True):
+            node["place"] = step not in forward, node["place"][1]
+
+    def is_backward(self, step: Step) -> bool:
+        return bool(self.edges.nodes[step]["place"][0])
 
     def _replace(self, old: list[Step], new: Step) -> None:
         self.edges.add_node(new, place=min(self.edges.nodes[step]["place"] for step in old))
@@ -166,13 +189,14 @@ class _Dependencies:
             for other in self.edges
             if isinstance(other, Kernel)
             and other is not kernel
+            and self.is_backward(other) == self.is_backward(kernel)
             and not (other.dots or other.scatters)
             and (
                 self.edges.has_edge(other, kernel)
                 or (self.edges.nodes[other]["place"] <= place and touched.intersection(other.inputs))
             )
         ]
-        for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"]):
+        for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
             if (merged := _merged(other, kernel)) and not self._has_detour(other, kernel):
                 self._replace([other, kernel], merged)
                 return merged
@@ -226,7 +250,8 @@ def _aligned(first: Kernel, second: Kernel) -> tuple[Kernel, Kernel] | None:
 
 
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:
-    if not (pair := _aligned(first, second)) or len(first.stores + second.stores) > MOST_STORES:
+    most = MOST_STORES * (2 if first.across and second.across else 1)  # a reduction stores one value a row
+    if not (pair := _aligned(first, second)) or len(first.stores + second.stores) > most:
         return None
     first, second = pair
     made = {store.tensor: store for store in first.stores}

@@ -90,6 +90,12 @@ class Kernel:
     def attention(self) -> Attend | None:
         return next((expr for expr in self.exprs if isinstance(expr, Attend)), None)
 
+    @cached_property
+    def share(self) -> Axis | None:
+        """Numbers the programs, if each loops over its share of the rows and keeps sums down the columns."""
+        axes = (axis for store in self.stores for place in store.index for axis in place.axes)
+        return next((axis for axis in axes if isinstance(axis, TileAxis) and axis.name == "share"), None)
+
     @property
     def scatters(self) -> bool:
         return isinstance(self.stores[0].value, Put)
@@ -97,12 +103,12 @@ class Kernel:
     @property
     def spans_columns(self) -> bool:
         """Whether one program covers all the columns of its rows."""
-        return bool(self.across) or self.whole_rows
+        return bool(self.across or self.whole_rows or self.share)
 
     @property
     def must_reside(self) -> bool:
         """Whether its reductions need whole rows in one tile, since they sit in a product's epilogue or in a window."""
-        if self.whole_rows:
+        if self.whole_rows or self.share:
             return True
         return bool(self.across) and bool(self.dots or any(x.axes - {self.row, self.col} for x in self.across))
 

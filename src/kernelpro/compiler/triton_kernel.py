@@ -28,7 +28,7 @@ from kernelpro.compiler.naming import bracketed, call_lines, indented
 from kernelpro.compiler.peeling import pays_to_peel, peeled_block, peeled_steps
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.product_kernel import Matrix, write_product
-from kernelpro.compiler.reductions import FIELDS, NOWHERE, lowest, neutral
+from kernelpro.compiler.reductions import FIELDS, lowest, neutral
 from kernelpro.compiler.steps import Steps
 from kernelpro.compiler.tiling import Kernel, Store
 from kernelpro.compiler.traversal import find, walk
@@ -63,6 +63,9 @@ def write_kernel(
     body = writer.scopes[0].lines
     if schedule.programs:
         body = ["for task in range(tl.program_id(0), tasks, tl.num_programs(0)):", *indented(body)]
+    floats = [name for x, name in writer.numbers.items() if isinstance(x, Scalar) and x.type == torch.float32]
+    remark = "  # under torch.compile a float arrives as float64"
+    body = [*(f"{x} = tl.cast({x}, tl.float32){remark * (x == floats[0])}" for x in floats), *body]
     return KernelSource(writer.pointers, writer.numbers, blocks, body, writer.matrices)
 
 
@@ -81,6 +84,9 @@ class Writer(KernelText):
         self.turns = schedule.turns
         self.spans: dict[Axis, str] = {}  # the tile's rows and columns, in one dimension
         self.is_peeled = schedule.peeled and pays_to_peel(kernel, self.is_looped)
+        if kernel.share:
+            self._share_of_rows(kernel.share)
+            return
         with ExitStack() as self.opened:
             self._place_tile(schedule)
             self._work()
@@ -99,6 +105,26 @@ class Writer(KernelText):
                 self._store_pair(*pending.pop(0), *pending.pop(0))
             else:
                 self._store(*pending.pop(0))
+
+    def _share_of_rows(self, share: Axis) -> None:
+        kernel, top = self.kernel, self.scopes[0]
+        assert kernel.col
+        sums = {store: store.value for store in kernel.stores if any(share in place.axes for place in store.index)}
+        top.axes[share] = self.assign("share", "tl.program_id(0)" + ".to(tl.int64)" * self.is_wide)
+        self.bind(top, kernel.col, "col", "tl.arange(0, BLOCK_COLS)[None, :]")
+        tile = frozenset([kernel.row, kernel.col])
+        lanes = {x: self._start("sums", tile, constant(0, x.dtype)) for x in sums.values() if isinstance(x, Reduce)}
+        start, step = self.names.fresh("first_row"), f"{self.index(share.extent)} * BLOCK_ROWS"
+        steps = f"range({top.axes[share]} * BLOCK_ROWS, {self.index(kernel.row.extent)}, {step})"
+        with self.loop(f"for {start} in {steps}:") as scope:
+            self.bind(scope, kernel.row, "row", f"{start} + tl.arange(0, BLOCK_ROWS)[:, None]")
+            for loop, name in lanes.items():
+                self._accumulate(loop, name, self._masked(loop, loop.body))
+            for store, value in [(store, self.typed(store.value)) for store in kernel.stores if store not in sums]:
+                self._store(store, value)
+        folded: dict[Expr, str] = {loop: self._fold("sum", name, 0) for loop, name in lanes.items()}
+        for store, total in sums.items():
+            self._store(store, folded[total])
 
     def _place_tile(self, schedule: Schedule) -> None:
         kernel, top = self.kernel, self.scopes[0]
@@ -239,11 +265,12 @@ class Writer(KernelText):
         kernel = self.kernel
         result = self._start(FIELDS[loop.kind][0], loop.axes, neutral(loop.kind, loop.dtype))
         count = product(axis.extent for axis in loop.over)
-        is_unrolled = count.is_constant and count.hint <= UNROLLED_TAPS and not loop.body.has_loop
+        is_nested = any(x.bound() and not x.axes.isdisjoint(loop.over) for x in walk(loop.body))  # others are hoisted
+        is_unrolled = count.is_constant and count.hint <= UNROLLED_TAPS and not is_nested
         with ExitStack() as loops:
             for axis in loop.over:
                 name = self.names.fresh("tap")
-                is_last = axis is loop.over[-1] and axis.extent.is_constant and not (kernel.dots or loop.body.has_loop)
+                is_last = axis is loop.over[-1] and axis.extent.is_constant and not (kernel.dots or is_nested)
                 steps = f"{'tl.static_range' if is_unrolled or is_last else 'range'}({self.index(axis.extent)})"
                 loops.enter_context(self.loop(f"for {name} in {steps}:")).axes[axis] = name
             value = self.filled(loop.body, (), loop.guards, neutral(loop.kind, loop.dtype))
@@ -337,10 +364,10 @@ class Writer(KernelText):
             fields = [mean, self.assign("spread", self._fold("sum", apart)), count]
         else:
             values = self._start("values", lanes, neutral(kind, dtype))
-            places = self._start("places", lanes, constant(NOWHERE, torch.int32))
+            places = self._start("places", lanes, constant(0, torch.int32))
             yield
             given = f"{values}, {places}, {self._masked(loop, loop.body)}, {self._place(loop)}"
-            self.write(f"{values}, {places} = first_{FIELDS[kind][0]}({given})")
+            self.write(f"{values}, {places} = running_{FIELDS[kind][0]}({given})")
             yield
             fields = self._best(loop, values, places)
         self.scopes[-1].known.update((loop.with_field(number), name) for number, name in enumerate(fields))

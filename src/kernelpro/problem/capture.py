@@ -20,10 +20,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.blame import blaming
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Layer, Op, Value
+from kernelpro.problem.joint import with_gradients
 from kernelpro.problem.opfile import Instance, Problem
 from kernelpro.problem.recorder import Recorder, Uncapturable, recording
-from kernelpro.problem.scalars import Term, Traced, following, term_of, traced, value_of
+from kernelpro.problem.scalars import Term, Traced, following, own_functions, term_of, traced, value_of
 from kernelpro.records import InputError
 
 MOST_REAL_ELEMENTS = 1 << 24
@@ -100,8 +101,9 @@ class _Tracer:
         self.problem, self.module, self.path, self.symbolic, self.changes = problem, module, path, symbolic, changes
         self.recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True), problem.path.parent)
         self.paths = {id(layer): name for name, layer in module.named_modules()}
-        self.settings: dict[str, tuple[str, dict[str, Any]]] = {
-            name: (type(layer).__name__ if name else "", {}) for name, layer in module.named_modules()
+        self.settings = {
+            name: Layer(type(layer).__name__, _hooks(layer), {}) if name else Layer("", 0, {})
+            for name, layer in module.named_modules()
         }
         self.inputs: dict[str, Value] = {}
         self.weights: dict[str, Value] = {}
@@ -111,22 +113,39 @@ class _Tracer:
         self.assigned: dict[str, torch.Tensor] = {}
         self.calls: dict[str, tuple[Any, Any]] = {}
         self.obstacle: str | None = None
+        self.differentiated: set[str] = set()
+        self.held_constant: set[int] = set()  # the ids of floating-point inputs that need no gradient
 
     def run(self, args: Any, kwargs: Any) -> Graph | None:
+        """None if there is an obstacle."""
+        try:
+            if not self.problem.backward:
+                return self._forward(args, kwargs)
+            leaves = dict(enumerate(() if self.path else tree_leaves(args)))
+            self.held_constant = {id(leaves[x]) for x in leaves.keys() - self.problem.differentiated_inputs()}
+            with patch.object(torch.autograd.Function, "apply", self._refuse_own_backward):
+                graph = self._forward(args, kwargs)
+            device = next((x.device for x in self.stand_ins.values()), torch.device("cpu"))
+            return with_gradients(graph, self.differentiated, self.recorder.count, device)
+        except Uncapturable as error:
+            self.obstacle = str(error)
+            return None
+
+    def _refuse_own_backward(self, *args: Any, **kwargs: Any) -> None:
+        raise Uncapturable(f"{self.recorder.line()}: it calls a torch.autograd.Function, which has its own backward")
+
+    def _forward(self, args: Any, kwargs: Any) -> Graph:
         branches: list[Term] = []
         signature = inspect.signature(self.module.forward)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        try:
-            bound.arguments.update({name: self._argument(name, given) for name, given in bound.arguments.items()})
-            with self._watching(), following(branches, self.problem.modules()), recording(self.recorder):
-                result = self.module(*bound.args, **bound.kwargs)
-            if self.recorder.guesses:
-                raise Uncapturable(f"{self.recorder.guesses[0]}: what runs next depends on a tensor's values")
-            result = self._result(result)
-        except Uncapturable as error:
-            self.obstacle = str(error)
-            return None
+        bound.arguments.update({name: self._argument(name, given) for name, given in bound.arguments.items()})
+        functions = own_functions(self.problem.modules(), map(type, self.module.modules()))
+        with self._watching(), following(branches, functions), recording(self.recorder):
+            result = self.module(*bound.args, **bound.kwargs)
+        if self.recorder.guesses:
+            raise Uncapturable(f"{self.recorder.guesses[0]}: what runs next depends on a tensor's values")
+        result = self._result(result)
         return Graph(
             self.path,
             _parameters(signature),
@@ -174,6 +193,8 @@ class _Tracer:
                     shape, strides, dtype=tensor.dtype, device=tensor.device
                 )
                 table[text] = self.recorder.declare(self.stand_ins[id(tensor)])
+                is_free = id(tensor) not in self.held_constant if table is self.inputs else tensor.requires_grad
+                self.differentiated.update([text] if is_free and tensor.is_floating_point() else [])
         return self.stand_ins[id(tensor)]
 
     def _number(self, text: str, number: Any) -> Any:
@@ -218,7 +239,7 @@ class _Tracer:
                 for at, item in items
             )
         if _is_literal(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
-            self.settings[path][1][name] = getattr(value, "__name__", value)
+            self.settings[path].attributes[name] = getattr(value, "__name__", value)
         elif is_dataclass(value) or isinstance(value, SimpleNamespace) or type(value).__name__.endswith("Config"):
             return _Watched(
                 value, lambda inner, got: got if inner[0] == "_" else self._attribute(path, f"{name}.{inner}", got)
@@ -292,6 +313,11 @@ class _Tracer:
 
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+
+def _hooks(layer: torch.nn.Module) -> int:
+    tables = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    return sum(map(len, tables))
 
 
 def _length(sized: Any) -> Any:

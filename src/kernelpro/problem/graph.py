@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -40,10 +40,18 @@ class Op:
     overload: Any = field(default=None, compare=False)
     returns_sequence: bool = False
     line: str = field(default="", compare=False)
+    is_tracked: bool = True  # False under `no_grad`
 
     def tensors(self) -> list[Value]:
         leaves = [x for value in self.arguments.values() for x in (value if isinstance(value, tuple) else [value])]
         return [leaf for leaf in leaves if isinstance(leaf, Value)]
+
+
+@dataclass(frozen=True)
+class Layer:
+    kind: str  # the name of its class
+    hooks: int
+    attributes: dict[str, Any]  # those that were read
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Graph:
     inputs: dict[str, Value]
     weights: dict[str, Value]  # parameters, buffers and other tensors that outlive the call
     fixed: dict[str, Any]  # arguments that must be the same again, such as None or a flag
-    settings: dict[str, tuple[str, dict[str, Any]]]  # each layer's class, and the attributes that were read
+    settings: dict[str, Layer]  # by path
     sources: dict[str, Term]  # the numbers that may vary
     branches: tuple[Term, ...]
     ops: tuple[Op, ...]
@@ -63,6 +71,23 @@ class Graph:
     assigned: dict[str, Value]  # attributes that the forward rebinds
     tracks_gradients: bool = True  # False if it does all its work under `no_grad`
     names: dict[int, str] = field(default_factory=dict, compare=False)  # of values, from the user's variables
+    gradients: dict[str, Value | None] = field(default_factory=dict)  # of inputs and weights, in a joint graph
+
+
+def functional_twin(op: Op, target: Value) -> Op | None:
+    """The op that returns, as `target`, what `op` writes in place."""
+    name = f"__{op.name[3:]}" if op.name.startswith("__i") else op.name.removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None)
+    wanted = [argument for argument in op.arguments if argument != "out"]
+    for overload in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
+        schema = {argument.name: str(argument.type) for argument in overload._schema.arguments}
+        given = {argument.name: str(argument.type) for argument in op.overload._schema.arguments}
+        if list(schema) == wanted and all(schema[key] == given[key] for key in wanted):
+            arguments = {key: op.arguments[key] for key in wanted}
+            return replace(
+                op, name=name, arguments=arguments, results=(target,), shares=None, writes=(), overload=overload
+            )
+    return None
 
 
 def first_dim_holding(shape: Sequence[int], size: int) -> int:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.blame import blaming
 from kernelpro.problem.source import names_bound, needed_by, with_model, with_values
@@ -43,6 +43,7 @@ class Problem:
     path: Path
     source: str
     is_narrowed: bool = False  # sizes written inside `Model` were changed too, which a candidate's copy of it lacks
+    backward: bool = False  # its gradients are part of the op
 
     @property
     def name(self) -> str:
@@ -113,6 +114,10 @@ class Problem:
                 inputs = _as_list(generate())
         return tree_map_only(torch.Tensor, lambda tensor: _moved(tensor, device), inputs)
 
+    def differentiated_inputs(self) -> frozenset[int]:
+        """Among the leaves of the inputs: those that `get_inputs()` marks with `requires_grad`, else all floats."""
+        return _differentiated_inputs(self)
+
     def unallocated(self, device: str = "cpu", model_class: type | None = None) -> Instance:
         """The model and its inputs as fake tensors, which have sizes, strides and types but no memory."""
         self.module()
@@ -123,10 +128,11 @@ class Problem:
         return Instance(model, tree_map_only(torch.Tensor, lambda t: as_fake(t, fake_mode, device), inputs), fake_mode)
 
 
-def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None) -> Problem:
+def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False) -> Problem:
     """Read and run an op file. `sizes` replaces top-level assignments, as `--set` does."""
     path = Path(path).absolute()
-    problem = Problem(path, with_model(with_values(read_python(path), sizes or {}, path.name), path.name))
+    source = with_model(with_values(read_python(path), sizes or {}, path.name), path.name)
+    problem = Problem(path, source, backward=backward)
     module = problem.module()
     if not (isinstance(getattr(module, "Model", None), type) and issubclass(module.Model, torch.nn.Module)):
         raise InputError(f"{path.name}: `Model` must be a subclass of torch.nn.Module")
@@ -168,6 +174,14 @@ def _run_file(path: Path, source: str) -> ModuleType:
     finally:
         sys.path.remove(str(path.parent))
     return module
+
+
+@lru_cache(maxsize=16)
+def _differentiated_inputs(problem: Problem) -> frozenset[int]:
+    with large_tensors_fake(FakeTensorMode(allow_non_fake_inputs=True)), torch.enable_grad():
+        leaves = enumerate(tree_leaves(problem.inputs()))
+    floats = {place: x for place, x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()}
+    return frozenset([place for place, x in floats.items() if x.requires_grad] or floats)
 
 
 @lru_cache(maxsize=16)

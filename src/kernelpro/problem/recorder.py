@@ -52,6 +52,7 @@ class Recorder(TorchDispatchMode):
         self.count = 0
         self.variables: dict[str, set[int]] = defaultdict(set)  # the values that each of the user's variables has held
         self.tracks_gradients = False
+        self.is_tracking = True  # whether the torch function now running was called with gradients enabled
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
         self.passed: list[Any] = []  # the numbers, and lists of them, given to the torch function now running
         self.placed: set[Term] = set()
@@ -118,9 +119,8 @@ class Recorder(TorchDispatchMode):
             raise Uncapturable(f"{self.line()}: {name} returns something other than tensors")
         values = tuple(map(self.declare, results))
         sequence = isinstance(result, list | tuple)
-        self.ops.append(
-            Op(name, arguments, values, shares, writes, size_facts(name, arguments), func, sequence, self.line())
-        )
+        facts, line = size_facts(name, arguments), self.line()
+        self.ops.append(Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking))
         return result
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -207,7 +207,7 @@ class _Formulas(TorchFunctionMode):
             tuple(term_of(x) for x in item if isinstance(x, Number)) for item in given if isinstance(item, list | tuple)
         ]
         recorder.passed = [loose, *lists, *(term_of(x) for x in given[len(args) - skip :] if isinstance(x, Number))]
-        recorder.placed = set()
+        recorder.placed, recorder.is_tracking = set(), torch.is_grad_enabled()
         terms: list[Term] = []
         result = func(*_untraced(args, terms), **{key: _untraced(value, terms) for key, value in kwargs.items()})
         for term in terms:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -148,24 +148,28 @@ def _with_literals(code: CodeType) -> CodeType:
     return code.replace(co_consts=tuple(constants))
 
 
-def _functions_in(module: ModuleType) -> set[FunctionType]:
-    classes = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
-    members = [member for owner in (module, *classes) for member in vars(owner).values()]
-    functions = [inspect.unwrap(x) for x in members if isinstance(x, FunctionType | staticmethod)]
-    return {x for x in functions if isinstance(x, FunctionType) and x.__globals__ is vars(module)}
+def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[FunctionType]:
+    """Those defined in `modules`, and the methods of layers that are not PyTorch's."""
+    names = {module.__name__ for module in modules}
+    members = [member for module in modules for member in vars(module).values()]
+    classes = {x for x in members if isinstance(x, type) and x.__module__ in names}
+    classes |= {base for layer in layers for base in layer.__mro__ if base.__module__.partition(".")[0] != "torch"}
+    found = [x for x in members if isinstance(x, FunctionType) and x.__module__ in names]
+    found += [x for owner in classes for x in vars(owner).values() if isinstance(x, FunctionType | staticmethod)]
+    return {x for x in map(inspect.unwrap, found) if isinstance(x, FunctionType)}
 
 
 @contextmanager
-def following(branches: list[Term], modules: Iterable[ModuleType]) -> Iterator[None]:
-    """Follow numbers through `math` and the float literals of `modules`; collect the comparisons made on them."""
+def following(branches: list[Term], functions: Iterable[FunctionType]) -> Iterator[None]:
+    """Follow numbers through `math` and the float literals of `functions`; collect the comparisons made on them."""
     followers: dict[str, Any] = {name: _function(f"math.{name}", getattr(math, name)) for name in MATH}
     with ExitStack() as undo:
         undo.callback(_branches.reset, _branches.set(branches))
-        for module in modules:
-            imported = {name: followers[name] for name in MATH if vars(module).get(name) is getattr(math, name)}
-            undo.enter_context(patch.multiple(module, **imported) if imported else nullcontext())
-            for function in _functions_in(module):
-                undo.callback(setattr, function, "__code__", function.__code__)
-                function.__code__ = _with_literals(function.__code__)
+        for function in functions:
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__, names = _with_literals(function.__code__), function.__globals__
+            for name in (name for name in MATH if names.get(name) is getattr(math, name)):
+                undo.callback(names.__setitem__, name, names[name])
+                names[name] = followers[name]
         undo.enter_context(patch.multiple(math, **followers))
         yield

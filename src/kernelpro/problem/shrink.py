@@ -6,6 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -125,7 +126,7 @@ class _Search:
     def resized(self, sizes: Sizes) -> Problem:
         edits = {node: str(new) for size, new in sizes.items() if new != size.value for node in size.sites}
         is_narrowed = any(size in self.widths and new != size.value for size, new in sizes.items())
-        return Problem(self.problem.path, splice(self.problem.source, edits), is_narrowed)
+        return replace(self.problem, source=splice(self.problem.source, edits), is_narrowed=is_narrowed)
 
     def cost(self, sizes: Sizes) -> int | None:
         """None if the op does not run at these sizes, or is another graph there."""

@@ -31,7 +31,7 @@ MATMULS = {
     "_addmm_activation": (1, 2),
 }
 MATMULS |= {"mv": (0, 1), "addmv": (1, 2), "dot": (0, 1)}
-CONVOLUTIONS = {"convolution": (0, 1), "_convolution": (0, 1)}
+CONVOLUTIONS = {"convolution": (0, 1), "_convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 SELECTIONS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin"}
 COMPARISONS = {"gt", "ge", "lt", "le", "hardshrink", "threshold", "heaviside", "bucketize"}
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod"}

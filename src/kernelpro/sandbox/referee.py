@@ -218,7 +218,8 @@ class Referee:
             if precision == "half":
                 undo.enter_context(torch.autocast(self.device, torch.float16, cache_enabled=self.terms.frozen_weights))
             try:
-                return self._stopwatch.round(*self._baselines[name])
+                model, forward = self._baselines[name]
+                return self._stopwatch.round(model, rig.step(model, probe, forward))
             except Exception as error:
                 synchronize(self.device)
                 return first_line(error)

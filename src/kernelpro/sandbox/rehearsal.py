@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import chdir, nullcontext
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
+
+from torch._subclasses.fake_tensor import FakeTensor
 
 from kernelpro.problem import Instance
+from kernelpro.problem.step import Stepper
 from kernelpro.profilers import footprint, roofline
 from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import Recording, estimate
@@ -46,17 +51,22 @@ class Rehearsal:
 
     def _instance(self, model_class: type | None) -> Instance:
         with chdir(self.setup.directory):
-            return self.setup.declared.unallocated("cuda", model_class)
+            return self.setup.declared.unallocated("cpu" if self.setup.declared.backward else "cuda", model_class)
 
     def _rehearse(self, instance: Instance, precision: Precision) -> Rehearsed:
         target, log = self.setup.target, LaunchLog()
+        with chdir(self.setup.directory):
+            step = Stepper(self.setup.declared).of(instance.model)
 
         def call() -> Any:
             log.launches = []
             with log.install():
-                return instance.model(*instance.inputs)
+                return step(*instance.inputs)
 
-        with instance.fake_mode or nullcontext():
+        with (
+            instance.fake_mode or nullcontext(),
+            _passing_for_cuda() if self.setup.declared.backward else nullcontext(),
+        ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False)
             if target.kind == "ascend":
@@ -70,6 +80,13 @@ class Rehearsal:
         return Rehearsed(
             steps, essential, _new_bytes(instance, recording.output), switches, (*findings, *_overflows(recording))
         )
+
+
+@contextmanager
+def _passing_for_cuda() -> Iterator[None]:
+    """Autograd's engine asks the driver for the streams of a CUDA tensor, even a fake one, so these are on the CPU."""
+    with patch.multiple(FakeTensor, is_cuda=True, is_cpu=False, create=True), CudaIsCpu():
+        yield
 
 
 def _built_on_cpu(model_class: type) -> Any:

@@ -11,14 +11,16 @@ from contextlib import AbstractContextManager, ExitStack, chdir, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_map, tree_structure
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
 from kernelpro.hardware import Target
 from kernelpro.problem import Problem
+from kernelpro.problem.step import GRADIENTS, Stepper
 from kernelpro.records import InputError, Terms
 from kernelpro.sandbox.leaves import (
     Leaf,
@@ -33,6 +35,8 @@ from kernelpro.sandbox.leaves import (
     to_bytes,
 )
 from kernelpro.sandbox.probes import Allocate, Probe, Weights, varied_inputs, varied_weights
+
+GRADIENT_LEAVES = f"output[{GRADIENTS!r}]"
 
 
 def seed_everything(seed: int) -> None:
@@ -107,7 +111,15 @@ class Rig:
         with chdir(self._directory):
             problem.module()
             self.pristine = self.build()
+            self._stepper = Stepper(problem)
         self._weights: dict[Weights, dict[str, Any]] = {}
+
+    def step(
+        self, model: torch.nn.Module, probe: Probe, forward: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """What is checked and timed: the forward, and the backward too if the op has one."""
+        self._stepper.seed = probe.seed
+        return self._stepper.of(model, forward)
 
     def build(self, model_class: type | None = None) -> torch.nn.Module:
         if self.device != "cpu":  # drawing a billion weights takes a CPU ten seconds
@@ -133,7 +145,7 @@ class Rig:
             copies[id(tensor)] = (
                 torch.nn.Parameter(new, tensor.requires_grad) if type(tensor) is torch.nn.Parameter else new
             )
-        model = copy.deepcopy(self.pristine, copies)
+        model = _deep_copy(self.pristine, copies)
         model.load_state_dict(self.weights(probe.weights))
         for layer in model.modules():
             if isinstance(layer, torch.nn.RNNBase):
@@ -185,8 +197,9 @@ class Rig:
         inputs: list[Any],
         probe: Probe,
         around: Iterable[AbstractContextManager[Any]] = (),
-        forward: Callable[..., Any] | None = None,
+        step: Callable[..., Any] | None = None,
     ) -> Outcome:
+        step = step or self.step(model, probe)
         before = self.snapshot(model, inputs)
         seed_everything(probe.call_seed)
         generators = self._generator_states()
@@ -194,7 +207,7 @@ class Rig:
             for context in (torch.no_grad(), *around):
                 stack.enter_context(context)
             for _ in range(probe.calls):
-                output = (forward or model)(*inputs)
+                output = step(*inputs)
         drew = generators != self._generator_states()
         return replace(self.outcome(model, inputs, output, before), drew_random_numbers=drew)
 
@@ -214,7 +227,7 @@ class Rig:
             alias = None
             if (tensor := as_tensor(value)) is not None:
                 tensors[name] = tensor
-                if tensor.numel():
+                if tensor.numel() and not name.startswith(GRADIENT_LEAVES):  # autograd copies those that it must
                     alias = owners.get(tensor.untyped_storage().data_ptr()) or starts.get(tensor.data_ptr())
                     starts.setdefault(tensor.data_ptr(), name)
             leaves[name] = Leaf(form_of(value, self.device), alias)
@@ -223,6 +236,22 @@ class Rig:
                 leaves[name], tensors[name] = Leaf(form_of(tensor, self.device)), tensor
         shapes = {name: tensor.shape for name, tensor in operands.items() if name.startswith("input")}
         return Outcome(leaves, tensors, before, shapes)
+
+
+def _deep_copy(model: torch.nn.Module, copies: dict[int, Any]) -> torch.nn.Module:
+    """`copy.deepcopy` alone would leave a lambda in an attribute calling the original's layers."""
+    attributes = tree_leaves([vars(layer) for layer in model.modules()])
+    closures = {x: x.__closure__ for x in attributes if isinstance(x, FunctionType) and x.__closure__}
+    for old, cells in closures.items():
+        new = FunctionType(old.__code__, old.__globals__, None, old.__defaults__, tuple(CellType() for _ in cells))
+        copies[id(old)] = new
+        new.__kwdefaults__ = old.__kwdefaults__
+    twin = copy.deepcopy(model, copies)
+    for old, cells in closures.items():
+        for cell, original in zip(copies[id(old)].__closure__, cells, strict=True):
+            held = original.cell_contents
+            cell.cell_contents = copies.get(id(held), held)
+    return twin
 
 
 def _operands(model: torch.nn.Module, inputs: list[Any], watched: Iterable[str]) -> dict[str, torch.Tensor]:

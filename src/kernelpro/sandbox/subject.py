@@ -118,10 +118,11 @@ class Subject:
                 self.rig.set_mode(self.model, probe)
         self.rig.restore(self.model, self.facts.effects.on_state, probe.weights)
         self._weights = None if probe.stepped else probe.weights
+        self._step = self.rig.step(self.model, probe)
 
     def _forward(self, *inputs: Any) -> Any:
         self.log.launches, self.log.replays = [], 0
-        return self.model(*inputs)
+        return self._step(*inputs)
 
     @contextmanager
     def _telling_slow_from_hung(self) -> Iterator[None]:
@@ -162,7 +163,7 @@ class Subject:
             return output
 
         extra_bytes = extra_memory(self.device)
-        outcome = self.rig.call(self.model, self._inputs, probe, forward=forward)
+        outcome = self.rig.call(self.model, self._inputs, probe, step=forward)
         log.enabled, log.looks_for_copies, log.before_launch = True, False, lambda: None
         breaches |= {"out-of-bounds": watch.overwritten_guard(), "output-reused": self._overwritten_output(outcome)}
         self._probes_seen += 1
@@ -241,6 +242,7 @@ class Subject:
         """One timed call, on the values of `probe`, with its results."""
         self._stopwatch.once(self.model, self._forward)
         self._stopwatch.refill(probe)
+        self._step = self.rig.step(self.model, probe)
         time_ms, outcome = self._stopwatch.once_observed(self.model, self._forward)
         threads = "it left threads running" if own_threads() - self._threads else None
         observation = replace(self._observation(outcome, {"background-thread": threads}), time_ms=time_ms)
@@ -271,6 +273,6 @@ class Subject:
         steps = observe.observe(call, setup.target, setup.terms.precision)
         if with_energy:
             with suppress(energy.NoEnergyCounter):
-                metered = energy.measure_energy({"candidate": call}, window_s=1, rounds=3)
+                metered = energy.measure_energy({"candidate": call}, window_s=1, rounds=1)
                 return Profile(steps, essential, peak, metered.joules["candidate"], metered.idle_watts)
         return Profile(steps, essential, peak)

@@ -9,7 +9,7 @@ from kernelpro.compiler.cuda.forward import CudaForward
 from kernelpro.compiler.cuda.ops import HEADERS
 from kernelpro.compiler.emit import Language
 
-_ANY_DEVICE = "(first.is_cuda or triton.knobs.runtime.interpret)"
+_ANY_DEVICE = "first.is_cuda or triton.knobs.runtime.interpret"
 _HOPPER = "first.is_cuda and torch.cuda.get_device_capability(first.device) == (9, 0)"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelpro.compiler.index import ONE, Poly, poly
 from kernelpro.compiler.ir import Call, Tensor
-from kernelpro.compiler.lower import (  # noqa: F401  # noqa: F401
+from kernelpro.compiler.lower import (  # noqa: F401
     convolution,
+    gradients,
     indexing,
     norms,
     pointwise,
@@ -31,7 +33,7 @@ from kernelpro.compiler.plan import Structure
 from kernelpro.compiler.sizes import Sizes
 from kernelpro.compiler.triton_ops import TYPES
 from kernelpro.problem.capture import expand
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
 from kernelpro.problem.scalars import Term
 from kernelpro.records import Terms
 
@@ -74,14 +76,21 @@ class _Lowering(Context):
             value.id: self._external(text, value) for text, value in (graph.inputs | graph.weights).items()
         }
         self.current.update(self.external)
-        for op in graph.ops:
+        turn = next((number for number, op in enumerate(graph.ops) if op.name == "cotangent"), len(graph.ops))
+        for op in graph.ops[:turn]:
             self._lower(op, depth=0)
-        for branch in graph.branches:
-            self._require(branch)
         for memory in self.external:
             self._flush(memory)
         self.program.result = tree_map(self._returned, graph.result)
+        self.program.outputs = {x: self._get(x) for x in tree_leaves(graph.result) if isinstance(x, Value)}
         self.program.assigned = {text: self._returned(value) for text, value in graph.assigned.items()}
+        for op in graph.ops[turn:]:
+            self._lower(op, depth=0)
+        for text, value in graph.gradients.items():
+            if value:
+                self.program.gradients[text] = self._returned(value, f"grad_{_name_of(text)}")
+        for branch in graph.branches:
+            self._require(branch)
         return self.program
 
     def _require(self, branch: Term) -> None:
@@ -90,21 +99,19 @@ class _Lowering(Context):
             left, right = right, left
         self.sizes.require(left, branch.op, right)
 
-    def _returned(self, leaf: Any) -> Any:
+    def _returned(self, leaf: Any, name: str | None = None) -> Any:
         if not isinstance(leaf, Value):
             return self.host(leaf) if isinstance(leaf, Term) else leaf
         tensor = self._get(leaf)
         if tensor.body is not None and not tensor.is_view:
             tensor.order = memory_order(leaf)
-            tensor.name = self.program.graph.names.get(leaf.id, "out")
+            tensor.name = name or self.program.graph.names.get(leaf.id, "out")
+        elif name and tensor.base.body is not None:
+            tensor.base.name = name
         return tensor
 
     def _external(self, text: str, value: Value) -> Tensor:
-        name = "".join(c if c.isalnum() else "_" for c in text.removeprefix("self.").replace("._modules", ""))
-        name = "_".join(filter(None, name.split("_")))
-        name = name if name.isidentifier() else f"layer_{name}"
-        is_weight = text in self.program.graph.weights
-        return self._memory(name, value, text, is_weight, None)
+        return self._memory(_name_of(text), value, text, text in self.program.graph.weights, None)
 
     def _memory(self, name: str, value: Value, text: str, is_weight: bool, call: Call | None) -> Tensor:
         """Contiguous memory is made so again on every call. Any other keeps its strides, which kernels are passed."""
@@ -224,6 +231,8 @@ class _Lowering(Context):
 
     def _in_pytorch(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor]:
         supported(depth == 0)
+        if op.name in gradients.ONLY_OURS:
+            raise CannotLower(f"{op.line}: the compiler has no gradient for this view, or for this type")
         call = library_call(self, arguments)
         stem = call.name.strip("_").replace(".", "_")
         call.results += [self._memory(f"{stem}_{value.id}", value, "", False, call) for value in op.results]
@@ -233,7 +242,7 @@ class _Lowering(Context):
         """An op that changes its argument: its functional twin and an assignment, or else PyTorch does it in place."""
         target = next(value for value in op.tensors() if value.id == op.writes[0])
         arguments = self._arguments(op)
-        twin = None if scatter.is_scatter(op.name, arguments) else _functional_twin(op, target)
+        twin = None if scatter.is_scatter(op.name, arguments) else functional_twin(op, target)
         results = twin and self._defined(twin, {k: v for k, v in arguments.items() if k != "out"}, depth)
         self.op = op
         if results and len(op.writes) == 1:
@@ -293,6 +302,12 @@ class _Lowering(Context):
         self.current[root] = new
 
 
+def _name_of(text: str) -> str:
+    """A variable's name for an argument or a weight."""
+    name = "_".join(re.findall(r"[^\W_]+", text.removeprefix("self.").replace("._modules", "")))
+    return name if name.isidentifier() else f"layer_{name}"
+
+
 def _is_size(side: Any) -> bool:
     """An equality that only pins a scalar needs no symbol for it."""
     return not isinstance(side, Term) or side.op != "source" or side.value >= SMALLEST_SIZE
@@ -302,21 +317,6 @@ def _same_view(op: Op) -> bool:
     source = next(value for value in op.tensors() if value.id == op.shares)
     unchanged = ("alias", "detach", "detach_", "contiguous", "to", "type_as", "resolve_conj", "resolve_neg", "positive")
     return op.name in unchanged and source.dtype == op.results[0].dtype
-
-
-def _functional_twin(op: Op, target: Value) -> Op | None:
-    name = f"__{op.name[3:]}" if op.name.startswith("__i") else op.name.removesuffix("_")
-    packet = getattr(torch.ops.aten, name, None)
-    wanted = [argument for argument in op.arguments if argument != "out"]
-    for overload in (getattr(packet, overload) for overload in packet.overloads()) if packet else ():
-        schema = {argument.name: str(argument.type) for argument in overload._schema.arguments}
-        given = {argument.name: str(argument.type) for argument in op.overload._schema.arguments}
-        if list(schema) == wanted and all(schema[key] == given[key] for key in wanted):
-            arguments = {key: op.arguments[key] for key in wanted}
-            return replace(
-                op, name=name, arguments=arguments, results=(target,), shares=None, writes=(), overload=overload
-            )
-    return None
 
 
 @cache

@@ -55,6 +55,9 @@ class Program:
     softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
     result: Any = None
     assigned: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[Value, Tensor] = field(default_factory=dict)  # the tensors in `result`
+    cotangents: dict[Value, Tensor] = field(default_factory=dict)  # the gradients that autograd hands in, by output
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # of inputs and weights
 
 
 def memory_order(value: Value) -> tuple[int, ...]:

@@ -156,6 +156,8 @@ ARITHMETIC: dict[str, Formula] = {
     "hardswish": lambda x: x * clamp(x + 3, 0, 6) * (1 / 6),
     "log_sigmoid": lambda x: x.at_most(0) - (-x.abs()).exp().apply("log1p"),
     "threshold": lambda x, limit, value: where(x <= limit, value, x),
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "bitwise_and": _binary("and"),
     "bitwise_or": _binary("or"),
     "bitwise_xor": _binary("xor"),

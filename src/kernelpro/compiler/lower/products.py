@@ -145,7 +145,8 @@ def contract(
         c.program.contractions[result] = as_scores
         return result
 
-    if len(summed) == 1 and (
+    may_attend = len(summed) == 1 and not c.program.graph.gradients  # their gradient needs the weights
+    if may_attend and (
         attended := after_softmax(
             c,
             shape,

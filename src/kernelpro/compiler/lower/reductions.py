@@ -10,11 +10,26 @@ import torch
 
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, product
-from kernelpro.compiler.ir import Expr, Index, Kind, Reduce, Scan, Tensor, axes_for, compute_type, constant, position
+from kernelpro.compiler.ir import (
+    Expr,
+    Index,
+    Kind,
+    Load,
+    Reduce,
+    Scan,
+    Tensor,
+    axes_for,
+    compute_type,
+    constant,
+    position,
+)
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.indexing import looked_up
 from kernelpro.compiler.lower.pointwise import pointwise
 from kernelpro.compiler.reductions import FIELDS, of_one
+from kernelpro.compiler.tiling import TileAxis
+from kernelpro.compiler.traversal import element as element_of
+from kernelpro.compiler.traversal import rewrite, tensors_read
 from kernelpro.problem.scalars import value_of
 
 Element = Callable[[Index], Number]
@@ -34,7 +49,24 @@ def reduced(c: Context, kind: Kind, shape: Index, dims: Sequence[int], element: 
 
         return c.define(kept, value, value((ZERO,) * len(kept)).dtype, name)
 
-    return [field(number, name) for number, name in enumerate(FIELDS[kind])]
+    key = (kind, tuple(dims), shape, _identity(shape, element)) if c.program.graph.gradients else object()
+    for number, name in enumerate(FIELDS[kind]):
+        if (key, number) not in c.copies:
+            c.copies[key, number] = field(number, name)
+    return [c.copies[key, number] for number in range(len(FIELDS[kind]))]
+
+
+def _identity(shape: Index, element: Element) -> Expr:
+    """The same for equal elements, however they are spelled: so a gradient finds the statistics of its forward."""
+
+    def inlined(expr: Expr) -> Expr:
+        body = expr.tensor.body if isinstance(expr, Load) else None
+        if not isinstance(expr, Load) or body is None or body.has_loop or len(tensors_read(body)) != 1:
+            return expr
+        return rewrite(element_of(expr.tensor, body, expr), inlined, done)
+
+    done: dict[Expr, Expr] = {}
+    return rewrite(element(tuple(position(TileAxis(str(d), size)) for d, size in enumerate(shape))).expr, inlined, done)
 
 
 def _dims(x: Tensor, dim: Any) -> list[int]:

@@ -1,0 +1,149 @@
+"""A forward with its backward pass, as a `torch.autograd.Function`."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import dataclass
+
+from torch.utils._pytree import tree_map_only
+
+from kernelpro.compiler.forward import Forward
+from kernelpro.compiler.index import Poly
+from kernelpro.compiler.ir import Tensor
+from kernelpro.compiler.naming import call_lines, indented, unbracketed
+from kernelpro.compiler.steps import numbers, reads
+from kernelpro.compiler.tiling import Kernel
+from kernelpro.problem.graph import Value
+
+FIRST_ORDER_ONLY = [
+    "if torch.is_grad_enabled():",
+    '    raise RuntimeError("The kernels give no second derivatives: for create_graph=True, use the original model.")',
+]
+
+
+@dataclass(frozen=True)
+class Training:
+    function: str  # the class
+    body: list[str]  # of the function that applies it
+
+
+class _Name(str):
+    """Stands in a result for the variable that holds a tensor."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def write_training(forward: Forward, class_name: str) -> Training:
+    text, program = forward.text, forward.program
+    forward.write_forward_pass()
+    _read_sizes_of_backward(forward)
+    first, text.lines = text.lines, []
+    returned = [_returned(forward, tensor) for tensor in program.outputs.values()]
+    if constant := [x for value, x in zip(program.outputs, returned, strict=True) if _is_constant(forward, value)]:
+        first += call_lines("ctx.mark_non_differentiable(", constant)
+
+    used = {x.base for x in program.gradients.values()} | {x for step in forward.steps.backward for x in reads(step)}
+    handed = {value: text.name(x) for value, x in program.cotangents.items()}
+    text.lines += [f"{handed[v]} = {handed[v]}.contiguous()" for v, x in program.cotangents.items() if x in used]
+    forward.write_steps(forward.steps.backward)
+    gradients = {source: text.name(tensor) for source, tensor in program.gradients.items()}
+
+    parameters = _parameters(forward, [*first, *text.lines, *returned, *gradients.values()])
+    second = text.lines + _returning([gradients.get(source, "None") for source in parameters])
+    first, second, last = (_with_parameters(lines, parameters) for lines in (first, second, _returning(returned)))
+    carried = _read_before_written(second, {*parameters.values(), *_written(first)})
+    tensors = {*text.variables.values(), *text.dense.values(), *(parameters.get(x.text) for x in forward.externals)}
+    saved, others = [x for x in carried if x in tensors], [x for x in carried if x not in tensors]
+    first += call_lines("ctx.save_for_backward(", saved, indent=8) if saved else []
+    first += call_lines("ctx.numbers = [", others, "]", indent=8) if others else []
+    opening = call_lines("[", saved, "] = ctx.saved_tensors", indent=8) if saved else []
+    opening += call_lines("[", others, "] = ctx.numbers", indent=8) if others else []
+
+    grads = [handed.get(value) or f"_{number}" for number, value in enumerate(program.outputs)]
+    methods = [
+        *_static_method("forward", list(parameters.values()), [*first, *last]),
+        "",
+        *_static_method("backward", grads, [*FIRST_ORDER_ONLY, *opening, *second]),
+    ]
+    function = "\n".join([f"class {class_name}(torch.autograd.Function):", *indented(methods)])
+    return Training(function, _applying(forward, class_name, list(parameters)))
+
+
+def _read_sizes_of_backward(forward: Forward) -> None:
+    """In the forward, so that no tensor is saved for its shape alone."""
+    sizes = forward.program.sizes
+    for step in forward.steps.backward:
+        extents: list[Poly] = [step.row.extent] if isinstance(step, Kernel) else []
+        for symbol in (symbol for number in (*numbers(step), *extents) for symbol in sizes.needs(number)):
+            if not symbol.origin and not any(x.origin for part in symbol.operands for x in sizes.needs(part)):
+                forward.text.atom(symbol)
+
+
+def _is_constant(forward: Forward, output: Value) -> bool:
+    return output.dtype.is_floating_point and output not in forward.program.cotangents
+
+
+def _returned(forward: Forward, tensor: Tensor) -> str:
+    """Autograd forbids changing a view that a Function returns, though nobody else can see this one's base."""
+    return forward.text.name(tensor) + ".detach()" * (tensor.is_view and not tensor.base.text)
+
+
+def _mention(source: str) -> str:
+    return rf"(?<![.\w]){re.escape(source)}(?![\w\[])"
+
+
+def _parameters(forward: Forward, lines: list[str]) -> dict[str, str]:
+    """The Function gets as an argument each tensor and number that it reads from the call or from the module."""
+    text, graph, code = forward.text, forward.program.graph, "\n".join(lines)
+    variables = {x.text: text.dense.get(x.text) or x.name for x in forward.externals}
+    variables |= {x.text: text.size_name(x) for x in forward.program.sizes.symbols.values() if x.text in graph.sources}
+    parameters = {}
+    for source in (*graph.inputs, *graph.weights, *graph.sources):
+        if source in graph.gradients or re.search(_mention(source), code):
+            name = source if source.isidentifier() else variables.get(source) or re.findall(r"[a-zA-Z]\w*", source)[-1]
+            is_ours = name == source or re.search(rf"^{name} = {_mention(source)}", code, re.MULTILINE)
+            parameters[source] = name if is_ours else text.size_name.names.fresh(name)
+    return parameters
+
+
+def _with_parameters(lines: list[str], parameters: dict[str, str]) -> list[str]:
+    code = "\n".join(lines)
+    for source, name in parameters.items():
+        code = re.sub(_mention(source), name, code)
+    return [line for line in code.split("\n") if not re.fullmatch(r"(\w+) = \1", line)]
+
+
+def _names(statement: ast.AST, use: type[ast.expr_context]) -> list[str]:
+    return [node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, use)]
+
+
+def _written(lines: list[str]) -> list[str]:
+    return _names(ast.parse("\n".join(lines)), ast.Store)
+
+
+def _read_before_written(lines: list[str], known: set[str]) -> list[str]:
+    read, outer = [], set(known)
+    for statement in ast.parse("\n".join(lines)).body:
+        read += [name for name in _names(statement, ast.Load) if name in outer]
+        outer.difference_update(_names(statement, ast.Store))
+    return list(dict.fromkeys(read))
+
+
+def _returning(values: list[str]) -> list[str]:
+    line = f"return {', '.join(values)}"
+    return [line] if len(line) < 110 else call_lines("return (", values, indent=120)
+
+
+def _static_method(name: str, parameters: list[str], body: list[str]) -> list[str]:
+    return ["@staticmethod", *call_lines(f"def {name}(", ["ctx", *parameters], "):"), *indented(body)]
+
+
+def _applying(forward: Forward, class_name: str, sources: list[str]) -> list[str]:
+    program = forward.program
+    names = {x: _Name(forward.text.size_name.names.fresh("output")) for x in program.outputs}
+    result = unbracketed(forward.text.result(tree_map_only(Value, names.__getitem__, program.graph.result)))
+    if result == (flat := ", ".join(names.values())):
+        return call_lines(f"return {class_name}.apply(", sources)
+    return [*call_lines(f"{flat} = {class_name}.apply(", sources), f"return {result}"]

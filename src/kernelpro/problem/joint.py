@@ -1,0 +1,247 @@
+"""The joint graph: a captured forward, followed by the ops that give its gradients.
+
+Tracing torch's autograd over the whole forward would turn every size into a literal. So the graph is walked backwards
+here, and autograd is asked about one op at a time, when the sizes that its formula can mention are known.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from kernelpro.problem.derivatives import DERIVATIVES, summed_to
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
+from kernelpro.problem.recorder import Recorder, Uncapturable, recording
+from kernelpro.problem.scalars import Term, following, traced, value_of
+
+PARTS = {"slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind"}  # views of a part of a tensor
+Pairs = list[tuple[Value, torch.Tensor]]  # tensors, each with a term of its gradient
+
+
+def with_gradients(graph: Graph, wanted: Collection[str], first_id: int, device: torch.device) -> Graph:
+    """`wanted` names the inputs and weights to differentiate by. Values from `first_id` on are free."""
+    outputs = list(dict.fromkeys(tree_leaves(graph.result)))
+    if graph.assigned or not all(isinstance(leaf, Value | None) for leaf in outputs):
+        raise Uncapturable("with gradients, the forward must return only tensors and assign no attribute")
+    sources = {text: value for text, value in (graph.inputs | graph.weights).items() if text in wanted}
+    tape = _Tape(first_id, device)
+    with following(tape.branches, ()):
+        forward = [part for op in _without_writes(graph, set(sources.values())) for part in tape.with_mask_apart(op)]
+        active = _active(forward, set(sources.values()))
+        tape.ops = []
+        for output in (leaf for leaf in outputs if leaf in active):
+            tape.gradients[output] = tape.made("cotangent", output, self=output)
+        seeds = {tape.value(gradient) for gradient in tape.gradients.values()}
+        for op in reversed(forward):
+            tape.pull_back(op, active)
+    gradients = {text: tape.value(tape.gradients[x]) for text, x in sources.items() if x in tape.gradients}
+    if not gradients:
+        raise Uncapturable("no output depends on a floating-point input or parameter, so there is no gradient")
+    backward = _needed(tape.ops, {*gradients.values(), *seeds})
+    branches = [*tape.branches, *(x for op in backward for value in op.results for x in tape.assumed.get(value, ()))]
+    named = {tape.value(x).id: f"grad_{graph.names[v.id]}" for v, x in tape.gradients.items() if v.id in graph.names}
+    return replace(
+        graph,
+        ops=(*forward, *backward),
+        branches=tuple(dict.fromkeys((*graph.branches, *branches))),
+        gradients=dict.fromkeys(sources) | gradients,
+        names=named | graph.names,
+    )
+
+
+def _passes_gradient(op: Op, active: set[Value]) -> bool:
+    return op.is_tracked and op.name != "detach" and not active.isdisjoint(op.tensors())
+
+
+def _active(ops: Sequence[Op], sources: set[Value]) -> set[Value]:
+    """The values that depend on `sources` in a way that autograd follows."""
+    active = set(sources)
+    for op in ops:
+        if _passes_gradient(op, active) or op.name == "module":
+            active.update(value for value in op.results if value.dtype.is_floating_point)
+    return active
+
+
+def _without_writes(graph: Graph, sources: set[Value]) -> Iterator[Op]:
+    """Gradients need the values from before a write, so an op in place becomes one that makes a new tensor."""
+    active = _active(graph.ops, sources)
+    last_use = {value.id: number for number, op in enumerate(graph.ops) for value in op.tensors()}
+    last_use |= {leaf.id: len(graph.ops) for leaf in tree_leaves(graph.result) if leaf}
+    last_use |= {value.id: len(graph.ops) for value in (graph.inputs | graph.weights).values()}
+    aliases: dict[int, set[int]] = {}
+    for number, op in enumerate(graph.ops):
+        if op.writes:
+            shown = aliases.get(op.writes[0], {op.writes[0]})
+            twin = functional_twin(op, op.results[0]) if len(op.writes) == len(op.results) == 1 else None
+            if twin and op.is_tracked and all(last_use.get(alias, 0) <= number for alias in shown):
+                op = twin
+            elif _passes_gradient(op, active) or any(value.id in shown for value in active):
+                raise Uncapturable(f"{op.line}: gradients cannot be followed through this write in place")
+        if op.shares is not None:
+            shown = aliases.setdefault(op.shares, {op.shares})
+            shown.update(value.id for value in op.results)
+            aliases.update(dict.fromkeys(shown, shown))
+        yield op
+
+
+def _needed(ops: Sequence[Op], results: set[Value]) -> list[Op]:
+    wanted, kept = {value.id for value in results}, []
+    for op in reversed(ops):
+        if op.writes or wanted.intersection(value.id for value in op.results):
+            kept.append(op)
+            wanted.update(value.id for value in op.tensors())
+            wanted.update(_measured(tree_leaves(op.arguments)))
+    return kept[::-1]
+
+
+def _measured(arguments: Sequence[Any]) -> Iterator[int]:
+    """The tensors whose sizes these arguments are worked out from."""
+    for term in (argument for argument in arguments if isinstance(argument, Term)):
+        yield from term.operands[:1] if term.op == "dim" else _measured(term.operands)
+
+
+class _Tape(Recorder):
+    def __init__(self, first_id: int, device: torch.device) -> None:
+        super().__init__(FakeTensorMode(allow_non_fake_inputs=True))
+        self.count, self.device = first_id, device
+        self.gradients: dict[Value, torch.Tensor] = {}
+        self.branches: list[Term] = []
+        self.assumed: dict[Value, list[Term]] = {}  # what must hold for the op that makes each value
+        self.repeated: Op | None = None  # the forward op that autograd is running again
+        self.source_line = ""
+
+    def line(self) -> str:
+        return self.source_line
+
+    def stand_in(self, value: Value, requires_grad: bool = False) -> torch.Tensor:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.fake_mode:
+            tensor = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=self.device)
+            tensor.requires_grad_(requires_grad)
+        self.values[id(tensor)] = tensor, value
+        return tensor
+
+    def made(self, name: str, like: Value, /, **arguments: Value) -> torch.Tensor:
+        """The result of an op that only the compiler knows."""
+        with self.fake_mode:
+            tensor = torch.empty(like.shape, dtype=like.dtype, device=self.device)
+        self.ops.append(Op(name, arguments, (self.declare(tensor),), line=self.source_line))
+        return tensor
+
+    def with_mask_apart(self, op: Op) -> list[Op]:
+        """Dropout as a product with its mask, which the gradient then shares."""
+        if op.name != "dropout":
+            return [op]
+        self.ops, self.source_line = [], op.line
+        with recording(self):
+            x = self.stand_in(op.arguments["input"])
+            wide = torch.ones_like(x, dtype=x.dtype if x.dtype == torch.float64 else torch.float32)
+            (x * torch.dropout(wide, 0.5, True)).to(x.dtype, copy=True)
+        ones, mask, product, cast = self.ops[0], *self.ops[-3:]
+        mask = replace(mask, arguments=op.arguments | {"input": ones.results[0]}, is_tracked=False)
+        product = replace(product, is_tracked=op.is_tracked)
+        return [replace(ones, is_tracked=False), mask, product, replace(cast, results=op.results)]
+
+    def pull_back(self, op: Op, active: set[Value]) -> None:
+        if not any(value in self.gradients for value in op.results):
+            return
+        self.source_line = op.line
+        if op.name in PARTS:
+            pairs = self._through_parts(op)
+        elif (found := self._by_rule(op)) is not None:
+            pairs = found
+        else:
+            pairs = self._by_autograd(op, active)
+        with recording(self):
+            for value, term in (pair for pair in pairs if pair[0] in active):
+                term = summed_to(term, self.stand_in(value))
+                term = term if term.dtype == value.dtype else term.to(value.dtype)
+                self.gradients[value] = self.gradients[value] + term if value in self.gradients else term
+
+    def _through_parts(self, op: Op) -> Pairs:
+        whole, parts = op.arguments["self"], [part for part in op.results if part in self.gradients]
+        return [
+            (whole, self.made("put_back", whole, self=self.value(self.gradients[part]), part=part, whole=whole))
+            for part in parts
+        ]
+
+    def _by_rule(self, op: Op) -> Pairs | None:
+        if op.name not in DERIVATIVES:
+            return None
+
+        def given(leaf: Any) -> Any:
+            return self.stand_in(leaf) if isinstance(leaf, Value) else traced(leaf) if isinstance(leaf, Term) else leaf
+
+        rule, (first, *_) = DERIVATIVES[op.name], op.arguments
+        with recording(self):
+            known = tree_map(given, {**op.arguments, "result": op.results[0], "name": op.name})
+            named = {name: known[name] for name in list(inspect.signature(rule).parameters)[2:] if name in known}
+            found = rule(self.gradients[op.results[0]], known[first], **named)
+        if found is None:
+            return None
+        pairs: Pairs = []
+        for name, terms in found.items():
+            values = tree_leaves(op.arguments[first if name == "x" else name])
+            pairs += [(value, term) for value, term in zip(values, tree_leaves(terms), strict=True) if value]
+        return pairs
+
+    def _by_autograd(self, op: Op, active: set[Value]) -> Pairs:
+        if op.overload is None or torch.Tag.nondeterministic_seeded in op.overload.tags:
+            name = "a recurrent layer" if op.name == "module" else op.name
+            raise Uncapturable(f"{op.line}: the compiler has no gradient for {name}")
+        tensors = {value: self.stand_in(value, value in active) for value in op.tensors()}
+        given = tree_map(lambda x: tensors[x] if isinstance(x, Value) else value_of(x), op.arguments)
+        keywords = {x.name: given.pop(x.name) for x in op.overload._schema.arguments if x.kwarg_only}
+        values = [value for value in tensors if value in active]
+        try:
+            with self._repeating(op):
+                results = zip(op.results, tree_leaves(op.overload(*given.values(), **keywords)), strict=True)
+                reached = [(x, self.stand_in(self.value(self.gradients[v]))) for v, x in results if v in self.gradients]
+                if not (reached := [pair for pair in reached if pair[0].requires_grad]):
+                    return []
+                outputs, seeds = zip(*reached, strict=True)
+                terms = torch.autograd.grad(outputs, [tensors[x] for x in values], seeds, allow_unused=True)
+        except RuntimeError:
+            raise Uncapturable(f"{op.line}: the compiler has no gradient for {op.name}") from None
+        pairs = zip(values, terms, strict=True)
+        return [(value, self.stand_in(self.value(term))) for value, term in pairs if term is not None]
+
+    @contextmanager
+    def _repeating(self, op: Op) -> Iterator[None]:
+        """A number in autograd's formula is taken for that argument or size of the op which has its value."""
+        shapes = [
+            tuple(Term("dim", (value.id, axis), size) for axis, size in enumerate(value.shape))
+            for value in (*op.tensors(), *op.results)
+        ]
+        own = [x for name, x in op.arguments.items() if not name.startswith("dim")]
+        self.passed = [*shapes, *(x for x in own if any(isinstance(leaf, Term) for leaf in tree_leaves(x)))]
+        self.repeated = op
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), self.fake_mode, self:
+            yield
+        self.passed, self.repeated = [], None
+
+    def _argument(self, name: str, argument: Any) -> Any:
+        is_coincidence = type(argument) is int and abs(argument) < SMALLEST_SIZE
+        if self.repeated and is_coincidence:
+            own = [x for x in tree_leaves(self.repeated.arguments.get(name)) if isinstance(x, Term)]
+            return next((term for term in own if term.value == argument), argument)
+        return super()._argument(name, argument)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.repeated and func is self.repeated.overload and torch.is_grad_enabled():
+            result = func(*args, **kwargs or {})
+            self.values.update((id(x), (x, v)) for x, v in zip(tree_leaves(result), self.repeated.results, strict=True))
+            return result
+        ops, branches = len(self.ops), len(self.branches)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self.repeated:  # an op that turns out not to be needed must not tie sizes together
+            self.assumed.update({value: self.branches[branches:] for op in self.ops[ops:] for value in op.results})
+            del self.branches[branches:]
+        return result
