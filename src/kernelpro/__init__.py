@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kernelpro.agents.settings import Limits, Settings
     from kernelpro.api.check import check
+    from kernelpro.api.module import optimize
     from kernelpro.api.optimize import optimize_file
     from kernelpro.api.profile import profile
     from kernelpro.api.run import open_run
     from kernelpro.llm.choice import Models
     from kernelpro.records import InputError
 
-__all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize_file", "profile"]
+__all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize", "optimize_file", "profile"]
 
 _HOMES = {
     "InputError": "records",
@@ -24,6 +25,7 @@ _HOMES = {
     "Settings": "agents.settings",
     "check": "api.check",
     "open_run": "api.run",
+    "optimize": "api.module",
     "optimize_file": "api.optimize",
     "profile": "api.profile",
 }

@@ -15,6 +15,7 @@ from kernelpro.compiler.naming import call_lines, indented, unbracketed
 from kernelpro.compiler.steps import numbers, reads
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.problem.graph import Value
+from kernelpro.problem.source import parse
 
 FIRST_ORDER_ONLY = [
     "if torch.is_grad_enabled():",
@@ -120,12 +121,12 @@ def _names(statement: ast.AST, use: type[ast.expr_context]) -> list[str]:
 
 
 def _written(lines: list[str]) -> list[str]:
-    return _names(ast.parse("\n".join(lines)), ast.Store)
+    return _names(parse("\n".join(lines)), ast.Store)
 
 
 def _read_before_written(lines: list[str], known: set[str]) -> list[str]:
     read, outer = [], set(known)
-    for statement in ast.parse("\n".join(lines)).body:
+    for statement in parse("\n".join(lines)).body:
         read += [name for name in _names(statement, ast.Load) if name in outer]
         outer.difference_update(_names(statement, ast.Store))
     return list(dict.fromkeys(read))

@@ -43,9 +43,22 @@ class Capture:
 
 def capture(problem: Problem, like: Capture | None = None, changes: Mapping[str, Any] | None = None) -> Capture:
     """`like` says which integers are symbolic. `changes` gives other shapes or numbers to some of the sources."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with _quietly():
+        instance = problem.unallocated("cuda" if torch.cuda.is_available() else "cpu")
+    return capture_instance(problem, instance, like, changes)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
     with _PATCHING, redirect_stdout(StringIO()), warnings.catch_warnings(action="ignore"):
-        instance = problem.unallocated(device)
+        yield
+
+
+def capture_instance(
+    problem: Problem, instance: Instance, like: Capture | None = None, changes: Mapping[str, Any] | None = None
+) -> Capture:
+    """Its tensors may be real: they are neither read nor changed."""
+    with _quietly():
         symbolic = {graph.path: set(graph.sources) for graph in like.graphs} if like else {}
         whole = _Tracer(problem, instance.model, "", symbolic.get(""), changes or {})
         try:
@@ -67,7 +80,7 @@ def capture(problem: Problem, like: Capture | None = None, changes: Mapping[str,
 def _runs_for_real(problem: Problem, unallocated: Instance) -> bool:
     """Tells a fault of the op from a limit of fake tensors, where the op is small enough to try."""
     tensors = [*unallocated.model.state_dict().values(), *tree_leaves(unallocated.inputs)]
-    if sum(x.numel() for x in tensors if isinstance(x, torch.Tensor)) > MOST_REAL_ELEMENTS:
+    if not unallocated.fake_mode or sum(x.numel() for x in tensors if isinstance(x, torch.Tensor)) > MOST_REAL_ELEMENTS:
         return False
     run_for_real(problem)
     return True
@@ -240,7 +253,7 @@ class _Tracer:
             )
         if _is_literal(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
             self.settings[path].attributes[name] = getattr(value, "__name__", value)
-        elif is_dataclass(value) or isinstance(value, SimpleNamespace) or type(value).__name__.endswith("Config"):
+        elif is_configuration(value):
             return _Watched(
                 value, lambda inner, got: got if inner[0] == "_" else self._attribute(path, f"{name}.{inner}", got)
             )
@@ -313,6 +326,11 @@ class _Tracer:
 
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+
+
+def is_configuration(value: Any) -> bool:
+    is_record = is_dataclass(value) or isinstance(value, SimpleNamespace) or type(value).__name__.endswith("Config")
+    return is_record and not isinstance(value, type)
 
 
 def _hooks(layer: torch.nn.Module) -> int:

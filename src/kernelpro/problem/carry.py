@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kernelpro.problem.opfile import Problem
-from kernelpro.problem.source import names_bound, needed_by
+from kernelpro.problem.source import names_bound, needed_by, parse
 
 
 @dataclass
@@ -26,7 +26,7 @@ def carried_source(problem: Problem) -> Carried:
 
 
 def _carry(source: str, roots: Iterable[str], siblings: dict[str, str], carried: Carried, entered: set[str]) -> None:
-    tree, lines = ast.parse(source), source.split("\n")
+    tree, lines = parse(source), source.split("\n")
     futures = [s for s in tree.body if isinstance(s, ast.ImportFrom) and s.module == "__future__"]
     statements = futures + needed_by(tree, roots)
     for statement in statements:
@@ -61,4 +61,4 @@ def _carry(source: str, roots: Iterable[str], siblings: dict[str, str], carried:
 
 
 def _public_names(source: str) -> list[str]:
-    return [name for statement in ast.parse(source).body for name in names_bound(statement) if not name.startswith("_")]
+    return [name for statement in parse(source).body for name in names_bound(statement) if not name.startswith("_")]

@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.blame import blaming
-from kernelpro.problem.source import names_bound, needed_by, with_model, with_values
+from kernelpro.problem.source import names_bound, needed_by, parse, with_model, with_values
 from kernelpro.problem.unallocated import as_fake, large_tensors_fake
 from kernelpro.records import InputError
 
@@ -52,7 +52,7 @@ class Problem:
     @property
     def digest(self) -> str:
         """Identifies the op by its code and that of the files beside it that it imports, not by comments or path."""
-        trees = [ast.parse(self.source), *map(ast.parse, self.siblings().values())]
+        trees = [parse(self.source), *map(parse, self.siblings().values())]
         return hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()
 
     def siblings(self) -> dict[str, str]:
@@ -60,7 +60,7 @@ class Problem:
         found: dict[str, str] = {}
         pending = [self.source]
         while pending:
-            for node in ast.walk(ast.parse(pending.pop())):
+            for node in ast.walk(parse(pending.pop())):
                 names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
                 for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else names:
                     path = self.path.parent / f"{name.replace('.', '/')}.py"
@@ -186,7 +186,7 @@ def _differentiated_inputs(problem: Problem) -> frozenset[int]:
 
 @lru_cache(maxsize=16)
 def _read_by_model(source: str) -> set[str]:
-    return {name for statement in needed_by(ast.parse(source), ["Model"]) for name in names_bound(statement)}
+    return {name for statement in needed_by(parse(source), ["Model"]) for name in names_bound(statement)}
 
 
 @lru_cache(maxsize=16)

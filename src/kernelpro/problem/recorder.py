@@ -33,6 +33,7 @@ from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, trac
 aten = torch.ops.aten
 READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
 MAX_OPS = 20_000
+_NOT_THE_OPS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
 
 # It logs a traceback for every size mismatch before raising it, and resizing tries many sizes that do not fit.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
@@ -72,7 +73,7 @@ class Recorder(TorchDispatchMode):
     def line(self) -> str:
         frame: FrameType | None = sys._getframe()
         folder = str(self.folder)
-        while frame and frame.f_code.co_filename.rpartition("/")[0] != folder:
+        while frame and not (self.folder and _is_the_ops(frame.f_code.co_filename, folder)):
             frame = frame.f_back
         for name, held in frame.f_locals.items() if frame else ():
             if id(held) in self.values:
@@ -216,6 +217,10 @@ class _Formulas(TorchFunctionMode):
         recorder.passed = []
         recorder.tracks_gradients |= isinstance(result, torch.Tensor | tuple) and torch.is_grad_enabled()
         return result
+
+
+def _is_the_ops(file: str, folder: str) -> bool:
+    return file.rpartition("/")[0] == folder or not file.startswith(_NOT_THE_OPS)
 
 
 def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:

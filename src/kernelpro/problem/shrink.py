@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kernelpro.problem.capture import Capture, capture, run_for_real
 from kernelpro.problem.graph import SMALLEST_SIZE, Op
 from kernelpro.problem.opfile import Problem
-from kernelpro.problem.source import GENERATORS, needed_by, splice
+from kernelpro.problem.source import GENERATORS, needed_by, parse, splice
 from kernelpro.records import InputError
 
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
@@ -97,7 +97,7 @@ class _Search:
     def sizes(self) -> Iterator[_Size]:
         """Largest first. Equal literals are one size, but for those that can change alone."""
         sites: dict[int, list[ast.expr]] = defaultdict(list)
-        for node, value in _size_literals(_outside_model(ast.parse(self.problem.source))):
+        for node, value in _size_literals(_outside_model(parse(self.problem.source))):
             sites[value].append(node)
         for value, nodes in sorted(sites.items(), reverse=True):
             alone = {node: self.cost({_Size(value, (node,)): value // 2}) for node in nodes}
@@ -170,7 +170,7 @@ class _Search:
 
     def narrowed(self, sizes: Sizes) -> Sizes | None:
         """For a whole network: divide the widths written in its constructors, all by one factor so that they agree."""
-        tree, sites = ast.parse(self.problem.source), defaultdict(list)
+        tree, sites = parse(self.problem.source), defaultdict(list)
         constructors = [x for s in needed_by(tree, ["Model"]) for x in ast.walk(s) if isinstance(x, ast.FunctionDef)]
         for node, value in dict(_size_literals(x for x in constructors if x.name != "forward")).items():
             sites[value].append(node)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import ast
 import dis
+import threading
 from collections.abc import Iterable, Mapping
 from types import CodeType
 
 from kernelpro.records import InputError
 
 GENERATORS = ("get_inputs", "get_init_inputs")
+_PARSING = threading.RLock()
+
+
+def parse(source: str) -> ast.Module:
+    """Python 3.11 keeps one recursion depth for all threads, so two that parse at once can raise `SystemError`."""
+    with _PARSING:
+        return ast.parse(source)
 
 
 def names_used(statement: ast.stmt) -> set[str]:
@@ -66,7 +74,7 @@ def splice(source: str, edits: Mapping[ast.expr, str]) -> str:
 def with_values(source: str, values: Mapping[str, str], filename: str) -> str:
     """`source` with top-level names set to other literals, as `--set NAME=VALUE` asks."""
     sites: dict[str, list[ast.expr]] = {}
-    for statement in ast.parse(source).body:
+    for statement in parse(source).body:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
                 _find_sites(target, statement.value, sites)
@@ -95,7 +103,7 @@ def _find_sites(target: ast.expr, value: ast.expr, sites: dict[str, list[ast.exp
 
 def with_model(source: str, filename: str) -> str:
     """`source` itself if it defines `Model`, else with a `Model` around its one plain function."""
-    tree = ast.parse(source)
+    tree = parse(source)
     if any("Model" in names_bound(statement) for statement in tree.body):
         return source
     functions = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
