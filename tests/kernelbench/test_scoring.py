@@ -114,5 +114,5 @@ def test_the_report_keeps_names_and_errors_as_text(made_up_batch):
     batch.put(Entry(OpFile("1", "<img src=x>", ""), 30, Result("<img src=x>", "failed"), error="<script>"))
     publish(batch)
     page = (batch.folder / "report.html").read_text()
-    assert "<img" not in page and "<script" not in page
+    assert "<img" not in page and page.count("<script") == 1
     assert all(text in page for text in ("&lt;script&gt;", "1.41x", "Every time here is an estimate"))

@@ -61,7 +61,9 @@ def test_in_a_browser_a_click_shows_a_node_and_nothing_is_fetched_or_run(tmp_pat
         tab.goto((tmp_path / "report.html").as_uri())
         assert tab.locator("article:visible").get_attribute("id") == "node-3"
         assert "4.00x" in tab.locator(".tiles").inner_text()
-        tab.click('a[href="#node-2"] circle')
+        tab.click('.tree a[href="#node-2"] circle')
         shown = tab.locator("article:visible").inner_text()
         assert all(text in shown for text in ("reject", "-BLOCK = 1", "+BLOCK = 2", HOSTILE))
+        tab.click('.plot a[href="#node-4"] circle')
+        assert tab.locator("article:visible").get_attribute("id") == "node-4"
         assert (tab.title(), len(requests), errors) == (f"{HOSTILE} - kernelpro", 1, [])

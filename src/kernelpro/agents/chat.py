@@ -16,6 +16,7 @@ from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, StateGraph
 from pydantic import TypeAdapter
 
+from kernelpro.agents.exchanges import UNFINISHED
 from kernelpro.agents.prompting import render
 from kernelpro.llm.messages import Call, Fault, Listener, Message, Reply, Request, Tool, answer
 from kernelpro.records import InputError
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 THREAD = "chat-1"  # the number is the format of its state
 MOST_ROUNDS = 20  # of tool calls in one turn
 LONGEST_ASIDE = 4000  # characters
-UNFINISHED = {"cut-off": "The reply was cut off: --reply-tokens allows a longer one.", "refusal": "The model refused."}
 MESSAGE = TypeAdapter(Message)
 
 
@@ -92,7 +92,7 @@ class Chat:
     def _respond(self, state: State) -> State:
         reply = self._ask(_well_formed(_read(state)))
         if reply.stop != "done":
-            self._screen.notice(UNFINISHED[reply.stop])
+            self._screen.notice(f"{UNFINISHED[reply.stop].capitalize()}.")
         return _written([reply.message])
 
     def _act(self, state: State) -> State:

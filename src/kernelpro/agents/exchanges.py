@@ -20,6 +20,7 @@ Role = Literal["coder", "critic"]
 PREFIX = "exchange "  # of the facts in run.db
 MOST_ROUNDS = 12  # of tool calls in one exchange
 LAST_ROUND = "\n\nThat was your last tool call. Give your answer now."
+UNFINISHED = {"cut-off": "the reply was cut off: --reply-tokens allows a longer one", "refusal": "the model refused"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Line:
             reply = model.ask(replace(request, messages=tuple(messages)), self._heed, bill)
             messages.append(reply.message)
             if reply.stop != "done":
-                return reply.stop, "the model refused" if reply.stop == "refusal" else "the reply was cut off"
+                return reply.stop, UNFINISHED[reply.stop]
             if not reply.message.calls:
                 return None, None
             messages += [answer(call, request.tools) for call in reply.message.calls]

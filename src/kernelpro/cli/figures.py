@@ -11,7 +11,14 @@ from rich.table import Table
 from kernelpro.api.folder import OUTPUTS
 from kernelpro.cli.terminal import out, plain, print_findings
 from kernelpro.report.result import Machine, Result
-from kernelpro.report.wording import BASELINES, EARLY_ENDINGS, explain_idle, explain_status, explain_verification
+from kernelpro.report.wording import (
+    BASELINES,
+    EARLY_ENDINGS,
+    counted,
+    explain_idle,
+    explain_status,
+    explain_verification,
+)
 
 STEPS_SHOWN = 8
 
@@ -58,7 +65,7 @@ def print_result(result: Result, folder: Path) -> None:
         out.print(plain(f"{model}: {usage}"), soft_wrap=True)
     ending = EARLY_ENDINGS.get(result.ending or "", "")
     written = ", ".join(sorted(path.name for path in folder.iterdir() if path.name in OUTPUTS))
-    line = f"{result.candidates} candidates in {result.seconds:.0f} s{ending}. In {folder}: {written}"
+    line = f"{counted(result.candidates, 'candidate')} in {result.seconds:.0f} s{ending}. In {folder}: {written}"
     out.print(plain(line), soft_wrap=True)
 
 

@@ -16,7 +16,7 @@ from kernelpro.kernelbench.pool import Pool, local_pool
 from kernelpro.kernelbench.problems import OpFile
 from kernelpro.kernelbench.protocols import ProtocolName
 from kernelpro.kernelbench.summary import CAP, summarise
-from kernelpro.kernelbench.wording import level_figures, level_lists
+from kernelpro.kernelbench.wording import account, level_figures, level_lists, level_title
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.llm.choice import Models
 from kernelpro.llm.model import hire
@@ -62,6 +62,10 @@ def run_batch(
     if method and not models.coder:
         raise InputError("--method labels a model, and this batch has no --model")
     hire(models, settings.feedback)  # each worker connects for itself; this fails before any of them starts
+    if settings.backend != "triton" and not workforce.cluster:
+        from kernelpro.compiler.cuda.coder import require_toolchain
+
+        require_toolchain(settings.backend)
     staff = Staff(models.coder, models.roles.get("critic"), models.alone, method)
     others = [open_batch(folder) for folder in shards]
     with locked(out), workforce.pool(settings.target, out) as pool:
@@ -89,7 +93,8 @@ def run_batch(
 def publish(batch: Batch) -> None:
     summary = summarise(batch)
     write_json(batch.folder / SUMMARY, summary)
-    page = render("batch.html", summary=summary, figures=level_figures(summary), lists=level_lists(summary), cap=CAP)
+    words = {"figures": level_figures(summary), "lists": level_lists(summary), "account": account(summary)}
+    page = render("batch.html", summary=summary, cap=CAP, level_title=level_title, **words)
     write_text(batch.folder / REPORT, page)
 
 

@@ -73,7 +73,8 @@ class Summary:
         chip = f"simulated {self.settings.target}" if any(row.simulated for row in self.problems) else chip
         knowledge = self.knowledge or "no knowledge base"
         staff = f", by {self.staff}" if self.staff != Staff() else ""
-        return f"{self.protocol} protocol, precision {self.settings.precision}, {chip}, {knowledge}{staff}"
+        passes = "forward and backward, " * self.settings.backward
+        return f"{self.protocol} protocol, {passes}precision {self.settings.precision}, {chip}, {knowledge}{staff}"
 
 
 def summarise(batch: Batch) -> Summary:

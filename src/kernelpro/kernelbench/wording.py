@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
+
+from kernelpro.kernelbench.problems import NO_LEVEL
 from kernelpro.kernelbench.summary import CAP, Level, Summary
-from kernelpro.report.wording import BASELINES, gigabytes, percent, times
+from kernelpro.records import Usage
+from kernelpro.report.wording import BASELINES, counted, gigabytes, percent, times
 
 
 def level_figures(summary: Summary) -> dict[str, list[str]]:
@@ -13,14 +17,39 @@ def level_figures(summary: Summary) -> dict[str, list[str]]:
     return {name: [column.get(name, "-") for column in columns] for name in names}
 
 
+def level_title(name: str) -> str:
+    return "Problems" if name == NO_LEVEL else f"Level {name}"
+
+
 def level_lists(summary: Summary) -> dict[str, list[str]]:
-    lists = {}
-    for name, level in summary.levels.items():
-        lists[f"Level {name}, constant output, left out"] = level.constant
-        lists[f"Level {name}, no verified gain, counted as 1.0"] = level.no_gain
-        lists[f"Level {name}, ended in an error"] = level.errors
-        lists[f"Level {name}, a baseline did not run, so the gain is over the other"] = level.baseline_missing
-    return {heading: problems for heading, problems in lists.items() if problems}
+    return {
+        f"{level_title(name)}, {heading}": problems
+        for name, level in summary.levels.items()
+        for heading, problems in {
+            "constant output, left out": level.constant,
+            "no verified gain, counted as 1.0": level.no_gain,
+            "ended in an error": level.errors,
+            "a baseline did not run, so the gain is over the other": level.baseline_missing,
+        }.items()
+        if problems
+    }
+
+
+def account(summary: Summary) -> list[str]:
+    """What was and was not verified, and what the batch cost."""
+    rows = summary.problems
+    places, usage = Counter(row.verified_on for row in rows), defaultdict[str, Usage](Usage)
+    for model, used in (pair for row in rows for pair in row.usage.items()):
+        usage[model] += used
+    gradients = "" if summary.settings.backward else "gradients, and "
+    seconds = sum(row.wall_s for row in rows)
+    return [
+        f"Verified against a float64 reference: {places['gpu']} on the GPU, and {places['interpreter']} in Triton's "
+        f"interpreter at reduced sizes. No kernel: {places[None]}.",
+        f"Not verified: {gradients}inputs unlike those of the checks that each problem's page lists.",
+        f"{counted(sum(row.candidates for row in rows), 'candidate')} in {seconds:,.0f} s, summed over the workers.",
+        *([f"{model}: {used}." for model, used in usage.items()] or ["No language model was used."]),
+    ]
 
 
 def _figures(level: Level, protocol: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from kernelpro.records import Node, Step
 
 WIDTH, HEIGHT = 520, 250
 LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 20, 12, HEIGHT - 38
-COLUMN, ROW = 74, 26  # of the tree
+COLUMN, ROW = 92, 26  # of the tree
 LEAST_INTENSITY = 0.1  # FLOPs a byte; steps with no matrix product are drawn here
 
 
@@ -44,6 +44,7 @@ class Dot:
     y: float
     label: str
     style: str
+    node: int | None = None  # that a click shows
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,12 @@ def progress(nodes: Sequence[Node]) -> Plot | None:
     dots, steps, best = [], [], 0.0
     for node in timed:
         speedup = outcome(node).speedup
-        dots.append(Dot(node.elapsed_s, speedup, f"#{node.id}: {speedup:.2f}x", "accept"))
+        dots.append(Dot(node.elapsed_s, speedup, f"#{node.id}: {speedup:.2f}x", "accept", node.id))
         if node.verdict.complete and speedup > best:
             steps += [(node.elapsed_s, best or speedup), (node.elapsed_s, speedup)]
             best = speedup
-    dots += [
-        Dot(node.elapsed_s, 0, f"#{node.id}: rejected", "reject") for node in nodes if node.verdict.verdict == "reject"
-    ]
+    rejected = [node for node in nodes if node.verdict.verdict == "reject"]
+    dots += [Dot(node.elapsed_s, 0, f"#{node.id}: rejected", "reject", node.id) for node in rejected]
     y = Axis(0, max(1.0, *(dot.y for dot in dots)) * 1.15, BOTTOM, TOP)
     return Plot(Axis(0, end * 1.03, LEFT, RIGHT), y, dots, [Line([*steps, (end, best)])] if steps else [])
 
@@ -116,7 +116,7 @@ def tree_layout(nodes: Sequence[Node]) -> dict[int | None, tuple[float, float]]:
     row, waiting = 0, list(reversed(children.get(None, [])))
     while waiting:
         node = waiting.pop()
-        places[node.id] = places[node.parent][0] + (COLUMN if node.parent else COLUMN / 2), (row + 0.5) * ROW
+        places[node.id] = places[node.parent][0] + (COLUMN if node.parent else COLUMN / 3), (row + 0.5) * ROW
         waiting += reversed(children.get(node.id, []))
         row += node.id not in children
     return places

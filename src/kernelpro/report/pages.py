@@ -73,6 +73,7 @@ def _templates() -> Environment:
     templates.filters.update(
         figure=_figure,
         highlighted=_highlighted,
+        counted=wording.counted,
         times=wording.times,
         percent=wording.percent,
         gigabytes=wording.gigabytes,

@@ -34,6 +34,14 @@ def explain_status(result: Result) -> str:
     }[result.status]
 
 
+def explain_no_kernel(result: Result) -> str:
+    """The gravest finding, if there is one to blame."""
+    blamed = [
+        finding for severity in ("error", "warning") for finding in result.findings if finding.severity == severity
+    ]
+    return f"{blamed[0].rule}: {blamed[0].message}" if blamed and result.candidates else explain_status(result)
+
+
 def explain_verification(verified_on: str, checks: int) -> str:
     if verified_on == "gpu":
         return f"Passed {checks} checks against a float64 reference on the GPU."
@@ -46,6 +54,10 @@ def explain_verification(verified_on: str, checks: int) -> str:
 def explain_idle(result: Result) -> str:
     watts = next((energy.idle_watts for energy in result.energy.values() if energy.idle_watts), None)
     return f"The card drew {watts:.0f} W at rest." if watts else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def times(speedup: float | None) -> str:

@@ -24,6 +24,13 @@ PRODUCTS_TRIED = 6  # with the GEMM, most work first; each try lowers the op aga
 HOPPER = 90
 
 
+def require_toolchain(backend: Backend) -> None:
+    """Raises `InputError`, naming the extra that is missing. That of CuTe brings CUDA's too."""
+    if backend == "cute":
+        find_cutlass()
+    require_cupy()
+
+
 def _can_write(kernel: Kernel, steps: Steps) -> bool:
     if kernel.attention or any(isinstance(x, Apply) and x.name not in ops.KNOWN for x in kernel.exprs):
         return False
@@ -79,9 +86,7 @@ class CudaCompiler(Compiler):
     ) -> None:
         if target.kind != "cuda":
             raise InputError(f"--backend {backend} needs an NVIDIA target, and {target.name} is not one")
-        require_cupy()
-        if backend == "cute":
-            find_cutlass()
+        require_toolchain(backend)
         self.backend = backend
         self.builder_type = _CuteBuilder if backend == "cute" and target.arch == HOPPER else _CudaBuilder
         super().__init__(problem, reduced, target, terms)
