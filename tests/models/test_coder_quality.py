@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ def batch_of(server, method, replies):
         batch.put(Entry(op, 1, optimize_file("varied.py", None, Limits(1), batch.folder / op.folder, models=models)[0]))
 
 
-def test_coders_are_compared_on_their_first_attempts(server, stage):
+def test_coders_are_compared_on_their_first_attempts(server, stage, monkeypatch):
     outage = server.Fails(503, times=5)
     batch_of(server, "Q8", [server.writes("0.5"), server.writes("0.5"), server.writes("wrong"), server.writes("0.5")])
     batch_of(server, "Q4", [server.writes("0.5"), server.Says(f"```\n{FLAWED}```"), server.Says("Sorry."), outage])
@@ -42,7 +43,11 @@ def test_coders_are_compared_on_their_first_attempts(server, stage):
     assert (whole["pass_at_1"], whole["means"]["security findings"]) == (pytest.approx(1 / 3), 0.5)
     assert other["differences"]["pass@1"]["effect"] == pytest.approx(0.5 / 1.5)
     assert [other["groups"][f"{half}-entropy prompts"]["problems"] for half in ("low", "high")] == [2, 1]
-    assert "(Q4)" in CliRunner().invoke(build_app(), ["compare", "Q8", "Q4"]).stdout
+    assert first["groups"]["low-entropy prompts"]["prompt_entropy"] < first["groups"]["all"]["prompt_entropy"]
+    monkeypatch.setitem(sys.modules, "radon", None)
+    unanalysed = CliRunner().invoke(build_app(), ["compare", "Q8", "Q4"])
+    assert "(Q4)" in unanalysed.stdout
+    assert unanalysed.stderr == "The code was not analysed: pip install 'kernelpro[quality]'\n"
     with pytest.raises(InputError, match="kernels by"):
         begin_batch(Path("Q8"), header("Q4"))
 

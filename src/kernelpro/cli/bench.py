@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import re
 import signal
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -51,6 +52,7 @@ def command(
     target: options.TargetName = None,
     backend: options.BackendName = "triton",
     precision: Annotated[Precision | None, typer.Option(help="Hold both sides of strict to this instead.")] = None,
+    backward: options.Backward = False,
     objective: options.ObjectiveName = "time",
     budget: options.Budget = Limits.budget,
     time_limit: options.TimeLimit = None,
@@ -85,7 +87,7 @@ def command(
         chosen = Settings(
             target, backend, seed=seed, objective=objective, search=search, feedback=feedback, knowledge=knowledge
         )
-        settings = PROTOCOLS[protocol].applied_to(chosen, precision)
+        settings = PROTOCOLS[protocol].applied_to(replace(chosen, backward=backward), precision)
         limits, workforce = Limits(budget, time_limit), Workforce(workers, cluster, timeout)
         out = out or Path("runs", f"{folder.resolve().name}-{protocol}")
         with showing_batch(len(ops), PROTOCOLS[protocol]) as watch:

@@ -21,8 +21,6 @@ def print_coders(coders: Sequence[CoderQuality]) -> None:
             figures.add_row(row, *(plain(column[row]) for column in columns))
         out.print(figures)
     out.print("Means are over the code that parses. p is against the first coder, after Holm's correction.")
-    if not analysers.are_installed():
-        out.print(plain(analysers.MISSING, "yellow"))
 
 
 def _figures(group: Group) -> dict[str, str]:

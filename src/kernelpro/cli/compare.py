@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelpro.cli import options
-from kernelpro.cli.terminal import out, plain, print_json, working
+from kernelpro.cli.terminal import err, out, plain, print_json, working
 
 if TYPE_CHECKING:
     from kernelpro.kernelbench.compare import Comparison, Contrast
@@ -18,11 +18,14 @@ def command(
 ) -> None:
     """Test whether batches differ from the first, problem by problem."""
     from kernelpro.cli.coder_figures import print_coders
+    from kernelpro.kernelbench import analysers
     from kernelpro.kernelbench.compare import compare
     from kernelpro.kernelbench.quality import compare_coders
 
     with working(as_json):
         comparison, coders = compare(batches), compare_coders(batches)
+    if coders and not analysers.are_installed():
+        err.print(plain(analysers.MISSING, "yellow"), soft_wrap=True)
     if as_json:
         print_json({**vars(comparison), "coders": coders})
     else:

@@ -22,6 +22,8 @@ class Protocol:
     def applied_to(self, settings: Settings, precision: Precision | None = None) -> Settings:
         if precision not in (None, self.precision) and self.name == "paper":
             raise InputError(f"the paper protocol fixes --precision at {self.precision}; strict takes another")
+        if settings.backward and self.frozen_weights:
+            raise InputError(f"the {self.name} protocol freezes the weights, so --backward needs the strict one")
         return replace(settings, precision=precision or self.precision, frozen_weights=self.frozen_weights)
 
     def speedup(self, result: Result) -> float | None:

@@ -75,7 +75,7 @@ class CudaForward(Forward):
 
     def _define(self, given: Kernel, writer: Writer, parameters: list[str], body: list[str], fixed: set[str]) -> str:
         """Launches whose code differs only in its names share one kernel."""
-        kernel, functions = writer.kernel, self.functions
+        kernel = writer.kernel
         bounds = "128 + 2 * TILE_M, 1" if kernel.dots else "THREADS * ROWS" if kernel.across else "THREADS"
         parameters = [*GEMM_PARAMETERS * bool(kernel.dots), *parameters]
         parameters += ["long long first", "long long stop"] * writer.has_tail
@@ -85,11 +85,8 @@ class CudaForward(Forward):
             return numbers.setdefault(word[0], f"v{len(numbers)}") if word[0] in own else word[0]
 
         code = re.sub(r"(?<![.\w])\w+", numbered, "\n".join([bounds, *parameters, *body]))
-        if code not in functions.names:
-            stem = f"{self.title or given.name}_kernel"
-            options = (f"{stem}_{number}" if number > 1 else stem for number in range(1, len(functions.taken) + 2))
-            name = functions.names[code] = next(option for option in options if option not in functions.taken)
-            functions.taken.add(name)
+
+        def write(name: str) -> str:
             listed = textwrap.wrap(", ".join(x.replace(" ", "\0") for x in parameters) + ") {", 114)
             lines = [
                 *(f"// {line}" for line in self.formula_of(given)),
@@ -97,8 +94,9 @@ class CudaForward(Forward):
                 *("    " + line.replace("\0", " ") for line in listed),
                 *(f"  {line}" for line in body),
             ]
-            functions.sources.append("\n".join([f'{name} = r"""', *lines, "}", '"""']))
-        return functions.names[code]
+            return "\n".join([f'{name} = r"""', *lines, "}", '"""'])
+
+        return self.functions.named(code, self.title or given.name, write)
 
     def _pack_size(self, writer: Writer) -> str:
         most, sizes = packs.reduced(writer.most, list(map(self.program.sizes.resolve, writer.multiples)))
