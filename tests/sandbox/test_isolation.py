@@ -15,7 +15,7 @@ import pytest
 
 from kernelpro.records import InputError
 from kernelpro.sandbox import launcher, protections, run_confined
-from kernelpro.sandbox.site import Site
+from kernelpro.sandbox.site import Needs, Site
 
 SAME = "return x + 1"
 
@@ -100,7 +100,7 @@ def sleepers(mark):
 @pytest.mark.parametrize("means", [(), ("pid-namespace",)])
 def test_the_whole_process_tree_is_ended(tmp_path, means):
     mark = f"600.{os.getpid()}"
-    job = Site(means).job(tmp_path, None, gpu=False)
+    job = Site(means).job(tmp_path, Needs(), gpu=False)
     script = f"(setsid sleep {mark} &); echo started >&3; sleep {mark}"
     process = launcher.Process(launcher.Job(job.confinement, job.environment, (), ("sh", "-c", script)))
     assert process.channel.makefile("rb").readline().endswith(b"started\n")

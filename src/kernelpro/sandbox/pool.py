@@ -19,7 +19,7 @@ from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.referee import Referee
 from kernelpro.sandbox.rehearsal import Rehearsal, Rehearsed
 from kernelpro.sandbox.rig import Setup
-from kernelpro.sandbox.site import TRITON_CACHE, this_site
+from kernelpro.sandbox.site import TRITON_CACHE, Needs, this_site
 from kernelpro.sandbox.turns import turn
 from kernelpro.sandbox.workers import Failure, Worker
 
@@ -35,6 +35,7 @@ class Pool:
     def __init__(self, setup: Setup, folder: Path, patience_s: float) -> None:
         self.setup, self.patience_s = setup, patience_s
         self.on_gpu = setup.device == "cuda"
+        self._needs = Needs.of(setup.declared)  # now: on Python 3.11.7, threads that parse at once have crashed
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder.absolute()))
         self.fastest: Measurement | None = None  # of those timed beside the baselines
@@ -108,7 +109,7 @@ class Pool:
             if self._referee is None:
                 setup, folder = self.setup, self.folder / "referee"
                 folder.mkdir(exist_ok=True)
-                job = this_site().trusted_job(folder, setup.declared, self.on_gpu)
+                job = this_site().trusted_job(folder, self._needs, self.on_gpu)
                 self._referee = Worker(job, Referee, setup)
             try:
                 return self.call(self._referee, 2 * BUILD_PATIENCE, method, *args, **kwargs)
@@ -148,7 +149,7 @@ class Pool:
 
     def worker(self, source: str, gpu: bool, kind: Callable[..., Held], *arguments: Any) -> Worker[Held]:
         files = map(Path, self._facts.files if isinstance(self._facts, Facts) else ())
-        job = this_site().job(self.folder_of(source), self.setup.declared, gpu, files)
+        job = this_site().job(self.folder_of(source), self._needs, gpu, files)
         if self.setup.target.kind == "ascend":  # whose tl.dot has no TF32
             job = replace(job, environment=job.environment | {"TRITON_F32_DEFAULT": "ieee"})
         return Worker(job, kind, self.setup, *arguments)

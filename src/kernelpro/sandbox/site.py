@@ -36,15 +36,33 @@ TRITON_CACHE = "triton-cache"
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What a process must be given in order to run an op file."""
+
+    files: tuple[Path, ...] = ()
+    words: frozenset[str] = frozenset()  # an op that reads an environment variable names it
+
+    @staticmethod
+    def of(problem: Problem) -> Needs:
+        siblings = problem.siblings()
+        nodes = (node for text in (problem.source, *siblings.values()) for node in ast.walk(ast.parse(text)))
+        constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
+        return Needs(
+            (problem.path, *(problem.path.parent / f"{name.replace('.', '/')}.py" for name in siblings)),
+            frozenset(value for value in constants if isinstance(value, str) and value.isidentifier()),
+        )
+
+
+@dataclass(frozen=True)
 class Site:
     """The strongest confinement under which a worker can use this machine's GPU, or start at all."""
 
     means: tuple[Means, ...]
     forked: bool = True  # False where CUDA does not survive the fork server's imports
 
-    def job(self, folder: Path, problem: Problem | None, gpu: bool, readable: Iterable[Path] = ()) -> Job:
+    def job(self, folder: Path, needs: Needs, gpu: bool, readable: Iterable[Path] = ()) -> Job:
         """For untrusted code, which may read the op's files but nothing else of the user's."""
-        files = {*readable, *_op_files(problem)}
+        files = {*readable, *needs.files}
         confinement = Confinement(
             folder,
             self.means,
@@ -53,28 +71,15 @@ class Site:
             resident_bytes=max(2 * EXTRA_MEMORY_BYTES, psutil.virtual_memory().total // 2 if gpu else 0),
             extra_address_bytes=None if gpu or not self.forked else EXTRA_MEMORY_BYTES,
         )
-        variables = environment(_strings_in(problem)) | dict.fromkeys(SCRATCH_VARIABLES, str(folder))
+        variables = environment(needs.words) | dict.fromkeys(SCRATCH_VARIABLES, str(folder))
         variables |= {"TRITON_CACHE_DIR": str(folder / TRITON_CACHE)} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
         command = () if self.forked else python_command("kernelpro.sandbox.workers", "answer_calls")
         return Job(confinement, variables, python_path(), command)
 
-    def trusted_job(self, folder: Path, problem: Problem, gpu: bool) -> Job:
+    def trusted_job(self, folder: Path, needs: Needs, gpu: bool) -> Job:
         """For the user's own op, which only has to be kept from taking the run down with it."""
-        job = self.job(folder, problem, gpu)
+        job = self.job(folder, needs, gpu)
         return replace(job, confinement=replace(job.confinement, means=()))
-
-
-def _op_files(problem: Problem | None) -> list[Path]:
-    if problem is None:
-        return []
-    return [problem.path, *(problem.path.parent / f"{name.replace('.', '/')}.py" for name in problem.siblings())]
-
-
-def _strings_in(problem: Problem | None) -> set[str]:
-    """An op that reads an environment variable names it, and must see the same value in every process."""
-    sources = [problem.source, *problem.siblings().values()] if problem else []
-    constants = [node.value for text in sources for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant)]
-    return {value for value in constants if isinstance(value, str) and value.isidentifier()}
 
 
 def _installed_software() -> list[Path]:
@@ -125,7 +130,7 @@ def _strongest_site(gpu: bool) -> Site:
     for site in (Site(means, forked) for forked in (True, False) for means in fewer_and_fewer):
         with (
             tempfile.TemporaryDirectory(prefix="kernelpro-") as folder,
-            Worker(site.job(Path(folder), None, gpu), _Canary) as canary,
+            Worker(site.job(Path(folder), Needs(), gpu), _Canary) as canary,
         ):
             try:
                 if canary.call(60, _Canary.sing, gpu):
@@ -152,7 +157,8 @@ def run_confined(
 ) -> subprocess.CompletedProcess[str]:
     """Run a profiler or another tool over a candidate, in `folder`. Raises `subprocess.TimeoutExpired`."""
     program = Path(shutil.which(command[0]) or command[0]).resolve()
-    job = this_site().job(folder.absolute(), problem, True, [program.parent, *map(Path, readable)])
+    needs = Needs.of(problem) if problem else Needs()
+    job = this_site().job(folder.absolute(), needs, True, [program.parent, *map(Path, readable)])
     process = Process(Job(replace(job.confinement, profiling=True), job.environment, (), tuple(map(str, command))))
     try:
         ending = process.wait(timeout_s)
