@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 import torch
-from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
 from kernelpro import tools
@@ -141,13 +140,13 @@ class TestLiveNcu:
         trace = {"traceEvents": [{"ph": "X", "cat": "kernel", "name": "twice", "ts": 0, "dur": 2000}]}
 
         def run_confined(command, problem, folder, timeout_s, readable):
-            (folder / profiled.ANSWER).write_bytes(TypeAdapter(profiled.Answer).dump_json(answer))
             (folder / profiled.TRACE).write_text(json.dumps(trace))
             return subprocess.CompletedProcess(
                 command, 1, "==ERROR== ERR_NVGPUCTRPERM" * command[0].endswith("ncu"), ""
             )
 
         monkeypatch.setattr("kernelpro.sandbox.run_confined", run_confined)
+        monkeypatch.setattr("kernelpro.api.gathering._Session._ask", lambda *arguments, gpu: answer)
         monkeypatch.setattr("kernelpro.api.gathering._is_here", lambda target: True)
         report = profile(*files, target="h100")
         assert (report.source, report.timing, report.timeline["kernels"]) == (

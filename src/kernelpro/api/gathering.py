@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from kernelpro import sandbox
 from kernelpro.api import profiled
@@ -21,6 +21,8 @@ from kernelpro.profilers.evidence import Evidence, Gathered
 from kernelpro.profilers.saved import read_saved
 from kernelpro.records import InputError, Measurement, Precision
 from kernelpro.sandbox.launcher import python_command
+from kernelpro.sandbox.site import Needs, this_site
+from kernelpro.sandbox.workers import WALL_PER_CPU_SECOND, Failure, Worker
 from kernelpro.tools import diagnosis
 
 TIMEOUT_S = 1200
@@ -51,7 +53,7 @@ class _Session:
     folder: Path
 
     def estimated(self) -> Gathered:
-        target, answer = self.job.target, self._ask("estimated")
+        target, answer = self.job.target, self._ask(profiled.Profiled.estimated, gpu=False)
         kernels, call = diagnosis.step_evidence(Measurement("estimated", 0, steps=answer.steps), target)
         how = f"checked on a simulated {target.name}" if target.ascend else f"compiled for {target.name}"
         source = f"kernels {how}" if target.ascend else f"compiled code for {target.name}"
@@ -60,7 +62,7 @@ class _Session:
 
     def live(self) -> Gathered:
         """The roofline class of each step picks the tools, and ncu collects only what those read."""
-        steps = self._ask("observed").steps
+        steps = self._ask(profiled.Profiled.observed, gpu=True).steps
         kernels, _ = diagnosis.step_evidence(Measurement("measured", 0, steps=steps), self.job.target)
         bounds = {kernel.bound for kernel in kernels} or {None}
         metrics = [metric for bound in bounds for tool in diagnosis.tools_for(bound) for metric in tool.metrics]
@@ -91,24 +93,17 @@ class _Session:
         return traced
 
     def _run(self, command: Sequence[str]) -> subprocess.CompletedProcess[str]:
-        program = Path(command[0]).name
-        readable = live.installation(program) if program in ("ncu", "nsys") else []
+        readable = live.installation(Path(command[0]).name)
         return sandbox.run_confined(command, self.job.problem, self.folder, TIMEOUT_S, readable)
 
-    def _ask(self, function: str) -> profiled.Answer:
-        name = self.job.candidate or self.job.problem.path.name
+    def _ask(self, method: Callable[[profiled.Profiled], profiled.Answer], gpu: bool) -> profiled.Answer:
+        confined = this_site().job(self.folder, Needs.of(self.job.problem), gpu)
         try:
-            done = self._run(_program(function))
-        except subprocess.TimeoutExpired:
-            raise InputError(f"{name} did not finish within {TIMEOUT_S} s") from None
-        try:
-            answer = TypeAdapter(profiled.Answer).validate_json(self._written(profiled.ANSWER).read_bytes())
-        except (OSError, ValidationError):
-            last = "".join(done.stderr.strip().splitlines()[-1:])[:300]
-            raise InputError(f"{name} ended its process with status {done.returncode}. {last}".strip()) from None
-        if answer.error:
-            raise InputError(answer.error)
-        return answer
+            with Worker(confined, profiled.Profiled, self.job) as worker:
+                return worker.call(TIMEOUT_S / WALL_PER_CPU_SECOND, method)
+        except Failure as failure:
+            blamed = "" if failure.cause == "bad-op" else f"{self.job.candidate or self.job.problem.path.name} "
+            raise InputError(blamed + failure.message) from None
 
     def _written(self, name: str) -> Path:
         if (self.folder / name).is_symlink() or not (self.folder / name).is_file():

@@ -1,11 +1,11 @@
-"""The program that `profile` runs in the sandbox, alone or under a profiler. It reads its job from its folder."""
+"""What `profile` runs in the sandbox: in a worker, or as a program under a profiler, with its job in its folder."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from kernelpro.profilers.estimate import estimate
 from kernelpro.profilers.stand_in import fake_cuda
 from kernelpro.records import Finding, InputError, Precision, Step
 
-JOB, ANSWER, TRACE = "job.json", "answer.json", "trace.json"
+JOB, TRACE = "job.json", "trace.json"
 PATIENCE_S = 300
 TIMELINE_CALLS = 10
 
@@ -40,15 +40,19 @@ class Job:
 class Answer:
     steps: tuple[Step, ...] = ()
     findings: tuple[Finding, ...] = ()
-    error: str | None = None
 
 
-def estimated() -> None:
-    _answer(_estimate)
+@dataclass(frozen=True)
+class Profiled:
+    job: Job
 
+    def estimated(self) -> Answer:
+        with _naming_the_compilers_complaint():
+            return _estimate(self.job)
 
-def observed() -> None:
-    _answer(_observe)
+    def observed(self) -> Answer:
+        with _naming_the_compilers_complaint():
+            return _observe(self.job)
 
 
 def one_call() -> None:
@@ -59,20 +63,17 @@ def several_calls() -> None:
     _under_profiler(TIMELINE_CALLS)
 
 
-def _job() -> Job:
-    return TypeAdapter(Job).validate_json(Path(JOB).read_bytes())
-
-
-def _answer(work: Callable[[Job], Answer]) -> None:
+@contextmanager
+def _naming_the_compilers_complaint() -> Iterator[None]:
+    """Triton puts it at the end of a chain of errors."""
     try:
-        answer = work(_job())
+        yield
     except InputError as error:
-        cause = error.__cause__
+        if type(cause := error.__cause__).__name__ != "CompilationError":
+            raise
         while type(cause).__module__.startswith("triton") and cause and cause.__cause__:
             cause = cause.__cause__
-        in_kernel = type(error.__cause__).__name__ == "CompilationError"
-        answer = Answer(error=f"{error} {str(cause).strip().splitlines()[-1]}" if in_kernel else str(error))
-    Path(ANSWER).write_bytes(TypeAdapter(Answer).dump_json(answer))
+        raise InputError(f"{error} {str(cause).strip().splitlines()[-1]}") from None
 
 
 def _blaming(job: Job, doing: str) -> AbstractContextManager[None]:
@@ -141,7 +142,7 @@ def _observe(job: Job) -> Answer:
 
 
 def _under_profiler(calls: int) -> None:
-    call = _warmed_up(_job())
+    call = _warmed_up(TypeAdapter(Job).validate_json(Path(JOB).read_bytes()))
     with torch.cuda.profiler.profile():
         for _ in range(calls):
             call()
