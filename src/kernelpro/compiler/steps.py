@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -123,8 +124,9 @@ class _Dependencies:
         }
         overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
         self.edges: nx.DiGraph[Step] = nx.DiGraph()
+        self.readers: dict[Tensor, list[Step]] = defaultdict(list)  # with those that have since been replaced
         for step in steps:
-            self.edges.add_node(step, place=(False, min(place.get(x, len(place)) for x in writes(step))))
+            self._add(step, (False, min(place.get(x, len(place)) for x in writes(step))))
         for step in steps:
             origins = {symbol.origin for number in numbers(step) for symbol in program.sizes.needs(number)}
             needs = [maker.get(x) for x in reads(step)] + [by_name.get(origin) for origin in origins]
@@ -132,11 +134,16 @@ class _Dependencies:
             later = (overwriter.get(tensor) for tensor in reads(step))
             self.edges.add_edges_from((step, other) for other in later if other and other is not step)
 
+    def _add(self, step: Step, place: tuple[bool, int]) -> None:
+        """A place is whether a step belongs to the backward pass, and then its number."""
+        self.edges.add_node(step, place=place)
+        for tensor in dict.fromkeys(reads(step)):
+            self.readers[tensor].append(step)
+
     def ordered(self) -> list[Step]:
         return list(nx.lexicographical_topological_sort(self.edges, key=lambda step: self.edges.nodes[step]["place"]))
 
     def mark_backward(self, program: Program) -> None:
-        """A place is whether a step belongs to the backward pass, and then its number."""
         if not program.gradients:
             return
         results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces}
@@ -153,7 +160,7 @@ class _Dependencies:
         return bool(self.edges.nodes[step]["place"][0])
 
     def _replace(self, old: list[Step], new: Step) -> None:
-        self.edges.add_node(new, place=min(self.edges.nodes[step]["place"] for step in old))
+        self._add(new, min(self.edges.nodes[step]["place"] for step in old))
         for step in old:
             self.edges.add_edges_from(
                 [(a, new, data) for a, _, data in self.edges.in_edges(step, data=True) if a not in old]
@@ -183,18 +190,16 @@ class _Dependencies:
     def merge_with_earlier(self, kernel: Kernel) -> Kernel | None:
         if kernel.dots or kernel.scatters:
             return None
-        place, touched = self.edges.nodes[kernel]["place"], set(kernel.inputs)
+        place = self.edges.nodes[kernel]["place"]
+        sharing = (step for x in kernel.inputs for step in self.readers[x] if step in self.edges)
+        earlier = [*self.edges.predecessors(kernel), *(x for x in sharing if self.edges.nodes[x]["place"] <= place)]
         near = [
             other
-            for other in self.edges
+            for other in dict.fromkeys(earlier)
             if isinstance(other, Kernel)
             and other is not kernel
-            and self.is_backward(other) == self.is_backward(kernel)
             and not (other.dots or other.scatters)
-            and (
-                self.edges.has_edge(other, kernel)
-                or (self.edges.nodes[other]["place"] <= place and touched.intersection(other.inputs))
-            )
+            and self.is_backward(other) == self.is_backward(kernel)
         ]
         for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
             if (merged := _merged(other, kernel)) and not self._has_detour(other, kernel):
@@ -210,7 +215,7 @@ class _Dependencies:
         homes = {}
         for call in [step for step in self.edges if isinstance(step, Call) and step.name == "copy_"]:
             memory, new = call.tensors[0], call.tensors[-1]
-            readers = {x: [step for step in self.edges if step is not call and x in reads(step)] for x in (memory, new)}
+            readers = {x: [s for s in self.readers[x] if s is not call and s in self.edges] for x in (memory, new)}
             kernel = next((step for step in self.edges.predecessors(call) if new in writes(step)), None)
             if isinstance(kernel, Kernel) and kernel.scatters:
                 self.edges.add_edges_from([(x, kernel) for x in self.edges.predecessors(call) if x is not kernel])

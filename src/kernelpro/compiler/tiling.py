@@ -112,7 +112,7 @@ class Kernel:
             return True
         return bool(self.across) and bool(self.dots or any(x.axes - {self.row, self.col} for x in self.across))
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
         return list(dict.fromkeys(load.tensor for load in self.loads))
 

@@ -10,6 +10,7 @@ from typing import Literal
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem import Problem
+from kernelpro.problem.source import parse
 from kernelpro.records import Candidate, Finding, Verdict
 from kernelpro.sandbox.disguise import NO_GRAPHS
 from kernelpro.sandbox.examination import varied_probe
@@ -155,7 +156,7 @@ class _Verification:
             return True
         if stop.finding.rule not in SIZE_RULES:
             return False
-        tree, setup = ast.parse(self.trial.candidate.source), self.pool.setup
+        tree, setup = parse(self.trial.candidate.source), self.pool.setup
         literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
         pairs = zip(_model_sizes(setup.declared), _model_sizes(setup.sizes[size]), strict=False)
         built_in = any(old != new and old in literals and new not in stop.integers for old, new in pairs)
@@ -260,7 +261,7 @@ class _Verification:
     def _cover_full_size(self) -> None:
         """Whatever runs at full size must have run under verification."""
         if self.pool.on_gpu:
-            self.trial.dismiss()
+            self.pool.precompile(self.trial.candidate)
             with self.pool.gpu_turn(alone=True):
                 self._run_at_full_size()
             return
