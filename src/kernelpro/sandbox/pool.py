@@ -35,7 +35,7 @@ class Pool:
     def __init__(self, setup: Setup, folder: Path, patience_s: float) -> None:
         self.setup, self.patience_s = setup, patience_s
         self.on_gpu = setup.device == "cuda"
-        self._needs = Needs.of(setup.declared)  # now: on Python 3.11.7, threads that parse at once have crashed
+        self._needs = Needs.of(setup.declared)
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder.absolute()))
         self.fastest: Measurement | None = None  # of those timed beside the baselines

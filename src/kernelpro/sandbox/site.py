@@ -19,6 +19,7 @@ import triton
 import triton.language as tl
 
 from kernelpro.problem import Problem
+from kernelpro.problem.source import parse
 from kernelpro.sandbox.isolation import ALL_MEANS, Confinement, Means
 from kernelpro.sandbox.launcher import Job, Process, environment, python_command, python_path
 from kernelpro.sandbox.workers import Failure, Worker
@@ -45,7 +46,7 @@ class Needs:
     @staticmethod
     def of(problem: Problem) -> Needs:
         siblings = problem.siblings()
-        nodes = (node for text in (problem.source, *siblings.values()) for node in ast.walk(ast.parse(text)))
+        nodes = (node for text in (problem.source, *siblings.values()) for node in ast.walk(parse(text)))
         constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
         return Needs(
             (problem.path, *(problem.path.parent / f"{name.replace('.', '/')}.py" for name in siblings)),

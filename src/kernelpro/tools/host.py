@@ -1,9 +1,13 @@
-"""Tools for the timeline: what happens between kernels."""
+"""Tools for the call as a whole: what happens between kernels, and what is left to PyTorch."""
 
 from __future__ import annotations
 
+from functools import partial
+
 from kernelpro.profilers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, tool
+
+timeline_tool = partial(tool, scope="timeline")
 
 
 def _is_a_series(stretch: Evidence, kernels: float, fewest_recorded: int) -> bool:
@@ -11,10 +15,9 @@ def _is_a_series(stretch: Evidence, kernels: float, fewest_recorded: int) -> boo
     return kernels >= (2 if "calls" in stretch else fewest_recorded)
 
 
-@tool(
+@timeline_tool(
     "launch-bound",
     needs=("starved_ms", "kernels", "time_ms"),
-    scope="timeline",
     fix="Launch fewer kernels by fusing or batching them, or replay them as a CUDA graph.",
 )
 def launch_bound(stretch: Evidence) -> Symptom | None:
@@ -24,10 +27,9 @@ def launch_bound(stretch: Evidence) -> Symptom | None:
     return Symptom(message, share) if share >= 0.2 and _is_a_series(stretch, kernels, 10) else None
 
 
-@tool(
+@timeline_tool(
     "host-sync",
     needs=("syncs", "sync_idle_ms", "time_ms"),
-    scope="timeline",
     fix="Keep values on the GPU: replace .item(), .cpu(), boolean masks and branches on tensors with torch.where, and "
     "read results once, at the end.",
 )
@@ -47,10 +49,9 @@ def host_sync(stretch: Evidence) -> Symptom | None:
     return Symptom(message, idle_ms / stretch["time_ms"], any_size=True)
 
 
-@tool(
+@timeline_tool(
     "host-copies",
     needs=("copy_ms", "copy_bytes", "time_ms"),
-    scope="timeline",
     fix="Keep the data on the GPU. What must cross should come from pinned memory, with non_blocking=True, on a stream "
     "of its own.",
 )
@@ -64,10 +65,9 @@ def host_copies(stretch: Evidence) -> Symptom | None:
     return Symptom(message, share)
 
 
-@tool(
+@timeline_tool(
     "unfused-chain",
     needs=("chain_kernels", "chain_saving_ms", "time_ms"),
-    scope="timeline",
     fix="Fuse them into one kernel, so that the values in between never reach memory.",
 )
 def unfused_chain(stretch: Evidence) -> Symptom | None:
