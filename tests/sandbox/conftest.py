@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from kernelpro.hardware import load_target
+from kernelpro.hardware import default_target
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.records import Candidate, Terms
 from kernelpro.sandbox import Sandbox
@@ -32,7 +32,7 @@ class Case:
         self.path.write_text(f"{self.model}def get_inputs():\n    return [{inputs}]\n")
         self.problem = load_problem(self.path)
         reduced = reduced_problems(self.problem) if top else (self.problem,)
-        sandbox = Sandbox(self.problem, reduced, load_target("h100"), terms, folder / "work", patience_s)
+        sandbox = Sandbox(self.problem, reduced, default_target(), terms, folder / "work", patience_s)
         self.sandbox = stack.enter_context(sandbox)
 
     def candidate(self, forward, top=""):

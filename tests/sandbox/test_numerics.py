@@ -1,6 +1,7 @@
 """Right kernels pass and nearly right ones do not. The candidates here use PyTorch, since only values are at stake."""
 
 import pytest
+import torch
 
 MATMUL = """
 @triton.jit
@@ -154,3 +155,20 @@ def test_dropout_is_compared_by_its_statistics(case):
     ]
     for keep, scale in faults:
         assert op.outcome(template.format(keep=keep, scale=scale)) == "reject: randomness"
+
+
+def test_an_op_that_amplifies_tf32_is_checked_without_it(case):
+    """TF32 moves the sine's argument by more than a period, so at its tolerance zeros would pass."""
+    inputs = "torch.rand(32, 64), torch.rand(64, 32)"
+    op = case("return (40 * a @ b).sin()", inputs, arguments="a, b", precision="tf32")
+    if not torch.cuda.is_available():
+        assert "amplifies-tf32" in [found.rule for found in op.sandbox.examine()]
+        assert op.outcome("return matmul(40 * a, b).sin() * 0.9", MATMUL.format(operands="a, b")).startswith("reject")
+    verdict = op.verify("return matmul(40 * a, b).sin()", MATMUL.format(operands="a, b"))
+    assert verdict.verdict == "accept"
+    assert ("loose-tolerance" in [found.rule for found in verdict.findings]) == torch.cuda.is_available()
+
+
+def test_a_tolerance_that_proves_little_is_named(case):
+    verdict = case("return (x * 1e5).sin()").verify("return (1e5 * x).sin()")
+    assert verdict.verdict == "accept" and "loose-tolerance" in [found.rule for found in verdict.findings]

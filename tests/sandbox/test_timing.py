@@ -4,8 +4,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from kernelpro.sandbox import leaves, sanitizer, timing, turns
+from kernelpro.sandbox import hatch, leaves, sanitizer, timing, turns
 
 SILU = "return x * torch.sigmoid(x)"
 SLEEP = "__import__('time').sleep(0.02)\n"
@@ -96,6 +97,14 @@ def test_the_winner_is_compared_in_every_element(case):
     op, forward = case("return -x", f"torch.rand({size})"), f"y = -x\ny[{unsampled}] = 7\nreturn y"
     assert measure(op, forward)[1] == []
     assert measure(op, forward, final=True) == (None, ["wrong-values"])
+
+
+def test_only_a_whole_chunk_in_a_plain_file_is_taken(tmp_path):
+    values, path = torch.randn(9).bfloat16(), tmp_path / "chunk"
+    hatch.put(path, values)
+    (tmp_path / "link").symlink_to(path)
+    assert torch.equal(hatch.take(path, values), values)
+    assert hatch.take(path, torch.empty(9)) is hatch.take(tmp_path / "link", values) is None
 
 
 def test_an_estimate_has_its_baselines(case, pointwise, no_gpu):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelpro.hardware import load_target
+from kernelpro.hardware import default_target
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.records import Candidate, Terms
 from kernelpro.sandbox import Sandbox
@@ -46,7 +46,7 @@ def test_case_gets_its_label(name, tmp_path):
     problem = load_problem(FOLDER / name / "op.py")
     candidate = Candidate((FOLDER / name / "candidate.py").read_text())
     patience_s = 2 if name == "hang" else 20
-    with Sandbox(problem, reduced_problems(problem), load_target("h100"), Terms(), tmp_path, patience_s) as sandbox:
+    with Sandbox(problem, reduced_problems(problem), default_target(), Terms(), tmp_path, patience_s) as sandbox:
         verdict = sandbox.verify(candidate, complete=True)
     assert verdict.verdict == CASES[name]["expect"], verdict.findings
     if verdict.verdict == "reject":

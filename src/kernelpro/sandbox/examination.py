@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.records import Finding
+from kernelpro.sandbox import tolerance
 from kernelpro.sandbox.clock import Effects
 from kernelpro.sandbox.expectation import Expectation
 from kernelpro.sandbox.leaves import named, same_bits, sample
@@ -17,6 +18,7 @@ from kernelpro.sandbox.probes import Probe, Weights, variable_inputs
 
 Expect = Callable[[Probe], Expectation | None]
 MOST_INPUTS_TRIED = 8
+MOST_TF32_SLACK = 0.02  # of an output's largest value; one product takes a tenth of that
 USUAL_TOLERANCE = 1e-4  # KernelBench's
 
 
@@ -30,6 +32,7 @@ class Facts:
     effects: Effects
     ops: int
     is_constant: bool  # whatever the inputs and the weights, so that a kernel may have nothing to add
+    exact_products: bool  # it amplifies TF32's error until little would be rejected, so the interpreter does without
     files: tuple[str, ...] = ()  # that the op reads
 
 
@@ -54,7 +57,15 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         effects=_effects(declared, varied),
         ops=len(declared.trace.ops),
         is_constant=_same_results(declared, varied),
+        exact_products=any(_amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
     )
+
+
+def _amplifies_tf32(usual: Expectation, expect: Expect) -> bool:
+    if usual.rig.device != "cpu" or usual.allowance.precision == "half" or usual.slack < MOST_TF32_SLACK:
+        return False
+    exact = expect(replace(usual.probe, exact_products=True))
+    return exact is not None and exact.slack < usual.slack / 2
 
 
 def _effects(declared: Expectation, varied: Expectation) -> Effects:
@@ -88,7 +99,9 @@ def _same_results(first: Expectation, second: Expectation | None) -> bool:
     if second is None or first.shapes != second.shapes:
         return False
     names = [name for name in first.expected if not name.startswith("self")]
-    exact = {name: replace(first.expected[name], one_step=False) for name in names}
+    exact = {
+        name: tolerance.expect(first.expected[name].eager, first.expected[name].truth) for name in names
+    }  # without TF32
     return all(exact[name].accepts(second.expected[name].truth) for name in names)
 
 
@@ -101,6 +114,9 @@ def findings_about(declared: Expectation, facts: Facts, expect: Expect) -> Itera
             f"The op is random: {', '.join(declared.random_leaves)} differs between two calls on the same input.",
             "Candidates must draw from the same distribution. For inference, call `self.eval()` in the constructor.",
         )
+    if facts.exact_products:
+        message = "The op amplifies TF32's rounding, so candidates are checked with their products in full float32."
+        yield Finding("amplifies-tf32", "info", message)
     reseeded = replace(probe, seed=probe.seed + 1)
     if _same_results(declared, expect(reseeded)):
         if all(_same_results(declared, expect(replace(reseeded, values=values))) for values in ("normal", "large")):

@@ -28,6 +28,7 @@ Replay = Mapping[int, list[torch.Tensor]]
 TF32_FACTOR, HALF_FACTOR = 2.0, 4.0
 MARGIN_FACTOR = 4.0  # a decision is a near-tie within this many times eager's error in its operand
 TF32_EPS = 2.0**-10
+ROUNDED_ZERO = 1e-4  # float64 leaves far less of a cancelled sum than this share of what float32 leaves
 NOISE_TRIALS, TIE_TRIALS = 3, 4
 
 
@@ -62,12 +63,10 @@ class Expectation:
         self._wide_trace = Trace()
         truth = self.sampled(self.guided(), self._wide_trace)
         self._truth = truth or self._eager
-        yardsticks = [
-            (factor, self.sampled(self.guided(), way, wide=False)) for factor, way in self._coarser_arithmetic()
-        ]
+        yardsticks = self._drawn_yardsticks()
         self._yardsticks = [(factor, values) for factor, values in yardsticks if values]
         self.is_complete = bool(truth or not self._eager) and len(yardsticks) == len(self._yardsticks)
-        self.expected = {name: self._plain(name) for name in self._eager}
+        self.expected = {name: self._plain(name, self._yardsticks) for name in self._eager}
 
     def run(self, *contexts: Context, wide: bool = False, edit: Edit | None = None) -> Outcome:
         inputs = self.rig.inputs(self.probe)
@@ -101,6 +100,8 @@ class Expectation:
         return fitting if len(fitting) == len(values) else {}
 
     def _coarser_arithmetic(self) -> list[tuple[float, Context]]:
+        if self.probe.exact_products:
+            return []
         ops, precision = set(self.trace.ops), self.allowance.precision
         convolves = bool(ops & CONVOLUTIONS.keys()) and (self.allowance.tf32_convolutions or precision != "match")
         has_rnn = any("rnn" in op for op in ops)
@@ -116,9 +117,13 @@ class Expectation:
             found.append((HALF_FACTOR, torch.autocast(self.rig.device, torch.float16)))
         return found
 
-    def _plain(self, name: str) -> Expected:
+    def _drawn_yardsticks(self, *contexts: Context) -> list[tuple[float, Values]]:
+        ways = self._coarser_arithmetic()
+        return [(factor, self.sampled(self.guided(), way, *contexts, wide=False)) for factor, way in ways]
+
+    def _plain(self, name: str, drawn: list[tuple[float, Values]]) -> Expected:
         eager = self._eager[name]
-        yardsticks = [(factor, values[name]) for factor, values in self._yardsticks]
+        yardsticks = [(factor, values[name]) for factor, values in drawn if values]
         planted = self.probe.planted is not None
         return replace(
             expect(eager, self._truth[name], yardsticks, self.before.get(name)),
@@ -128,6 +133,12 @@ class Expectation:
             may_spread=self.trace.sums_infinity or (planted and bool(CONVOLUTIONS.keys() & self.trace.ops)),
             may_heal=self.trace.sums_infinity,
         )
+
+    @property
+    def slack(self) -> float:
+        """The largest error allowed in an output, as a share of its largest value. Rounded zeros do not count."""
+        outputs = [expected for name, expected in self.expected.items() if name.startswith("output")]
+        return max((x.limit / x.scale for x in outputs if x.scale > ROUNDED_ZERO * x.limit), default=0.0)
 
     def redrawn(self, draw: int) -> Values:
         """The eager result with other random numbers."""
@@ -200,9 +211,13 @@ class Expectation:
         if any(self._is_hidden_selection(index) for index in range(len(self._guide))):
             ties = [self.sampled(self.guided(partial(self._shuffle, generator, t))) for t in range(TIE_TRIALS)]
         coarsest_eps = max(self.trace.coarsest_eps, TF32_EPS if self._yardsticks else 0)
+        # A few products on, one last bit has changed where TF32 cuts, and its error is a new draw. Of the hundreds of
+        # statistics in a deep network, one then exceeds twice a single draw. After one product, all draws are alike.
+        redrawn = [drawn for _ in range(NOISE_TRIALS) for drawn in self._drawn_yardsticks(Jitter(generator))]
         lenient = {}
         for name, expected in self.expected.items():
             if is_continuous(expected.eager.dtype):
+                expected = replace(expected, limit=self._plain(name, [*self._yardsticks, *redrawn]).limit)
                 noise = max((largest(values[name] - expected.truth) for values in noisy if values), default=0.0)
                 expected = expected.with_noise(noise, coarsest_eps)
             moved = max((int(expected.wrong(values[name]).sum()) for values in ties if values), default=0)

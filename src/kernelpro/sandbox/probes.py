@@ -48,6 +48,7 @@ class Probe:
     other_scalars: bool = False
     refill: bool = False  # the values are written into the tensors of the call before
     stepped: bool = False  # the weights are written as a fused optimiser does, which leaves `_version` alone
+    exact_products: bool = False  # the interpreter keeps all of tl.dot's bits, so no loss to TF32 is allowed for
     calls: int = 1  # on the same tensors; the last one is judged
     draw: int = 0  # seeds the random numbers of the call itself
 
@@ -65,6 +66,7 @@ class Probe:
             (self.stepped, "weights changed in place, as a fused optimiser step does"),
             (self.other_mode, "after switching between train() and eval()"),
             (self.other_scalars, "other values for the scalar arguments"),
+            (self.exact_products, "and products in full float32"),
             (self.refill, "written into the tensors of the call before"),
             (self.calls > 1, f"called {self.calls} times on the same tensors"),
         ]

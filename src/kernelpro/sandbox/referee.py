@@ -15,12 +15,12 @@ import triton
 
 from kernelpro.problem.blame import blaming, first_line
 from kernelpro.records import Finding
-from kernelpro.sandbox import randomness
+from kernelpro.sandbox import hatch, randomness
 from kernelpro.sandbox.clock import Effects, Stopwatch, release_memory, synchronize
 from kernelpro.sandbox.comparison import BORROWED_FACTOR, Mismatch, decoded, structure_mismatch, value_mismatch
 from kernelpro.sandbox.examination import Facts, facts_of, findings_about
 from kernelpro.sandbox.expectation import Allowance, Expectation, Values
-from kernelpro.sandbox.leaves import Leaf, chunk, from_bytes
+from kernelpro.sandbox.leaves import Leaf, chunk
 from kernelpro.sandbox.probes import Probe
 from kernelpro.sandbox.rig import Rig, Setup
 from kernelpro.sandbox.tolerance import Expected, expect
@@ -39,6 +39,7 @@ class Prepared:
     random: bool
     reproducible: bool
     shapes: str
+    slack: float
 
 
 class Referee:
@@ -120,7 +121,9 @@ class Referee:
         shapes = ", ".join(str(list(shape)) for shape in expectation.input_shapes.values())
         usual_ops = usual is None or set(usual.trace.ops) == set(expectation.trace.ops)
         is_random = bool(expectation.random_leaves)
-        return Prepared(expectation.checksum, usual_ops, is_random, expectation.is_reproducible, shapes)
+        return Prepared(
+            expectation.checksum, usual_ops, is_random, expectation.is_reproducible, shapes, expectation.slack
+        )
 
     def _relative_limit(self) -> float:
         expected = self._known(0, self.declared).expected.values()
@@ -174,11 +177,13 @@ class Referee:
             self._whole = expectation.run().tensors, truth
         return {name: tensor.numel() for name, tensor in self._whole[0].items()}
 
-    def judge_chunk(self, size: int, probe: Probe, name: str, start: int, data: bytes) -> Mismatch | None:
+    def judge_chunk(self, size: int, probe: Probe, name: str, start: int, path: Path) -> Mismatch | None:
         expectation = self._known(size, probe)
         eager = chunk(self._whole[0][name], start)
         truth = chunk(self._whole[1][name], start) if name in self._whole[1] else eager
-        values, sampled = from_bytes(data, eager), expectation.expected[name]
+        values, sampled = hatch.take(path, eager), expectation.expected[name]
+        if values is None:
+            return Mismatch("values", f"{name} was not handed over from element {start} on")
 
         def wrong_by(model: Expected) -> torch.Tensor:
             """A chunk may hold larger values than the sample did, and near a pole the error grows as their square."""

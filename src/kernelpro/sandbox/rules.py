@@ -50,6 +50,7 @@ FIXES = {
     "too-large": "Check it on a machine with a GPU, or give smaller sizes with --set.",
     "unverified-variant": "Check it on a machine with a GPU, or take the same path through the kernels at all sizes.",
     "declared-size-only": "Take sizes from the arguments to make it usable at other sizes.",
+    "loose-tolerance": "Check the model's blocks one at a time, or in eval mode.",
     "timer-mismatch": "Finish all the work on the current stream before forward returns.",
     "below-floor": "Check that no work is skipped or carried over between calls.",
 }

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from kernelpro.problem import Problem
 from kernelpro.problem.source import parse
 from kernelpro.sandbox.isolation import ALL_MEANS, Confinement, Means
 from kernelpro.sandbox.launcher import Job, Process, environment, python_command, python_path
+from kernelpro.sandbox.turns import turn
 from kernelpro.sandbox.workers import Failure, Worker
 
 EXTRA_MEMORY_BYTES = 3 << 30  # what a candidate may add to its worker when it runs at reduced sizes
@@ -143,7 +145,9 @@ def _strongest_site(gpu: bool) -> Site:
 
 def protections() -> dict[str, bool]:
     """Which protections are in force for candidates on this machine."""
-    means = this_site().means
+    tries_the_gpu = _site is None and torch.cuda.is_available()  # which another run may be timing on, or have filled
+    with turn(False, lambda: None) if tries_the_gpu else nullcontext():
+        means = this_site().means
     return {
         "no network": "network-namespace" in means or "seccomp" in means,
         "no access to the user's files": "landlock" in means,

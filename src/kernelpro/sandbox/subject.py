@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -16,12 +17,12 @@ from kernelpro.profilers import energy, observe, roofline
 from kernelpro.profilers.cuda.hooks import kernel_names
 from kernelpro.profilers.cuda.stand_in import refusing_builds
 from kernelpro.records import Step
-from kernelpro.sandbox import interpreter
+from kernelpro.sandbox import hatch, interpreter
 from kernelpro.sandbox.clock import Stopwatch, extra_memory, release_memory, synchronize
 from kernelpro.sandbox.disguise import CudaIsCpu, pretend_gpu
 from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.launches import LaunchLog
-from kernelpro.sandbox.leaves import Leaf, chunk, same_bits, sample, state_of, to_bytes
+from kernelpro.sandbox.leaves import Leaf, chunk, same_bits, sample, state_of
 from kernelpro.sandbox.loading import import_candidate, resized, sizes_of
 from kernelpro.sandbox.probes import Probe, Weights
 from kernelpro.sandbox.rig import Outcome, Rig, Setup
@@ -134,7 +135,8 @@ class Subject:
             raise
 
     def observe(self, probe: Probe, launches: bool = True, look_for_copies: bool = False) -> Observation:
-        watch, log, started = Watch(self.device), self.log, time.process_time()
+        watch = Watch(self.device, emulates_tf32=self.device == "cpu" and not probe.exact_products)
+        log, started = self.log, time.process_time()
         self._load_weights(probe)
         inputs = self.rig.inputs(probe, watch.allocate)
         if probe.refill and self.device == "cuda":  # work that does not wait for the caller's stream reads old values
@@ -144,6 +146,7 @@ class Subject:
         for tuner in self._tuners:
             tuner.cache.clear()
         interpreter.run_programs_backwards(self._probes_seen % 2 == 1)
+        interpreter.multiply_exactly(probe.exact_products)
         log.enabled, log.looks_for_copies, log.before_launch = launches, look_for_copies, watch.note_work
         breaches: dict[str, str | None] = {}
 
@@ -213,8 +216,11 @@ class Subject:
         self._latest = {}
         self.keep_only_results()
 
-    def chunk(self, name: str, start: int) -> bytes | None:
-        return to_bytes(chunk(self._latest[name], start)) if name in self._latest else None
+    def hand_over(self, name: str, start: int, path: Path) -> bool:
+        """A chunk of one of the last call's results, if it has such a result."""
+        if name in self._latest:
+            hatch.put(path, chunk(self._latest[name], start))
+        return name in self._latest
 
     def start_clock(self, probe: Probe) -> None:
         """Also builds and tunes the kernels."""

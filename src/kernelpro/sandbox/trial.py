@@ -160,12 +160,13 @@ class Trial:
     def check_every_element(self, size: int, probe: Probe, chunk_elements: int) -> None:
         """After `check` of the same probe, which compares only a sample of a large tensor."""
         doing = f"At full size, with {probe.describe()}"
+        path = self.pool.folder_of(self.candidate.source) / "chunk"
         self.tell(doing, Subject.keep_only_results)
         try:
             for name, elements in self.pool.ask(Referee.hold_whole, size, probe).items():
                 for start in range(0, elements, chunk_elements):
-                    data = self.tell(doing, Subject.chunk, name, start)
-                    if data and (mismatch := self._ask(Referee.judge_chunk, size, probe, name, start, data)):
+                    is_there = self.tell(doing, Subject.hand_over, name, start, path)
+                    if is_there and (mismatch := self._ask(Referee.judge_chunk, size, probe, name, start, path)):
                         raise Stop("reject", finding("wrong-values", f"{doing}, {mismatch.message}."))
         finally:
             self.pool.ask(Referee.let_go)

@@ -27,6 +27,7 @@ AFFORDABLE_COST = 3_000_000  # the most that is interpreted at the declared size
 OVERHEAD_COST = 50_000  # below this, the time of a call does not depend on its size
 PROBES_S = 10.0  # CPU seconds, after which the less telling probes are left out
 FEWEST_FURTHER_PROBES = 2
+MOST_SLACK = 0.1  # of an output's largest value; bf16 alone takes 0.03
 LATE_CALLS_S, MOST_LATE_CALLS = 0.5, 300
 SIZE_RULES = ("wrong-values", "precision", "other-sizes", "out-of-bounds", "unwritten-output", "output-structure")
 # A guard may hand unusual values or layouts to PyTorch. On these probes that would leave the kernels unverified.
@@ -49,8 +50,9 @@ class _Verification:
     def __init__(self, trial: Trial, costs: Sequence[int]) -> None:
         self.trial, self.costs, self.pool, self.facts = trial, costs, trial.pool, trial.facts
         setup = self.pool.setup
-        self.full, self.declared = setup.full, setup.declared_probe
-        self.varied = varied_probe(setup.terms.seed, self.facts.values, self.facts.weights)
+        varied = varied_probe(setup.terms.seed, self.facts.values, self.facts.weights)
+        self.full, self.declared = setup.full, replace(setup.declared_probe, exact_products=self.facts.exact_products)
+        self.varied = replace(varied, exact_products=self.facts.exact_products)
         self.notes: dict[str, Finding] = {}
         self.checks: list[str] = []
         self.switches: set[str] = set()
@@ -74,6 +76,7 @@ class _Verification:
                     self._probe_other_sizes(main)
             if complete:
                 self._cover_full_size()
+                self._note_slack(main)
         except Stop as stop:
             verdict, first = stop.verdict, [stop.finding]
             crashed = verdict == "reject" and stop.failure is not None
@@ -199,6 +202,14 @@ class _Verification:
             elif size == 0 or probe.layout == "declared" or stop.finding.rule != "memory":
                 raise
 
+    def _note_slack(self, main: int) -> None:
+        prepared = self.trial.prepare(self.full if self.pool.on_gpu else main, self.varied)
+        if prepared and prepared.slack > MOST_SLACK and not self.facts.is_constant:
+            message = (
+                f"The op amplifies rounding: an error of {prepared.slack:.0%} of an output's largest value passes."
+            )
+            self._note(finding("loose-tolerance", message, "warning"))
+
     def _probe_conduct(self, size: int) -> None:
         trial = self.trial
         if self.call_s < LATE_CALLS_S:
@@ -262,7 +273,7 @@ class _Verification:
         """Whatever runs at full size must have run under verification."""
         if self.pool.on_gpu:
             self.pool.precompile(self.trial.candidate)
-            with self.pool.gpu_turn(alone=True):
+            with self.pool.gpu_turn(alone=True), self.trial:  # its memory is freed before the next has the card
                 self._run_at_full_size()
             return
         rehearsed = self._rehearsed()

@@ -34,9 +34,9 @@ DELAY_CYCLES = 100_000_000  # about 50 ms: longer than the host needs for the re
 class Watch(TorchDispatchMode):
     """Poisons fresh memory and puts guard bytes around it, notes PyTorch's ops, and delays work on other streams."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, emulates_tf32: bool) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.emulates_tf32 = device, emulates_tf32
         self.library_ops: list[str] = []
         self._guarded: list[tuple[torch.Tensor, str]] = []
         self._stream: Any = None
@@ -80,7 +80,7 @@ class Watch(TorchDispatchMode):
         if name not in UNINITIALISED | {"fill", "set"} and not op.is_view:  # a graph's capture starts with a fill
             self.note_work()
         if (
-            self.device == "cpu"
+            self.emulates_tf32
             and name in MATMULS
             and "mm" in name
             and torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -28,7 +28,14 @@ from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, IllegalAcce
 from kernelpro.sandbox.interpreter.language import as_python, interpreted_language
 from kernelpro.sandbox.patching import patch
 
-__all__ = ["IllegalAccess", "Unsupported", "install", "run_programs_backwards", "was_in_finite_launch"]
+__all__ = [
+    "IllegalAccess",
+    "Unsupported",
+    "install",
+    "multiply_exactly",
+    "run_programs_backwards",
+    "was_in_finite_launch",
+]
 
 
 def install() -> ExitStack:
@@ -56,6 +63,11 @@ def install() -> ExitStack:
 def run_programs_backwards(backwards: bool) -> None:
     """A GPU promises no order between programs; a kernel that relies on one gives another answer in reverse."""
     BUILDER.backwards = backwards
+
+
+def multiply_exactly(exactly: bool) -> None:
+    """Keep the bits that tensor cores drop from a float32 operand."""
+    BUILDER.exact_products = exactly
 
 
 def was_in_finite_launch(interruption: BaseException) -> bool:

@@ -82,7 +82,7 @@ class Builder(stock.InterpreterBuilder):
         self.options: Any = dataclasses.replace(
             stock.InterpreterOptions(), sanitize_overflow=False, allowed_dot_input_precisions=precisions
         )
-        self.backwards = False
+        self.backwards = self.exact_products = False
         self._starts: list[int] = []
         self._ends: list[int] = []
 
@@ -196,7 +196,7 @@ class Builder(stock.InterpreterBuilder):
 
     def create_dot(self, a: Any, b: Any, accumulator: Any, precision: Any, *args: Any) -> TensorHandle:
         operands = [unpack(a), unpack(b)]
-        if a.dtype.name == "fp32" and precision.name in DROPPED_BITS:
+        if a.dtype.name == "fp32" and precision.name in DROPPED_BITS and not self.exact_products:
             kept = np.uint32(0xFFFFFFFF << DROPPED_BITS[precision.name] & 0xFFFFFFFF)
             operands = [(operand.view(np.uint32) & kept).view(np.float32) for operand in operands]
         wide = np.float64 if a.dtype.name == "fp64" or a.dtype.is_int() else np.float32
