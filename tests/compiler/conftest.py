@@ -11,6 +11,7 @@ from kernelpro.compiler.build import Builder
 from kernelpro.compiler.plan import Plan, Structure
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
+from kernelpro.problem.step import Stepper
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
 
@@ -20,9 +21,9 @@ HEADER = "import math\nimport torch\nimport torch.nn as nn\nimport torch.nn.func
 class Compiled:
     """An op file through the compiler, run in this process by the interpreter."""
 
-    def __init__(self, path, terms):
+    def __init__(self, path, terms, backward=False):
         self.folder = path.parent
-        self.problem = load_problem(path)
+        self.problem = load_problem(path, backward=backward)
         self.builder = Builder(self.problem, (self.problem,), load_target("h100"), terms)
 
     def kernels(self, structure=None):
@@ -60,9 +61,10 @@ class Compiled:
         reference, new = self.models(plan)
         given = self.problem.inputs() if inputs is None else inputs
         ours, theirs = (tree_map_only(torch.Tensor, _same_layout, given) for _ in range(2))
+        stepper = Stepper(self.problem)
         with torch.no_grad():
-            wanted = reference(*theirs)
-        got = self.run(new, *ours)
+            wanted = stepper.of(reference)(*theirs)
+        got = self.run(stepper.of(new), *ours)
         leaves = tree_leaves((got, ours, new.state_dict())), tree_leaves((wanted, theirs, reference.state_dict()))
         for mine, right in zip(*leaves, strict=True):
             if isinstance(right, torch.Tensor) and right.is_floating_point():
@@ -81,10 +83,10 @@ def _same_layout(tensor):
 
 @pytest.fixture
 def compile_text(tmp_path):
-    def build(text, terms=None):
+    def build(text, terms=None, backward=False):
         path = tmp_path / "op.py"
         path.write_text(HEADER + textwrap.dedent(text))
-        return Compiled(path, terms or Terms())
+        return Compiled(path, terms or Terms(), backward)
 
     return build
 
@@ -93,7 +95,7 @@ def compile_text(tmp_path):
 def compile_op(compile_text):
     """From the text of a forward's statements over x, y and z, of its inputs, and of the layer `self.layer`."""
 
-    def build(forward, inputs, layer="None", terms=None):
+    def build(forward, inputs, layer="None", terms=None, backward=False):
         *statements, result = forward.split("; ")
         body = "".join(f"        {statement}\n" for statement in [*statements, f"return {result}"])
         return compile_text(
@@ -101,6 +103,7 @@ def compile_op(compile_text):
             f"        self.layer = {layer}\n\n    def forward(self, x, y=None, z=None):\n{body}\n\n"
             f"def get_inputs():\n    R, I = torch.randn, torch.randint\n    return [{inputs}]\n",
             terms,
+            backward,
         )
 
     return build

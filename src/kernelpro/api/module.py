@@ -155,7 +155,7 @@ def _stand_in(module: Any, op: LiveOp, result: ModuleResult) -> torch.nn.Module:
             )
             warnings.warn(message, stacklevel=3)
     if not hasattr(fast, "result"):
-        type(fast).result = result
+        type(fast).result = result  # type: ignore[attr-defined]
     return fast
 
 

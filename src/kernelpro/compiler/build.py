@@ -39,13 +39,6 @@ class Built:
     functions: dict[str, str]  # the function that each key launches
 
 
-def key_of(kernel: Kernel) -> str:
-    """Kernels that do the same ops at the same sizes share a key and so a schedule: a repeated block is tuned once."""
-    axes = (*kernel.batch, *kernel.phases, kernel.row, *filter(None, [kernel.col]), *(dot.inner for dot in kernel.dots))
-    form = " shared" if kernel.share else "" if not kernel.across else " resident" if kernel.must_reside else " across"
-    return f"{kernel.name} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' product' * bool(kernel.dots)}"
-
-
 class Builder:
     language = TRITON
 
@@ -74,7 +67,7 @@ class Builder:
         return self._steps[structure]
 
     def kernels(self, structure: Structure) -> dict[str, Kernel]:
-        return {key_of(kernel): kernel for steps in self.steps(structure) for kernel in steps.kernels}
+        return {kernel.key: kernel for steps in self.steps(structure) for kernel in steps.kernels}
 
     def products(self) -> list[str]:
         """Most work first."""
@@ -103,9 +96,9 @@ class Builder:
         emitted = emit(
             self.problem,
             parts,
-            lambda kernel: schedules[key_of(kernel)],
+            lambda kernel: schedules[kernel.key],
             self._pins,
             plan.structure.cuda_graph,
             TRITON_ASCEND if self.target.kind == "ascend" else self.language,
         )
-        return Built(emitted.source, schedules, {key_of(kernel): name for kernel, name in emitted.functions.items()})
+        return Built(emitted.source, schedules, {kernel.key: name for kernel, name in emitted.functions.items()})

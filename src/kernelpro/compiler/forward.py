@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import torch
 
@@ -20,6 +22,8 @@ from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.triton_kernel import KernelSource, write_kernel
 
 NARROW_LIMIT = 2**31 - 2**22  # elements that 32-bit offsets reach, with room for the lanes past the end
+MOST_SPECIALISED = 24
+PRODUCTS_PER_BYTE = 64  # multiply-adds that take as long as moving a byte, roughly, in TF32 on Hopper
 WORTH_FREEING = 1 << 24  # bytes
 
 
@@ -64,6 +68,15 @@ def _anonymous(parameters: list[str], body: list[str]) -> str:
     return re.sub(r"(?<![.\w])\w+", renamed, code)
 
 
+def _heaviest(kernels: list[Kernel]) -> set[str]:
+    """The keys of those that are worth a second of compiling each. A deep model has hundreds of shapes."""
+    work: Counter[str] = Counter()
+    for kernel in kernels:
+        products = sum(dot.size * prod(axis.extent.hint for axis in dot.bound()) for dot in kernel.dots)
+        work[kernel.key] += sum(x.nbytes for x in (*kernel.inputs, *kernel.outputs)) + products // PRODUCTS_PER_BYTE
+    return {key for key, _ in work.most_common(MOST_SPECIALISED)}
+
+
 def reach(tensor: Tensor) -> Poly:
     if tensor.strides is None:
         return tensor.numel
@@ -88,6 +101,7 @@ class Forward:
         self.limits: dict[Poly, int] = {}  # what the schedules and 32-bit offsets can take
         self.narrow: set[Poly] = set()
         self.compiled_in = self._compiled_in()
+        self.specialised = _heaviest(steps.kernels)
         self.waiting = [c for c in self.program.sizes.conditions if self.program.sizes.origins(c)]
 
     def _compiled_in(self) -> set[Symbol]:
@@ -186,7 +200,7 @@ class Forward:
         for tensor in writes(kernel):
             if tensor not in self.steps.homes:
                 text.allocate(tensor)
-        parameters, arguments = self._arguments(source, schedule, is_wide)
+        parameters, arguments = self._arguments(source, schedule, is_wide, given.key in self.specialised)
         if schedule.programs:
             for names in (parameters, arguments):
                 names.insert(len(source.pointers), "tasks")
@@ -217,7 +231,9 @@ class Forward:
         gradients = [x.name for x in kernel.outputs if x.name.startswith("grad_")]
         return "_".join(gradients[:2]) or f"{kernel.name}_backward"
 
-    def _arguments(self, source: KernelSource, schedule: Schedule, is_wide: bool) -> tuple[list[str], list[str]]:
+    def _arguments(
+        self, source: KernelSource, schedule: Schedule, is_wide: bool, is_specialised: bool
+    ) -> tuple[list[str], list[str]]:
         text = self.text
         rows = [(name, text.pointer(tensor)) for tensor, name in source.pointers.items()]
         for name, matrix in source.matrices.items():
@@ -231,7 +247,9 @@ class Forward:
                     (name + ": tl.float64" * (number.type == torch.float64), f"{kind}({text.number(number)})")
                 )
             else:
-                kind = ": tl.constexpr" if self._is_constant(number) else ": tl.int64" * is_wide
+                # Triton notes by itself that an argument is a multiple of 16, which is enough for wide loads.
+                is_constant = self._is_constant(number) and (is_specialised or number.poly.hint % 16 != 0)
+                kind = ": tl.constexpr" if is_constant else ": tl.int64" * is_wide
                 numbers.append((name + kind, text.atom(number)))
         rows += sorted(numbers, key=lambda row: "constexpr" in row[0])
         blocks = [f"{block}: tl.constexpr" for block in source.blocks]

@@ -10,7 +10,7 @@ import networkx as nx
 import torch
 
 from kernelpro.compiler.fusion import live_tensors, returned
-from kernelpro.compiler.index import Poly, flatten
+from kernelpro.compiler.index import ONE, Poly, flatten
 from kernelpro.compiler.ir import Apply, Call, Expr, Load, Scalar, Tensor
 from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
@@ -124,6 +124,7 @@ class _Dependencies:
         }
         overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
         self.edges: nx.DiGraph[Step] = nx.DiGraph()
+        self.counters: list[Step] = []
         self.readers: dict[Tensor, list[Step]] = defaultdict(list)  # with those that have since been replaced
         for step in steps:
             self._add(step, (False, min(place.get(x, len(place)) for x in writes(step))))
@@ -146,7 +147,7 @@ class _Dependencies:
     def mark_backward(self, program: Program) -> None:
         if not program.gradients:
             return
-        results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces}
+        results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces and x.text}
         forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
         for step in reversed(self.ordered()):
             if not forward.isdisjoint(self.edges.successors(step)):
@@ -193,6 +194,7 @@ class _Dependencies:
         place = self.edges.nodes[kernel]["place"]
         sharing = (step for x in kernel.inputs for step in self.readers[x] if step in self.edges)
         earlier = [*self.edges.predecessors(kernel), *(x for x in sharing if self.edges.nodes[x]["place"] <= place)]
+        earlier += [x for x in self.counters[-2:] if x in self.edges] if _is_counter(kernel) else []
         near = [
             other
             for other in dict.fromkeys(earlier)
@@ -205,6 +207,7 @@ class _Dependencies:
             if (merged := _merged(other, kernel)) and not self._has_detour(other, kernel):
                 self._replace([other, kernel], merged)
                 return merged
+        self.counters += [kernel] if _is_counter(kernel) else []
         return None
 
     def _has_detour(self, first: Step, second: Step) -> bool:
@@ -231,6 +234,11 @@ class _Dependencies:
                     self.edges.add_edges_from((step, kernel) for step in before)
                     homes[new] = memory
         return homes
+
+
+def _is_counter(kernel: Kernel) -> bool:
+    """It updates single numbers of the model's, as each batch norm does, and so can share a launch with any other."""
+    return kernel.row.extent is ONE and kernel.col is None and all(x.text for x in kernel.inputs)
 
 
 def _may_overwrite(kernel: Kernel, memory: Tensor, new: Tensor) -> bool:

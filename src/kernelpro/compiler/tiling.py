@@ -138,6 +138,13 @@ class Kernel:
             said = [label for label in said if label not in PLAIN] or said
         return "_".join(said if len(said) <= 4 else [*said[:2], *said[-2:]])
 
+    @cached_property
+    def key(self) -> str:
+        """The same for kernels with the same ops and sizes, which share a schedule: a repeated block is tuned once."""
+        axes = (*self.batch, *self.phases, self.row, *filter(None, [self.col]), *(dot.inner for dot in self.dots))
+        form = " shared" if self.share else "" if not self.across else " resident" if self.must_reside else " across"
+        return f"{self.name} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' product' * bool(self.dots)}"
+
     def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
         return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))
 

@@ -169,7 +169,7 @@ def einsum(grad: Tensor, equation: str, tensors: Sequence[Tensor]) -> Gradients:
     return {"tensors": tuple(map(without, range(len(terms))))}
 
 
-def _normalised(grad: Tensor, x: Tensor, dims: Sequence[int], eps: Any) -> tuple[Tensor, Tensor]:
+def _normalised(grad: Tensor, x: Tensor, dims: list[int], eps: Any) -> tuple[Tensor, Tensor]:
     """x with mean 0 and variance 1 along `dims`, and the gradient of x from that of this."""
     variance, centre = torch.var_mean(_wide(x), dims, correction=0, keepdim=True)
     rstd = (variance + eps).rsqrt()

@@ -91,7 +91,7 @@ class _Example:
         is_free = tensor.is_floating_point() and (is_parameter or is_input) and tensor.numel() > 0
         if is_sample := is_free or tensor.numel() > WHOLE_ELEMENTS:
             values = values.flatten()[:: tensor.numel() // SAMPLE_ELEMENTS | 1]
-        order = tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+        order = tuple(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
         return cls(
             tuple(tensor.shape), order, values.to("cpu", copy=True), is_sample, is_parameter, tensor.requires_grad
         )

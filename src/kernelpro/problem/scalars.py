@@ -154,7 +154,7 @@ def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[
     members = [member for module in modules for member in vars(module).values()]
     classes = {x for x in members if isinstance(x, type) and x.__module__ in names}
     classes |= {base for layer in layers for base in layer.__mro__ if base.__module__.partition(".")[0] != "torch"}
-    found = [x for x in members if isinstance(x, FunctionType) and x.__module__ in names]
+    found: list[Any] = [x for x in members if isinstance(x, FunctionType) and x.__module__ in names]
     found += [x for owner in classes for x in vars(owner).values() if isinstance(x, FunctionType | staticmethod)]
     return {x for x in map(inspect.unwrap, found) if isinstance(x, FunctionType)}
 

@@ -169,7 +169,7 @@ class _Search:
         yield {size: new // 2 if new >= 4 else new for size, new in sizes.items()}
 
     def narrowed(self, sizes: Sizes) -> Sizes | None:
-        """For a whole network: divide the widths written in its constructors, all by one factor so that they agree."""
+        """For a whole network: divide the widths written in its constructors, by one factor so that they agree."""
         tree, sites = parse(self.problem.source), defaultdict(list)
         constructors = [x for s in needed_by(tree, ["Model"]) for x in ast.walk(s) if isinstance(x, ast.FunctionDef)]
         for node, value in dict(_size_literals(x for x in constructors if x.name != "forward")).items():
@@ -183,7 +183,16 @@ class _Search:
             for step in ({**sizes, **narrow}, {**sizes, **tied, **narrow}):
                 if narrow and self.cost(step):
                     return step
-        return None
+        return self._narrowed_singly(sizes, [width for width in self.widths if width not in depths])
+
+    def _narrowed_singly(self, sizes: Sizes, widths: list[_Size]) -> Sizes | None:
+        """Where some of them must stay, as an image's size or a count of heads does."""
+        self.captures_left, narrow = 16, sizes
+        for width in sorted(widths, key=lambda width: -width.value):
+            steps = ({**narrow, width: width.value // factor} for factor in (4, 2))
+            now = self.cost(narrow) or 0
+            narrow = next((step for step in steps if (self.cost(step) or now) < now), narrow)
+        return None if narrow is sizes else narrow
 
     def _adds_layers(self, width: _Size) -> bool:
         try:

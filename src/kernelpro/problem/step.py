@@ -64,7 +64,8 @@ class Stepper:
         key = self.seed, output.shape, output.dtype
         if self._drawn.get(place, [None])[0] != key:
             with _disable_current_modes():
-                generator = torch.Generator(output.device).manual_seed(self.seed * 1009 + place)
+                # With the inputs' own seed it would equal an input, and a norm's gradient would then vanish.
+                generator = torch.Generator(output.device).manual_seed(hash((self.seed, place)) % 2**32)
                 drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32, device=output.device)
                 self._drawn[place] = key, drawn.to(self._types.setdefault(place, output.dtype)).to(output.dtype)
         return self._drawn[place][1]
