@@ -1,20 +1,23 @@
 """How many candidates the built-in coder needs to port a Hopper schedule to the NPU, with and without knowledge.
 
-python benchmarks/knowledge_ablation.py OP.PY...
+python benchmarks/knowledge_ablation.py OP.PY... > benchmarks/results/knowledge_ablation.csv
 
-Every arm starts from the first plan for an H100 and has the same moves. A kernel is valid when the checker finds no
-error; numerics are not run, since every move keeps them. `tree` is the product's search, and `chain` always repairs the
-latest candidate. Then seven bad entries are planted, the ops are run again, and the base is distilled.
+Every arm starts from the first plan for an H100, has the same moves, and learns nothing. A kernel is valid when the
+checker finds no error; numerics are not run. `tree` is the product's search, and `chain` always repairs the latest
+candidate. Then seven bad entries are planted, the ops are run again, and the base is distilled. A cell is empty if no
+valid kernel was reached. The totals go to standard error.
 """
 
 import argparse
+import csv
 import statistics
+import sys
 import tempfile
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from npu_kernelbench import TARGET, recorded
+from npu_cases import TARGET, recorded
 from triton.compiler.errors import CompilationError
 
 from kernelpro.agents import referee
@@ -27,16 +30,22 @@ from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.compiler import MOVES, Compiler
 from kernelpro.knowledge.admission import open_base
-from kernelpro.knowledge.distillation import distill
+from kernelpro.knowledge.distillation import distill, failing
 from kernelpro.knowledge.embedding import sentence_model
+from kernelpro.knowledge.retrieval import BOTH
+from kernelpro.knowledge.synthesis import Episode, entry_from
 from kernelpro.problem import load_problem
 from kernelpro.records import Finding, Measurement, Node, Terms, Verdict
 from kernelpro.search.store import Store
 from kernelpro.tools.npu import check
 
-BUDGET = 30  # and what an op counts for if it is not reached
-ARMS = {"no knowledge": (), "syntax": ("syntax",), "bottleneck": ("bottleneck",), "both": ("syntax", "bottleneck")}
-BAD_MOVES = [("more-rows",), ("more-columns",), ("more-rows", "more-columns"), ("more-depth", "more-rows")]
+BUDGET = 30
+ARMS = {"none": (), "syntax": ("syntax",), "bottleneck": ("bottleneck",), "both": BOTH}
+RULES = RuleCritic({move.name: move.answers for move in MOVES})
+PLANTED = 7  # as many as in Hawk's ablation
+BAD_MOVES = [("more-rows",), ("more-columns", "more-rows"), ("more-depth", "more-rows")]
+
+say = partial(print, file=sys.stderr, flush=True)
 
 
 class FromHopper(Compiler):
@@ -51,7 +60,7 @@ class Checker:
         self.checked = cache(lambda source: check(recorded(problem, source)[0], TARGET))
 
     def verify(self, candidate, complete):
-        return Verdict("accept", complete=False)
+        return Verdict("accept", complete=complete)
 
     def measure(self, candidate, start=None, final=False):
         try:
@@ -65,26 +74,29 @@ class Checker:
 
 
 class Port:
+    """One op, on its way from Hopper to the NPU."""
+
     def __init__(self, path):
         self.problem = load_problem(path)
         self.compiler, self.judge = FromHopper(self.problem, (self.problem,), TARGET, Terms()), Checker(self.problem)
+        self.start = self.judged(self.compiler.seeds()[0], None, 1)
+        self.errors = sorted({finding.rule for finding in self.start.verdict.findings if finding.severity == "error"})
 
-    def is_needed(self):
-        return any(f.severity == "error" for seed in self.compiler.seeds() for f in self.judge.measure(seed)[1])
+    def judged(self, candidate, parent, number):
+        return referee.assess_completely(self.judge, Node(number, parent and parent.id, candidate, NOT_JUDGED_YET))
 
-    def run(self, strategy, base, axes, records=False):
-        """The number of candidates after the first, up to the one that is valid."""
-        critic = RuleCritic({move.name: move.answers for move in MOVES})
-        learning = Learning(base, self.problem, TARGET, Terms(), print, axes)
-        nodes = strategy(self, AdvisedCritic(critic, learning) if axes else critic)
+    def count(self, strategy, base, axes, records=False):
+        """The number of candidates after the start, up to the one that is valid; None if there is none."""
+        learning = Learning(base, self.problem, TARGET, Terms(), say, axes)
+        nodes = strategy(self, AdvisedCritic(RULES, learning) if axes else RULES)
         if records:
             learning.record_uses(nodes)
-        return next((at for at, node in enumerate(nodes) if node.verdict.verdict == "accept"), BUDGET)
+        return next((at for at, node in enumerate(nodes) if node.verdict.verdict == "accept"), None)
 
     def tree(self, critic):
         with tempfile.TemporaryDirectory() as folder:
             ledger = Ledger(Store(Path(folder) / "run.db"))
-            team = Team(BuiltInCoder(self.compiler, print), self.judge, Profiler(TARGET), critic)
+            team = Team(BuiltInCoder(self.compiler, say), self.judge, Profiler(TARGET), critic)
 
             def stop_if_valid(node):
                 if node.verdict.verdict == "accept":
@@ -95,11 +107,9 @@ class Port:
             return ledger.nodes
 
     def chain(self, critic):
-        nodes, lessons, parent, candidate = [], [], None, self.compiler.seeds()[0]
+        nodes, lessons, parent, candidate = [], [], None, self.start.candidate
         while candidate and len(nodes) < BUDGET:
-            node = referee.assess_completely(
-                self.judge, Node(len(nodes) + 1, parent and parent.id, candidate, NOT_JUDGED_YET)
-            )
+            node = self.judged(candidate, parent, len(nodes) + 1)
             review = critic.review(node, Brief(parent, tuple(nodes), tuple(lessons)))
             nodes.append(replace(node, moves=review.moves))
             lessons.append(review.lesson)
@@ -109,20 +119,42 @@ class Port:
             parent, candidate = next((option for option in options if option[1]), (None, None))
         return nodes
 
+    def bad_entry(self, moves):
+        """What synthesis would write if it took a larger tile, unverified, for the repair of an overflow."""
+        larger = self.compiler.apply(self.start.candidate, moves, self.start.verdict.findings)
+        episode = Episode((self.start, Node(2, 1, larger, Verdict("accept"))))
+        return entry_from(episode, self.problem, TARGET, Terms())
 
-def show(name, counts):
-    figures = f"mean {statistics.mean(counts):.2f}, median {statistics.median(counts):g}"
-    print(f"{name}: {figures}, {sum(count < BUDGET for count in counts)} of {len(counts)} valid", flush=True)
+
+def ablate(port, base):
+    row = {"problem": port.problem.name, "errors": " ".join(port.errors)}
+    for strategy in (Port.tree, Port.chain):
+        row |= {f"{strategy.__name__}_{arm}": port.count(strategy, base, axes) for arm, axes in ARMS.items()}
+    say(*row.values())
+    return row
 
 
-def plant(base):
-    """Copies of the entries most often used, with moves that make things worse. They skip admission."""
-    popular = sorted(base.entries(), key=lambda stored: -sum(stored.effects.values()))[:7]
-    planted = []
-    for number, stored in enumerate(popular):
-        changes = {"name": f"planted-{number}", "moves": BAD_MOVES[number % len(BAD_MOVES)]}
-        planted.append(stored.entry.model_copy(update=changes))
-    base.change("plant", planted)
+def plant_and_distill(ports, rows, base):
+    overflowing = [port for port in ports if "ub-overflow" in port.errors][:PLANTED]
+    planted = [port.bad_entry(BAD_MOVES[at % len(BAD_MOVES)]) for at, port in enumerate(overflowing)]
+    base.change("plant", planted)  # admission would refuse them
+    for port, row in zip(ports, rows, strict=True):
+        row["chain_planted"] = port.count(Port.chain, base, BOTH, records=True)
+    names, pruned = {entry.name for entry in planted}, distill(base, failing(base)).pruned
+    for name, reason in pruned.items():
+        say(f"pruned the {'planted' if name in names else 'shipped'} {name}: {reason[:80]}")
+    say(f"{len(names - pruned.keys())} of {len(names)} planted entries are left")
+    for port, row in zip(ports, rows, strict=True):
+        row["chain_distilled"] = port.count(Port.chain, base, BOTH)
+
+
+def summarise(rows, strategy):
+    """Means are over the ops on which every arm reached a valid kernel, so that no failure needs a made-up count."""
+    arms = [column for column in rows[0] if column.startswith(strategy)]
+    shared = [row for row in rows if all(row[arm] for arm in arms)]
+    for arm in arms:
+        mean = f"{statistics.mean(row[arm] for row in shared):.2f}" if shared else "none"
+        say(f"{arm}: {sum(bool(row[arm]) for row in rows)} of {len(rows)} valid; mean on {len(shared)} ops {mean}")
 
 
 def main():
@@ -131,20 +163,17 @@ def main():
     paths = parser.parse_args().ops
     if not sentence_model(download=True):
         raise SystemExit("the sentence model cannot be downloaded")
-    ports = [port for port in map(Port, paths) if port.is_needed()]
     with tempfile.TemporaryDirectory() as folder:
         base = open_base(Path(folder) / "knowledge.db")
-        print(f"{len(ports)} of {len(paths)} ops start invalid; {base.described()}")
-        for strategy in (Port.tree, Port.chain):
-            for name, axes in ARMS.items():
-                records = strategy is Port.chain and name == "both"
-                show(f"{strategy.__name__}, {name}", [port.run(strategy, base, axes, records) for port in ports])
-        plant(base)
-        show("chain, both, with planted entries", [port.run(Port.chain, base, ARMS["both"], True) for port in ports])
-        for name, reason in distill(base).pruned.items():
-            print(f"  pruned {name}: {reason}")
-        print("planted entries left:", [s.entry.name for s in base.entries() if s.entry.name.startswith("planted")])
-        show("chain, both, after distillation", [port.run(Port.chain, base, ARMS["both"]) for port in ports])
+        ports = [port for port in map(Port, paths) if port.errors]
+        say(f"{len(ports)} of {len(paths)} ops start invalid; the base is {base.digest()}")
+        rows = [ablate(port, base) for port in ports]
+        plant_and_distill(ports, rows, base)
+    writer = csv.DictWriter(sys.stdout, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    for strategy in ("tree", "chain"):
+        summarise(rows, strategy)
 
 
 if __name__ == "__main__":

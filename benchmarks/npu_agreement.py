@@ -10,20 +10,18 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from npu_cases import REPORTED, draw_cases, verdict
+from npu_cases import REPORTED, TARGET, draw_cases, verdict
 from npu_planner import ask
 
-from kernelpro.hardware import load_target
 from kernelpro.tools.npu import check, read_kernel
 
-TARGET = load_target("ascend910b2")
 MEMORIES = {"ub": "ub", "cbuf": "l1", "cc": "l0c"}
 
 
 def compare(cases, answers):
     pairs, ratios = Counter(), []
     for case, answer in zip(cases, answers, strict=True):
-        recording = case.recording(TARGET)
+        recording = case.recording()
         ours = verdict(check(recording, TARGET)[1])
         pairs[answer.verdict, ours] += 1
         needed = read_kernel(recording.launches[0], TARGET).memory.single[MEMORIES.get(answer.memory, "ub")].bytes
@@ -43,7 +41,7 @@ def compare(cases, answers):
 def replay_reports(environment):
     answers = ask(environment, [case.job() for _, case, _ in REPORTED])
     for (source, case, reported), answer in zip(REPORTED, answers, strict=True):
-        seen = check(case.recording(TARGET), TARGET)[1]
+        seen = check(case.recording(), TARGET)[1]
         ours = [finding.rule for finding in seen if finding.severity == "error" or finding.rule == "single-buffered"]
         print(f"  {source}: {case}: reported {reported}, planner {answer.verdict}, checker {ours}")
 

@@ -1,14 +1,22 @@
-"""Kernels with seeded tile sizes and types, as jobs for the vendor's planner and as launches for the checker."""
+"""Kernels as jobs for the vendor's planner and as launches for the checker, for the benchmarks and the tests."""
 
 import ast
 import random
 import runpy
+import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import torch
 from npu_planner import Job
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from kernelpro.hardware import load_target
+from kernelpro.profilers.stand_in import fake_cuda
+from kernelpro.tools.npu import record_for_npu
+
+TARGET = load_target("ascend910b2")
 KERNELS = Path(__file__).parent.parent / "tests" / "fixtures" / "npu"
 ARGUMENT_TYPES = {"index_ptr": "*i32", "flag_ptr": "*i8", "stat_ptr": "*fp32", "eps": "fp32", "scale": "fp32"}
 TORCH_TYPES = {"*fp32": "float32", "*fp16": "float16", "*bf16": "bfloat16", "*i32": "int32", "*i8": "int8"}
@@ -33,12 +41,8 @@ class Case:
         }
         return Job((KERNELS / f"{self.group}.py").read_text(), self.kernel, signature, self.tile)
 
-    def recording(self, target):
+    def recording(self):
         """The launch, caught as any candidate's is."""
-        import torch
-        from torch._subclasses.fake_tensor import FakeTensorMode
-
-        from kernelpro.tools.npu import record_for_npu
 
         def argument(kind):
             if kind in TORCH_TYPES:
@@ -50,7 +54,17 @@ class Case:
             _kernels(self.group)[self.kernel][(self.programs,)](**arguments, **self.tile)
 
         with FakeTensorMode():
-            return record_for_npu(launch, target)
+            return record_for_npu(launch, TARGET)
+
+
+def recorded(problem, source):
+    """The launches of a file that the built-in coder wrote, and its names."""
+    with tempfile.TemporaryDirectory() as folder, fake_cuda():
+        (path := Path(folder) / "kernel.py").write_text(source)
+        module = runpy.run_path(str(path))
+        instance = problem.unallocated("cuda", module["ModelNew"])
+        with instance.fake_mode:
+            return record_for_npu(lambda: instance.model(*instance.inputs), TARGET), module
 
 
 def verdict(findings):

@@ -1,34 +1,27 @@
-"""The kernels that a batch delivered for an Ascend target, before the checker and before Huawei's planner.
+"""One CSV row for each problem of a batch for an Ascend target, with Huawei's planner's verdict beside the checker's.
 
-kernelpro bench KERNELBENCH --level 1 --target ascend910b --precision match --knowledge off --out BATCH
-python benchmarks/npu_kernelbench.py KERNELBENCH BATCH --planner ENVIRONMENT
+kernelpro bench KERNELBENCH --level 1 --target ascend910b --precision match --knowledge off --budget 1 --out BATCH
+python benchmarks/npu_kernelbench.py KERNELBENCH BATCH --planner ENVIRONMENT > benchmarks/results/npu_level1.csv
 
-With --hopper, the kernels are those of the built-in coder's first plan for an H100, many of which overflow.
+A problem's verdict is the worst of its kernels'. The totals go to standard error.
 """
 
 import argparse
 import ast
-import runpy
-import tempfile
+import csv
+import sys
 from collections import Counter
 from pathlib import Path
 
 import torch
-from npu_cases import verdict
+from npu_cases import recorded, verdict
 from npu_planner import Job, ask
 from triton.runtime.jit import mangle_type
 
-from kernelpro.compiler import Compiler
-from kernelpro.hardware import load_target
 from kernelpro.kernelbench.batch import open_batch
 from kernelpro.kernelbench.problems import find_ops
 from kernelpro.problem import load_problem
-from kernelpro.profilers.estimate import Recording
-from kernelpro.profilers.stand_in import fake_cuda
-from kernelpro.records import Terms
-from kernelpro.tools.npu import check, record_for_npu
 
-TARGET = load_target("ascend910b2")
 WORST_FIRST = ["refused", "timeout", "overflows", "single-buffered", "fits"]
 
 
@@ -52,43 +45,28 @@ def job_for(launch, source, module):
     return Job(kernels_only(source), launch.name, signature, constants)
 
 
-def recorded(problem, source):
-    """The launches of a file that the built-in coder wrote, and its names."""
-    with tempfile.TemporaryDirectory() as folder, fake_cuda():
-        (path := Path(folder) / "kernel.py").write_text(source)
-        module = runpy.run_path(str(path))
-        instance = problem.unallocated("cuda", module["ModelNew"])
-        with instance.fake_mode:
-            return record_for_npu(lambda: instance.model(*instance.inputs), TARGET), module
-
-
-def verdicts(problem, source):
-    """For each distinct launch, its job for the planner and the checker's verdict."""
+def worst_answer(problem, source, environment):
     recording, module = recorded(problem, source)
-    launches = {launch.ttir: launch for launch in recording.launches}.values()
-    return [(job_for(x, source, module), verdict(check(Recording((x,)), TARGET)[1])) for x in launches]
+    distinct = {launch.ttir: launch for launch in recording.launches}.values()
+    answers = ask(environment, [job_for(launch, source, module) for launch in distinct])
+    return min(answers, key=lambda answer: WORST_FIRST.index(answer.verdict))
 
 
-def hopper_source(problem):
-    coder = Compiler(problem, (problem,), TARGET, Terms())
-    start = coder.from_plan()
-    return start and (coder.apply(start, ["exact-products"]) or start).source  # the planner refuses TF32 at once
-
-
-def report(found, environment):
-    answers = ask(environment, [job for kernels in found.values() for job, _ in kernels])
-    pairs, problems = Counter(), Counter()
-    for name, kernels in found.items():
-        said = []
-        for job, ours in kernels:
-            answer = next(answers)
-            said.append(answer.verdict)
-            pairs[answer.verdict, ours] += 1
-            if answer.verdict in WORST_FIRST[:2] or (answer.verdict == "overflows") != (ours == "overflows"):
-                print(f"  {name}, {job.kernel}: checker {ours}, planner {answer}", flush=True)
-        problems[min(said, key=WORST_FIRST.index, default="no kernel")] += 1
-    print("problems, by the planner's worst verdict on their kernels:", dict(problems))
-    print("kernels, by the planner's and the checker's verdicts:", dict(pairs))
+def row(entry, path, batch, environment):
+    result, delivered = entry.result, batch.folder / entry.op.folder / "kernel.py"
+    answer = entry.is_correct and worst_answer(load_problem(path), delivered.read_text(), environment)
+    return {
+        "problem": result.problem,
+        "verified_on": result.verified_on,
+        "candidates": result.candidates,
+        "generated_kernels": result.generated_kernels,
+        "library_calls": " ".join(result.library_calls),
+        "checker": verdict(result.findings) if answer else "",
+        "planner": answer.verdict if answer else "",
+        "simulated_ms": result.time_ms and round(result.time_ms, 4),
+        "simulated_floor_ms": result.floor_ms and round(result.floor_ms, 4),
+        "findings": " ".join(sorted({finding.rule for finding in result.findings if finding.severity != "info"})),
+    }
 
 
 def main():
@@ -96,21 +74,17 @@ def main():
     parser.add_argument("kernelbench", type=Path)
     parser.add_argument("batch", type=Path)
     parser.add_argument("--planner", type=Path, required=True)
-    parser.add_argument("--hopper", action="store_true")
     options = parser.parse_args()
-    batch, found = open_batch(options.batch), {}
-    paths = {op.folder: path for op, path in find_ops(options.kernelbench, [], []).items()}
-    for entry in batch.entries():
-        result, problem = entry.result, load_problem(paths[entry.op.folder])
-        if options.hopper:
-            found[result.problem] = verdicts(problem, source) if (source := hopper_source(problem)) else []
-        elif entry.is_correct and result.generated_kernels and not result.library_calls:
-            found[result.problem] = verdicts(problem, (batch.folder / entry.op.folder / "kernel.py").read_text())
-        else:
-            print(f"  {result.problem}: {entry.error or result.status}, left to PyTorch: {result.library_calls}")
-    if not options.hopper:
-        print(f"{len(found)} of {len(batch.entries())} are generated whole, verified, and pass the checker")
-    report(found, options.planner)
+    batch, paths = open_batch(options.batch), find_ops(options.kernelbench, [], [])
+    by_folder = {op.folder: path for op, path in paths.items()}
+    rows = [row(entry, by_folder[entry.op.folder], batch, options.planner) for entry in batch.entries()]
+    writer = csv.DictWriter(sys.stdout, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    whole = [row for row in rows if row["verified_on"] and row["generated_kernels"] and not row["library_calls"]]
+    print(f"{len(whole)} of {len(rows)} are generated whole, verified, and pass the checker", file=sys.stderr)
+    for (ours, theirs), count in Counter((row["checker"], row["planner"]) for row in whole).most_common():
+        print(f"  checker {ours}, planner {theirs}: {count}", file=sys.stderr)
 
 
 if __name__ == "__main__":

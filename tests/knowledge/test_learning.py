@@ -7,19 +7,18 @@ from pathlib import Path
 import pytest
 
 from kernelpro.agents.coder import Brief
-from kernelpro.agents.critic import RuleCritic
 from kernelpro.agents.learning import AdvisedCritic, Learning
-from kernelpro.compiler import MOVES
+from kernelpro.hardware import load_target
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.knowledge.store import UnusableBase, default_path
 from kernelpro.knowledge.synthesis import episodes
+from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Measurement, Node, Terms, Verdict
 
 OP = """import torch
 def op(x): return x.softmax(-1)
 def get_inputs(): return [torch.randn({}, 32768)]
 """
-RULES = RuleCritic({move.name: move.answers for move in MOVES})
 
 
 @pytest.fixture
@@ -32,8 +31,7 @@ def port(tmp_path, base, monkeypatch):
         (path := tmp_path / f"softmax_{rows}.py").write_text(OP.format(rows))
         port, notes = ablation.Port(path), []
         learning = Learning(base, port.problem, ablation.TARGET, Terms(), notes.append)
-        nodes = port.chain(AdvisedCritic(RULES, learning))
-        nodes[-1] = replace(nodes[-1], verdict=replace(nodes[-1].verdict, complete=True))
+        nodes = port.chain(AdvisedCritic(ablation.RULES, learning))
         assert [note.rule for note in notes] == ["no-sentence-model"]
         return nodes, learning.conclude(nodes, port.compiler, port.judge)
 
@@ -63,7 +61,7 @@ def test_a_run_prunes_the_entry_that_keeps_failing(port, base, entry):
 def node(id, parent, time_ms=None, complete=True, spread_ms=0.0):
     finding = Finding("register-spills", "warning" if time_ms else "error", "it spills", kernel="row_sum_kernel")
     verdict = Verdict("accept" if time_ms else "reject", (finding,), complete=complete)
-    timed = time_ms and Measurement("measured", time_ms, spread_ms)
+    timed = time_ms and Measurement("measured", time_ms, spread_ms, {"eager": 4.0})
     return Node(id, parent, Candidate(f"answer = {id}", f"change {id}", "openai:model"), verdict, timed)
 
 
@@ -74,13 +72,23 @@ def test_only_verified_repairs_and_clear_gains_are_episodes():
 
 
 def test_a_models_repair_becomes_code_that_later_coders_read(base, tmp_path):
-    from kernelpro.hardware import load_target
-    from kernelpro.problem import Problem
-
     learning = Learning(base, Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms(), lambda note: None)
     assert learning.conclude([node(1, None), node(2, 1, 1.0)], None, None)
     (advice,) = learning.briefed(Brief(node(9, None), (), ())).knowledge
     assert "answer = 2" in advice and "it spills" in advice and "change 2" in advice
+
+
+def test_an_entry_that_a_model_says_it_followed_gets_the_effect_once(base, entry, tmp_path):
+    base.change(
+        "add", [entry(name, targets=("cuda",), findings=("register-spills",)) for name in ("tile", "half-tile")]
+    )
+    learning = Learning(base, Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms(), lambda note: None)
+    first = node(1, None, 1.0)
+    assert len(learning.briefed(Brief(first, (), ())).knowledge) == 2
+    followed = replace(node(2, 1, 2.0), candidate=Candidate("answer = 2", "Shrink it, as `half-tile` says"))
+    for _ in range(2):
+        learning.record_uses([first, followed, node(3, 1)])
+    assert [stored.effects for stored in base.entries()] == [{}, {"slower": 1}]
 
 
 def test_a_run_goes_on_without_the_users_damaged_base_but_not_without_one_that_it_was_given():

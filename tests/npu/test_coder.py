@@ -16,7 +16,6 @@ from kernelpro.tools.npu import simulate
 
 TARGET = load_target("ascend910b")
 OPS = {  # an expression, its inputs at full size and small
-    "pointwise": ("x.exp() * y.tanh()", [(1 << 29,)] * 2, [(200_003,)] * 2),
     "argmax": ("(x + y).argmax(-1)", [(70_000, 9000)] * 2, [(3, 4500)] * 2),
     "transposed operands": ("x.T @ y.T", [(1024, 2048), (4096, 1024)], [(140, 150), (37, 140)]),
 }

@@ -24,7 +24,7 @@ def test_every_held_out_kernel_gets_the_planners_verdict(cases, fixtures):
     wrong = []
     for row in rows:
         case = cases.Case(row["group"], row["kernel"], row["dtype"], row["tile"])
-        ours = cases.verdict(check(case.recording(TARGET), TARGET)[1])
+        ours = cases.verdict(check(case.recording(), TARGET)[1])
         if (ours == "overflows") != (row["verdict"] == "overflows"):
             wrong.append(str(case))
     assert sum(row["verdict"] == "overflows" for row in rows) >= len(rows) / 3
@@ -46,7 +46,7 @@ def test_every_held_out_kernel_gets_the_planners_verdict(cases, fixtures):
     ],
 )
 def test_an_overflow_has_the_planners_figure(cases, kernel, dtype, tile, memory, bits):
-    recording = cases.Case("fitting", kernel, dtype, tile).recording(TARGET)
+    recording = cases.Case("fitting", kernel, dtype, tile).recording()
     needed = read_kernel(recording.launches[0], TARGET).memory.single[memory].bytes
     assert needed == pytest.approx(bits / 8, rel=0.002)
     (error,) = [finding for finding in check(recording, TARGET)[1] if finding.severity == "error"]
@@ -67,7 +67,7 @@ def test_an_overflow_has_the_planners_figure(cases, kernel, dtype, tile, memory,
 )
 def test_the_boundaries_of_an_add(cases, kernel, block, verdict):
     """Triton-Ascend takes any block size and upstream only powers of two, so the size is put into the IR."""
-    recording = cases.Case("fitting", kernel, "fp32", {"BLOCK": 8192}).recording(TARGET)
+    recording = cases.Case("fitting", kernel, "fp32", {"BLOCK": 8192}).recording()
     resized = replace(recording.launches[0], ttir=recording.launches[0].ttir.replace("8192", str(block)))
     assert cases.verdict(check(replace(recording, work=(resized,)), TARGET)[1]) == verdict
 
@@ -75,7 +75,7 @@ def test_the_boundaries_of_an_add(cases, kernel, block, verdict):
 def test_public_failures_that_the_planner_reproduces(cases):
     for source, case, reported in cases.REPORTED:
         if case.kernel not in ("invert", "flipped_tangent"):  # release 1.2.0 no longer fails on them
-            seen = check(case.recording(TARGET), TARGET)[1]
+            seen = check(case.recording(), TARGET)[1]
             ours = [
                 finding.rule for finding in seen if finding.severity == "error" or finding.rule == "single-buffered"
             ]

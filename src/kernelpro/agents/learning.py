@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,8 @@ class Learning:
         self.base, self._problem, self._target, self._terms, self._note = base, problem, target, terms, note
         self._axes = axes
         self._advised: dict[tuple[int, str], int] = {}  # the entry behind each move suggested for each node
+        self._shown: dict[int, list[Stored]] = {}  # the entries that a coder read with each node
+        self._recorded: set[int] = set()  # nodes
         self._lock = threading.Lock()
 
     @cached_property
@@ -73,7 +76,9 @@ class Learning:
         return found
 
     def briefed(self, brief: Brief) -> Brief:
-        advice = self.advice(brief.parent) if brief.parent else []
+        if not brief.parent:
+            return brief
+        advice = self._shown[brief.parent.id] = self.advice(brief.parent)
         return replace(brief, knowledge=tuple(stored.entry.as_text() for stored in advice))
 
     def conclude(self, nodes: Sequence[Node], compiler: Compiler, judge: referee.Judge) -> list[str]:
@@ -96,13 +101,25 @@ class Learning:
 
     def record_uses(self, nodes: Sequence[Node]) -> list[int]:
         """Returns the entries that were used."""
-        by_id, uses = {node.id: node for node in nodes}, []
-        for node in nodes:
-            if node.parent and (entry := self._advised.pop((node.parent, node.candidate.move or ""), None)):
-                uses.append((entry, _effect(by_id[node.parent], node)))
+        by_id = {node.id: node for node in nodes}
+        uses = [
+            (entry, _effect(by_id[node.parent], node))
+            for node in nodes
+            if node.parent and node.id not in self._recorded
+            for entry in self._followed(node.parent, node.candidate)
+        ]
+        self._recorded.update(by_id)
         if uses:
             self.base.record_uses(uses, self._problem.name, self._target.name)
         return [entry for entry, _ in uses]
+
+    def _followed(self, parent: int, candidate: Candidate) -> list[int]:
+        """A coder that reads is shown six entries, so only those that it names share in its success or failure."""
+        if candidate.plan:
+            advised = self._advised.get((parent, candidate.move or ""))
+            return [advised] if advised else []
+        named = re.findall(r"[a-z0-9-]+", candidate.summary.lower()) if candidate.source else []
+        return [stored.id for stored in self._shown.get(parent, ()) if stored.entry.name in named]
 
     def _is_new(self, entry: Entry, episode: Episode, learnt: list[Entry]) -> bool:
         known = [*learnt, *(stored.entry for stored in self.advice(episode.path[0], bool(entry.moves)))]
