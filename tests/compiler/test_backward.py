@@ -33,6 +33,7 @@ CASES = [
     ("a, b = x.chunk(2, -1); torch.cat([-b, a], -1) * y + x[:, 1:2] + x[..., ::2].sum()", "R(5, 18), R(18)"),
     ("x.view(x.shape[0], -1, 3).transpose(1, 2).flatten(1), torch.stack([x, y]).mT * 2", "R(5, 18), R(5, 18)"),
     ("self.layer(x) * y.gather(1, x)[..., None]", "I(0, 11, (5, 7)), R(5, 13)", "nn.Embedding(11, 9)"),
+    ("x.log_softmax(-1).gather(-1, y[..., None]), x.gather(1, y[:, None, :1] % 7)", "R(5, 7, 9), I(0, 9, (5, 7))"),
     ("x + (x.round() - x).detach() * y, x.detach() * 2, x.argmax(1)", "R(5, 33), R(5, 33)"),
 ]
 RMS_NORM = """

@@ -168,3 +168,17 @@ def test_every_reduced_size_is_covered(compile_op, forward):
     compiled = compile_op(forward, "R(128, 256, 64)")
     for reduced in reduced_problems(compiled.problem):
         compiled.check(inputs=reduced.inputs())
+
+
+def test_the_formula_tells_the_parts_of_a_tensor_apart(compile_op):
+    source = compile_op("a, b = x.chunk(2, -1); F.silu(a) * b - x[:, :1]", "R(9, 32)").source()
+    assert "silu(x[:, 0:]) * x[:, 16:]) - x[:, 0]" in source
+
+
+def test_a_batch_of_one_is_said_to_be_fixed(compile_op):
+    def notes(inputs):
+        problem = compile_op("x.softmax(-1) + y", inputs).problem
+        return [note.message for note in Compiler(problem, (problem,), load_target("h100"), Terms()).notes]
+
+    assert "1 for x.shape[0]" in notes("R(1, 32), R(32)")[0]
+    assert not notes("R(9, 32), R(1, 32)")

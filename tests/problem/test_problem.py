@@ -58,7 +58,7 @@ def test_a_file_as_editors_save_it_is_the_same_op(write, content):
     ("content", "message"),
     [
         (OP.replace("x):", "x)"), "op.py, line 7: syntax error"),
-        (OP.replace("Model", "Net"), "has no `Model`"),
+        (OP.replace("Model", "Net").replace("forward", "run"), "has no `Model`"),
         (OP.replace("get_inputs", "_inputs"), "has no `get_inputs"),
         (OP.replace("import torch", "import torch, absent"), "line 1: running the file raised ModuleNotFoundError"),
         (OP.replace("softmax(-1)", "view(3)"), r"line 8: forward\(\) raised RuntimeError"),
@@ -86,6 +86,16 @@ def test_a_plain_function_is_an_op(write):
     source += "def get_inputs(): return [torch.ones(2)]"
     problem = load_problem(write(source))
     assert problem.model()(*problem.inputs()).tolist() == [1.5, 1.5]
+
+
+def test_a_layer_of_any_name_is_an_op(write):
+    source = "import torch\ndef half(x): return x / 2\ndef get_inputs(): return [torch.ones(2)]\n"
+    source += "class Inner(torch.nn.Module):\n    def forward(self, x): return half(x)\n"
+    source += "class Outer(torch.nn.Module):\n    def forward(self, x): return Inner()(x) * 3\n"
+    problem = load_problem(write(source + "def main(): Outer()"))
+    assert problem.model()(*problem.inputs()).tolist() == [1.5, 1.5]
+    with pytest.raises(InputError, match=r"could be the op \(Inner, Outer\)"):
+        load_problem(write(source.replace("Inner()(x)", "x")))
 
 
 def test_set_replaces_a_size(write):

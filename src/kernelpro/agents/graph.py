@@ -106,7 +106,8 @@ class Search:
         with ledger.changed:
             while not self._stopped and len(ledger.nodes) < budget:
                 spent = len(ledger.nodes) + ledger.in_flight
-                parent = ledger.select(self._is_greedy(spent)) if spent < budget else None
+                awaits_first = 1 in self._drafts and self._drafts[1] is None  # so that the first plan is node 1
+                parent = ledger.select(self._is_greedy(spent)) if spent < budget and not awaits_first else None
                 if parent is not None:
                     number = ledger.reserve(parent)
                     self._drafts[number] = None
@@ -122,6 +123,7 @@ class Search:
         with self._ledger.changed:
             if candidate and not self._stopped:
                 self._drafts[number] = Node(number, parent or None, candidate, NOT_JUDGED_YET)
+                self._ledger.changed.notify_all()
                 return state
             if not self._stopped:
                 del self._drafts[number]

@@ -149,6 +149,8 @@ def _stand_in(module: Any, op: LiveOp, result: ModuleResult) -> torch.nn.Module:
         fast = op.model
     else:
         fast = _imported(result.folder / KERNEL).ModelNew(module)
+        for finding in (x for x in result.findings if x.rule == "fixed-size"):
+            warnings.warn(f"{finding.message} {finding.fix}", stacklevel=3)
         if not torch.cuda.is_available():
             message = (
                 f"There is no GPU, so {op.name} will run its original forward. Its kernels are in {result.folder}."

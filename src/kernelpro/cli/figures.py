@@ -20,7 +20,7 @@ from kernelpro.report.wording import (
     explain_verification,
 )
 
-STEPS_SHOWN = 8
+STEPS_SHOWN, REMARKS_SHOWN = 8, 4
 
 
 def table(*headers: str) -> Table:
@@ -55,7 +55,10 @@ def print_result(result: Result, folder: Path) -> None:
         _print_steps(result)
     if result.settings.objective == "energy" and result.energy:
         _print_energy(result)
-    print_findings(result.findings)
+    remarks = [finding for finding in result.findings if finding.severity == "info"]
+    print_findings(finding for finding in result.findings if finding not in remarks[REMARKS_SHOWN:])
+    if rest := remarks[REMARKS_SHOWN:]:
+        out.print(f"The report has {counted(len(rest), 'more remark')}.")
     if result.verified_on:
         out.print(plain(explain_verification(result.verified_on, len(result.checks))), soft_wrap=True)
     print_protections(result.machine)

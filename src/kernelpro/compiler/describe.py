@@ -25,32 +25,24 @@ from kernelpro.compiler.reductions import FIELDS
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.triton_ops import OPERATORS
 
-SPELLED_OUT = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "neg",
-    "pow",
-    "square",
-    "where",
-    "clamp",
-    "masked_fill",
-    "linear",
-    "mean",
-}
-SPELLED_OUT |= {
-    "addcmul",
-    "addcdiv",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-}
+CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "addcmul", "addcdiv", "mean", "linear"}
+CHOICES = {"where", "clamp", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge"}
+SPELLED_OUT = CONVOLUTIONS | ARITHMETIC | CHOICES
 WORDS = {"total": "sum", "largest": "max", "smallest": "min", "peak": "max", "spread": "squared_deviations"}
+
+
+def _part(load: Load, kernel: Kernel) -> str:
+    """A subscript, at the example's sizes, if the kernel reads several parts of the tensor."""
+
+    def starts(other: Load) -> list[int]:
+        return [place.evaluate({}) for place in other.index]
+
+    reads = [starts(x) for x in kernel.exprs if isinstance(x, Load) and x.tensor is load.tensor]
+    differs = [len(set(column)) > 1 for column in zip(*reads, strict=True)]
+    places = zip(load.index, starts(load), differs, strict=True)
+    shown = [f"{start}{':' * bool(place.axes)}" if is_shown else ":" for place, start, is_shown in places]
+    return f"[{', '.join(shown)}]" if any(differs) else ""
 
 
 def formula(kernel: Kernel) -> list[str]:
@@ -78,8 +70,10 @@ def formula(kernel: Kernel) -> list[str]:
     def spelled(expr: Expr) -> str:
         if isinstance(expr, Alias):
             return call(expr.label, expr.value)
-        if isinstance(expr, Load | Scalar | Constant):
-            return expr.tensor.name if isinstance(expr, Load) else expr.name if isinstance(expr, Scalar) else expr.text
+        if isinstance(expr, Load):
+            return names.of(expr.tensor, expr.tensor.name) + _part(expr, kernel)
+        if isinstance(expr, Scalar | Constant):
+            return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
         if isinstance(expr, Position):
             return "index" if expr.index.axes else "n"
         if isinstance(expr, Dot):
@@ -109,6 +103,6 @@ def formula(kernel: Kernel) -> list[str]:
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
         if known.get(store.value) != store.tensor.name:
-            lines.append(f"{store.tensor.name} = {text}")
-            known[store.value] = names.fresh(store.tensor.name)
+            known[store.value] = names.of(store.tensor.replaces or store.tensor, store.tensor.name)
+            lines.append(f"{known[store.value]} = {text}")
     return [part for line in dict.fromkeys(lines) for part in textwrap.wrap(line, 110, subsequent_indent="    ")]

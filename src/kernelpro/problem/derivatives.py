@@ -60,6 +60,11 @@ def _count(x: Tensor, dim: Any) -> Any:
     return reduce(mul, (x.shape[d] for d in _dims(x, dim))) if x.ndim else 1
 
 
+def _positions(x: Tensor, dim: int) -> Tensor:
+    """Along one dimension, in a shape that broadcasts with x."""
+    return reduce(Tensor.unsqueeze, [-1] * (x.ndim - 1 - dim % x.ndim), torch.arange(x.shape[dim], device=x.device))
+
+
 @derivative("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "expand", "expand_as", "broadcast_to")
 def copy(grad: Tensor, x: Tensor) -> Gradients:
     return {"x": grad}
@@ -78,6 +83,15 @@ def concatenate(grad: Tensor, tensors: Sequence[Tensor], dim: int) -> Gradients:
 @derivative("stack")
 def stack(grad: Tensor, tensors: Sequence[Tensor], dim: int) -> Gradients:
     return {"x": grad.unbind(dim)}
+
+
+@derivative("gather")
+def gather(grad: Tensor, x: Tensor, dim: int, index: Tensor) -> Gradients:
+    """One pick from each row, as of a token's log-probability, needs no tensor of zeros to scatter into."""
+    others = [d for d in range(x.ndim) if d != dim % x.ndim]
+    if not x.ndim or not _is_unit(index, dim) or any(index.shape[d] != x.shape[d] for d in others):
+        return None
+    return {"x": torch.where(_positions(x, dim) == index, grad, 0)}
 
 
 @derivative("sum")
@@ -121,8 +135,7 @@ def cross_entropy(
     share = is_counted if weight is None else torch.where(is_counted, _wide(weight)[target.where(is_counted, 0)], 0)
     scale = _wide(grad) / share.sum() if reduction == 1 else _wide(grad)
     scale = torch.where(is_counted, scale if weight is None else scale * share, 0)
-    classes = torch.arange(x.shape[1], device=x.device)
-    wanted = (reduce(Tensor.unsqueeze, [-1] * (x.ndim - 2), classes) == target.unsqueeze(1)).to(scale.dtype)
+    wanted = (_positions(x, 1) == target.unsqueeze(1)).to(scale.dtype)
     if label_smoothing:
         wanted = wanted * (1 - label_smoothing) + x.shape[1] ** -1 * label_smoothing
     return {"x": (_wide(x).softmax(1) - wanted) * scale.unsqueeze(1)}
@@ -192,7 +205,7 @@ def _channel_gradients(grad: Tensor, normed: Tensor, grad_x: Tensor) -> Gradient
 
 @derivative("layer_norm")
 def layer_norm(grad: Tensor, x: Tensor, normalized_shape: Sequence[Any], weight: Any, eps: Any) -> Gradients:
-    normed, grad_x = _normalised(_scaled(grad, weight), x, tuple(range(-len(normalized_shape), 0)), eps)
+    normed, grad_x = _normalised(_scaled(grad, weight), x, [*range(-len(normalized_shape), 0)], eps)
     return {"x": grad_x, "weight": grad * normed, "bias": _wide(grad)}
 
 
@@ -207,7 +220,7 @@ def rms_norm(grad: Tensor, x: Tensor, normalized_shape: Sequence[Any], weight: A
 @derivative("group_norm")
 def group_norm(grad: Tensor, x: Tensor, num_groups: Any, weight: Any, eps: Any) -> Gradients:
     grouped = [t.unflatten(1, (num_groups, -1)) for t in (_scaled(grad, _along_channels(weight, x)), x)]
-    normed, grad_x = _normalised(grouped[0], grouped[1], tuple(range(2, x.ndim + 1)), eps)
+    normed, grad_x = _normalised(grouped[0], grouped[1], [*range(2, x.ndim + 1)], eps)
     return _channel_gradients(grad, normed.flatten(1, 2), grad_x.flatten(1, 2))
 
 
@@ -216,7 +229,7 @@ def instance_norm(grad: Tensor, x: Tensor, weight: Any, use_input_stats: Any, ep
     if not use_input_stats:
         return None
     scaled = _scaled(grad, _along_channels(weight, x))
-    return _channel_gradients(grad, *_normalised(scaled, x, tuple(range(2, x.ndim)), eps))
+    return _channel_gradients(grad, *_normalised(scaled, x, [*range(2, x.ndim)], eps))
 
 
 @derivative("batch_norm")
@@ -225,6 +238,6 @@ def batch_norm(
 ) -> Gradients:
     scaled = _scaled(grad, _along_channels(weight, x))
     if training:
-        return _channel_gradients(grad, *_normalised(scaled, x, (0, *range(2, x.ndim)), eps))
+        return _channel_gradients(grad, *_normalised(scaled, x, [0, *range(2, x.ndim)], eps))
     rstd = _along_channels((_wide(running_var) + eps).rsqrt(), x)
     return _channel_gradients(grad, (_wide(x) - _along_channels(running_mean, x)) * rstd, scaled * rstd)

@@ -183,16 +183,7 @@ class _Search:
             for step in ({**sizes, **narrow}, {**sizes, **tied, **narrow}):
                 if narrow and self.cost(step):
                     return step
-        return self._narrowed_singly(sizes, [width for width in self.widths if width not in depths])
-
-    def _narrowed_singly(self, sizes: Sizes, widths: list[_Size]) -> Sizes | None:
-        """Where some of them must stay, as an image's size or a count of heads does."""
-        self.captures_left, narrow = 16, sizes
-        for width in sorted(widths, key=lambda width: -width.value):
-            steps = ({**narrow, width: width.value // factor} for factor in (4, 2))
-            now = self.cost(narrow) or 0
-            narrow = next((step for step in steps if (self.cost(step) or now) < now), narrow)
-        return None if narrow is sizes else narrow
+        return None
 
     def _adds_layers(self, width: _Size) -> bool:
         try:

@@ -102,16 +102,19 @@ def _find_sites(target: ast.expr, value: ast.expr, sites: dict[str, list[ast.exp
 
 
 def with_model(source: str, filename: str) -> str:
-    """`source` itself if it defines `Model`, else with a `Model` around its one plain function."""
+    """`source` if it defines `Model`, else with a `Model` around the one function or layer that no other uses."""
     tree = parse(source)
     if any("Model" in names_bound(statement) for statement in tree.body):
         return source
-    functions = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef)]
-    helpers = {name for function in functions for name in names_used(function) - {function.name}}
-    ops = [f for f in functions if f.name not in (*helpers, *GENERATORS, "main") and not f.name.startswith("_")]
+    defined = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef | ast.ClassDef)]
+    helpers = {name for x in defined if x.name != "main" for name in names_used(x) - {x.name}}
+    outermost = [x for x in defined if x.name not in (*helpers, *GENERATORS, "main") and not x.name.startswith("_")]
+    ops = [x for x in outermost if isinstance(x, ast.FunctionDef)] or [x for x in outermost if _has_forward(x)]
     if len(ops) != 1:
-        found = f", and several functions that could be the op ({', '.join(f.name for f in ops)})" if ops else ""
+        found = f", and several things that could be the op ({', '.join(x.name for x in ops)})" if ops else ""
         raise InputError(f"{filename} has no `Model`{found}: define `class Model(nn.Module)` or one plain function")
+    if isinstance(ops[0], ast.ClassDef):
+        return f"{source.rstrip()}\n\n\nclass Model({ops[0].name}):\n    pass\n"
     parameters = ops[0].args
     passed = [argument.arg for argument in parameters.posonlyargs + parameters.args]
     passed += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
@@ -121,3 +124,7 @@ def with_model(source: str, filename: str) -> str:
         f"{source.rstrip()}\n\n\nimport torch\n\n\nclass Model(torch.nn.Module):\n"
         f"    def forward(self, {ast.unparse(parameters)}):\n        return {ops[0].name}({', '.join(passed)})\n"
     )
+
+
+def _has_forward(definition: ast.FunctionDef | ast.ClassDef) -> bool:
+    return any(isinstance(member, ast.FunctionDef) and member.name == "forward" for member in definition.body)
