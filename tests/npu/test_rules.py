@@ -151,3 +151,14 @@ def test_the_variants_share_their_buffers_and_differ_in_cores():
     assert {(chip.shared_bytes, chip.ascend.l1_bytes, chip.ascend.l0c_bytes) for chip in chips} == {
         (196608, 524288, 131072)
     }
+
+
+def test_a_reduction_to_one_number_keeps_the_second_vector_core_idle(run):
+    """The planner fits the sums of the rows, and asks for 393,216 bytes with their total."""
+    product = """r, c, k = tl.arange(0, 128)[:, None], tl.arange(0, 256)[None, :], tl.arange(0, 32)
+a, b = tl.load(x + r * n + k[None, :]), tl.load(x + k[:, None] * n + c)
+e = tl.exp(tl.dot(a, b, input_precision="ieee"))
+tl.store(y + r * n + c, e)
+"""
+    assert "ub-overflow" not in run(product + "tl.store(y + tl.arange(0, 128), tl.sum(e, 1))")[1]
+    assert "ub-overflow" in run(product + "tl.store(y, tl.sum(tl.sum(e, 1), 0))")[1]

@@ -33,7 +33,8 @@ def lower(function: Function, addresses: Addresses) -> Program:
     accesses = addresses.accesses.values()
     read = {placement.base(access.pointer) for access in accesses if access.stored is None}
     updates_in_place = any(placement.base(access.pointer) in read for access in accesses if access.stored)
-    divisible = all(map(_divisible, accesses)) and not updates_in_place
+    needs_whole_tile = any(op.name == "tt.reduce" and not op.results[0].type.shape for op in function.walk())
+    divisible = all(map(_divisible, accesses)) and not updates_in_place and not needs_whole_tile
     return Program(lowering.core.blocks[0], placement.has_cube, placement.has_cube and divisible)
 
 
