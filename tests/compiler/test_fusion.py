@@ -149,3 +149,10 @@ def test_block_scales_come_from_the_kernel_that_uses_them(compile_op):
     compiled = compile_op(forward, "R(24, 40)")
     assert len(compiled.kernels()) == 1
     compiled.check()
+
+
+def test_the_counters_of_batch_norms_share_a_launch(compile_op):
+    compiled = compile_op("self.layer(x)", "R(3, 8, 5, 5)", "nn.Sequential(*(nn.BatchNorm2d(8) for _ in range(3)))")
+    counting = [x for x in compiled.kernels() if any("num_batches_tracked" in y.text for y in x.inputs)]
+    assert len(counting) == 1
+    compiled.check()

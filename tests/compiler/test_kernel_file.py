@@ -180,5 +180,5 @@ def test_a_batch_of_one_is_said_to_be_fixed(compile_op):
         problem = compile_op("x.softmax(-1) + y", inputs).problem
         return [note.message for note in Compiler(problem, (problem,), load_target("h100"), Terms()).notes]
 
-    assert "1 for x.shape[0]" in notes("R(1, 32), R(32)")[0]
+    assert "x is a batch of 1" in notes("R(1, 32), R(32)")[0]
     assert not notes("R(9, 32), R(1, 32)")

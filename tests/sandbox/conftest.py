@@ -20,7 +20,7 @@ def indented(text, levels):
 class Case:
     """An op written from the bodies of its functions, and a sandbox for candidates that subclass its `Model`."""
 
-    def __init__(self, stack, folder, forward, inputs, init, arguments, top, terms, patience_s):
+    def __init__(self, stack, folder, forward, inputs, init, arguments, top, terms, patience_s, backward):
         self.arguments = arguments
         self.model = (
             f"{IMPORTS}{textwrap.dedent(top)}\nclass Model(torch.nn.Module):\n"
@@ -30,7 +30,7 @@ class Case:
         folder.mkdir()
         self.path = folder / "op.py"
         self.path.write_text(f"{self.model}def get_inputs():\n    return [{inputs}]\n")
-        self.problem = load_problem(self.path)
+        self.problem = load_problem(self.path, backward=backward)
         reduced = reduced_problems(self.problem) if top else (self.problem,)
         sandbox = Sandbox(self.problem, reduced, default_target(), terms, folder / "work", patience_s)
         self.sandbox = stack.enter_context(sandbox)
@@ -54,9 +54,11 @@ def case(tmp_path):
     numbers = itertools.count()
     with ExitStack() as stack:
 
-        def make(forward, inputs="torch.rand(8, 250)", init="", arguments="x", top="", patience_s=20, **terms):
+        def make(
+            forward, inputs="torch.rand(8, 250)", init="", arguments="x", top="", patience_s=20, backward=False, **terms
+        ):
             folder = tmp_path / f"op{next(numbers)}"
-            return Case(stack, folder, forward, inputs, init, arguments, top, Terms(**terms), patience_s)
+            return Case(stack, folder, forward, inputs, init, arguments, top, Terms(**terms), patience_s, backward)
 
         yield make
 

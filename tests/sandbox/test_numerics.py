@@ -172,3 +172,42 @@ def test_an_op_that_amplifies_tf32_is_checked_without_it(case):
 def test_a_tolerance_that_proves_little_is_named(case):
     verdict = case("return (x * 1e5).sin()").verify("return (1e5 * x).sin()")
     assert verdict.verdict == "accept" and "loose-tolerance" in [found.rule for found in verdict.findings]
+
+
+OWN_BACKWARD = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return {}
+"""
+
+
+def test_every_gradient_is_compared(case):
+    op = case("return x * x * self.weight", init="self.weight = torch.nn.Parameter(torch.ones(250))", backward=True)
+    for gradients, outcome in {
+        "2 * x * weight * grad, (x * x * grad).sum(0)": "accept",
+        "2 * x * grad, (x * x * grad).sum(0)": "reject: weights-ignored",
+        "2 * x * weight * grad, (x * x).sum(0)": "reject: wrong-values",
+        "2 * x * weight * grad, None": "reject: wrong-values",
+    }.items():
+        assert op.outcome("return Square.apply(x, self.weight)", OWN_BACKWARD.format(gradients), False) == outcome
+    assert op.outcome("return (x * x * self.weight).detach()").startswith("reject")
+
+
+def test_near_ties_do_not_blur_what_follows_a_selection(case):
+    """In bf16 eager picks other columns than float64 does, and their values are far apart."""
+    forward = "ids = (x * 1.1).topk(3).indices\nreturn ids, y.gather(1, ids)"
+    op = case(forward, "torch.randn(64, 250).bfloat16() + 30, torch.randn(64, 250)", arguments="x, y")
+    assert op.outcome(forward) == "accept"
+    assert op.outcome(forward + " * 0.9", complete=False).startswith("reject")
+
+
+def test_a_layer_that_is_held_in_a_closure_gets_the_new_weights(case):
+    init = "self.layer = torch.nn.Linear(250, 8)\nself.run = lambda x: self.layer(x)"
+    assert case("return self.run(x)", init=init).outcome("return self.layer(x)", complete=False) == "accept"

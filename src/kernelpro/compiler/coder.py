@@ -65,8 +65,8 @@ class Compiler:
         """A size of 1 broadcasts, so the graph holds for no other."""
         for graph in (steps.program.graph for steps in self.builder.steps(Structure())[:1] if steps.kernels):
             for text, value in list(graph.inputs.items())[:1]:
-                if units := " and ".join(f"{text}.shape[{dim}]" for dim, size in enumerate(value.shape) if size == 1):
-                    message = f"The example has 1 for {units}, so a call with another size there will run in PyTorch."
+                if value.shape[:1] == (1,):
+                    message = f"The example's {text} is a batch of 1, so any larger batch will run in PyTorch."
                     yield Finding("fixed-size", "warning", message, "Give an example with 2 or more, which covers 1.")
 
     def seeds(self) -> list[Candidate]:

@@ -64,7 +64,8 @@ def value_mismatch(expectation: Expectation, leaves: Mapping[str, Leaf], relativ
             and expectation.probe.values == "declared"
         ):
             return Mismatch("unwritten-output", f"{name} holds NaN where the reference's holds none")
-    if all(_accepts(expected, values[name]) for name, expected in expectation.expected.items()):
+    passes = all(_accepts(expected, values[name]) for name, expected in expectation.expected.items())
+    if passes and not expectation.is_blurred_by_ties:
         return None
     expectation = expectation.following(values)
     for name, expected in expectation.lenient.items():

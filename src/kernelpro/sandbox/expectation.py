@@ -28,6 +28,7 @@ Replay = Mapping[int, list[torch.Tensor]]
 TF32_FACTOR, HALF_FACTOR = 2.0, 4.0
 MARGIN_FACTOR = 4.0  # a decision is a near-tie within this many times eager's error in its operand
 TF32_EPS = 2.0**-10
+MOST_SLACK = 0.1  # of an output's largest value; bf16 alone takes 0.03
 ROUNDED_ZERO = 1e-4  # float64 leaves far less of a cancelled sum than this share of what float32 leaves
 NOISE_TRIALS, TIE_TRIALS = 3, 4
 
@@ -135,10 +136,19 @@ class Expectation:
         )
 
     @property
-    def slack(self) -> float:
-        """The largest error allowed in an output, as a share of its largest value. Rounded zeros do not count."""
+    def _own_slack(self) -> float:
         outputs = [expected for name, expected in self.expected.items() if name.startswith("output")]
         return max((x.limit / x.scale for x in outputs if x.scale > ROUNDED_ZERO * x.limit), default=0.0)
+
+    @property
+    def is_blurred_by_ties(self) -> bool:
+        """Float64 chose otherwise than eager among near-ties, and what follows from that passes for eager's error."""
+        return self._own_slack > MOST_SLACK and bool(self.index_outputs)
+
+    @cached_property
+    def slack(self) -> float:
+        """The largest error allowed in an output, as a share of its largest value. Rounded zeros do not count."""
+        return (self.following(self._eager) if self.is_blurred_by_ties else self)._own_slack
 
     def redrawn(self, draw: int) -> Values:
         """The eager result with other random numbers."""

@@ -14,6 +14,7 @@ from kernelpro.problem.source import parse
 from kernelpro.records import Candidate, Finding, Verdict
 from kernelpro.sandbox.disguise import NO_GRAPHS
 from kernelpro.sandbox.examination import varied_probe
+from kernelpro.sandbox.expectation import MOST_SLACK
 from kernelpro.sandbox.pool import Pool
 from kernelpro.sandbox.probes import Probe
 from kernelpro.sandbox.rehearsal import Rehearsed
@@ -27,7 +28,6 @@ AFFORDABLE_COST = 3_000_000  # the most that is interpreted at the declared size
 OVERHEAD_COST = 50_000  # below this, the time of a call does not depend on its size
 PROBES_S = 10.0  # CPU seconds, after which the less telling probes are left out
 FEWEST_FURTHER_PROBES = 2
-MOST_SLACK = 0.1  # of an output's largest value; bf16 alone takes 0.03
 LATE_CALLS_S, MOST_LATE_CALLS = 0.5, 300
 SIZE_RULES = ("wrong-values", "precision", "other-sizes", "out-of-bounds", "unwritten-output", "output-structure")
 # A guard may hand unusual values or layouts to PyTorch. On these probes that would leave the kernels unverified.
@@ -205,9 +205,7 @@ class _Verification:
     def _note_slack(self, main: int) -> None:
         prepared = self.trial.prepare(self.full if self.pool.on_gpu else main, self.varied)
         if prepared and prepared.slack > MOST_SLACK and not self.facts.is_constant:
-            message = (
-                f"The op amplifies rounding: an error of {prepared.slack:.0%} of an output's largest value passes."
-            )
+            message = f"The op amplifies rounding: an error of {prepared.slack:.0%} of an output's largest passes."
             self._note(finding("loose-tolerance", message, "warning"))
 
     def _probe_conduct(self, size: int) -> None:
