@@ -205,9 +205,18 @@ def test_near_ties_do_not_blur_what_follows_a_selection(case):
     forward = "ids = (x * 1.1).topk(3).indices\nreturn ids, y.gather(1, ids)"
     op = case(forward, "torch.randn(64, 250).bfloat16() + 30, torch.randn(64, 250)", arguments="x, y")
     assert op.outcome(forward) == "accept"
-    assert op.outcome(forward + " * 0.9", complete=False).startswith("reject")
+    assert "with x = get_inputs() (seed 0), output[1]" in op.verify(forward + " * 0.9").findings[0].message
 
 
 def test_a_layer_that_is_held_in_a_closure_gets_the_new_weights(case):
     init = "self.layer = torch.nn.Linear(250, 8)\nself.run = lambda x: self.layer(x)"
     assert case("return self.run(x)", init=init).outcome("return self.layer(x)", complete=False) == "accept"
+
+
+def test_the_first_layer_of_a_deep_network_counts(case):
+    """After twenty layers with PyTorch's first weights, the output is its biases' doing."""
+    init = "self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(20))"
+    forward = "for layer in self.layers[{}:]:\n    x = layer(x).relu()\nreturn x"
+    op = case(forward.format(0), "torch.rand(8, 32)", init, precision="tf32")
+    assert op.outcome(forward.format(0), complete=False) == "accept"
+    assert op.outcome(forward.format(1), complete=False).startswith("reject")

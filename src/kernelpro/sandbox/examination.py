@@ -19,6 +19,7 @@ from kernelpro.sandbox.probes import Probe, Weights, variable_inputs
 Expect = Callable[[Probe], Expectation | None]
 MOST_INPUTS_TRIED = 8
 MOST_TF32_SLACK = 0.02  # of an output's largest value; one product takes a tenth of that
+FELT = 20  # times the tolerance: how far other inputs should move an output
 USUAL_TOLERANCE = 1e-4  # KernelBench's
 
 
@@ -46,6 +47,11 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
     kinds: list[Weights] = ["random", "rescaled"] if rig.pristine.state_dict() else []
     options = [(values, weights) for weights in [*kinds, probe.weights] for values in ("normal", "rescaled")]
     values, weights = next((option for option in options if stays_finite(*option)), (probe.values, probe.weights))
+    # With PyTorch's first weights the input fades in a deep network, and its early layers could then do anything.
+    if weights == "random" and not _feels_inputs(varied_probe(probe.seed, values, weights), expect):
+        livelier = varied_probe(probe.seed, values, "He-initialised")
+        if stays_finite(values, livelier.weights) and _feels_inputs(livelier, expect):
+            weights = livelier.weights
     varied = expect(varied_probe(probe.seed, values, weights)) or declared
     inputs = rig.inputs(probe)
     return Facts(
@@ -59,6 +65,17 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         is_constant=_same_results(declared, varied),
         exact_products=any(_amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
     )
+
+
+def _feels_inputs(probe: Probe, expect: Expect) -> bool:
+    first, second = expect(probe), expect(replace(probe, seed=probe.seed + 1))
+    if first is None or second is None or first.shapes != second.shapes:
+        return True
+    outputs = {name: expected for name, expected in first.expected.items() if name.startswith("output")}
+    moves = {
+        name: tolerance.largest(second.expected[name].truth.double() - x.truth.double()) for name, x in outputs.items()
+    }
+    return any(moves[name] > min(FELT * x.limit, x.scale / 10) for name, x in outputs.items())
 
 
 def _amplifies_tf32(usual: Expectation, expect: Expect) -> bool:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kernelpro.sandbox.leaves import sample
 
-Weights = Literal["declared", "random", "rescaled"]
+Weights = Literal["declared", "random", "rescaled", "He-initialised"]
 Layout = Literal["declared", "column-major", "sliced"]
 Allocate = Callable[[int, torch.device], torch.UntypedStorage]
 Change = Callable[[torch.Tensor], object]
@@ -152,9 +152,11 @@ def varied_weights(model: torch.nn.Module, kind: Weights) -> dict[str, Any]:
         if isinstance(old, torch.Tensor) and is_variable(old):
             new = weights[name] = old.clone()
             size = float(sample(old).float().nan_to_num(0, 0, 0).square().mean().sqrt())
-            if not size:
+            if kind == "He-initialised" and name in parameters and old.ndim > 1:
+                _change(new, lambda x: x.normal_(0, math.sqrt(2 / math.prod(x.shape[1:]))))
+            elif not size:
                 _change(new, lambda x: x.normal_(0, 0.5 / math.sqrt(math.prod(x.shape[1:]))))
-            elif kind == "random" and name in parameters:
+            elif kind != "rescaled" and name in parameters:
                 _change(new, partial(_half_redrawn, size))
             else:
                 _change(new, lambda x: x.mul_(torch.empty_like(x).uniform_(0.5, 1.5)))
@@ -162,5 +164,5 @@ def varied_weights(model: torch.nn.Module, kind: Weights) -> dict[str, Any]:
 
 
 def _half_redrawn(size: float, weight: torch.Tensor) -> None:
-    """Keeps the root mean square, so that a deep net neither dies nor explodes, and flips some signs."""
+    """Keeps the root mean square, so that a deep net does not explode, and flips some signs."""
     weight.mul_(0.5).add_(torch.randn_like(weight), alpha=size * math.sqrt(0.75))
