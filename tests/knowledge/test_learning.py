@@ -78,6 +78,12 @@ def test_a_models_repair_becomes_code_that_later_coders_read(base, tmp_path):
     assert "answer = 2" in advice and "it spills" in advice and "change 2" in advice
 
 
+def test_nothing_is_learnt_that_could_not_be_checked_again(base, tmp_path):
+    for problem in Problem(tmp_path / "op.py", "pass", backward=True), Problem(tmp_path / "op.py", "open(__file__)"):
+        learning = Learning(base, problem, load_target("h100"), Terms(), lambda note: None)
+        assert not learning.conclude([node(1, None), node(2, 1, 1.0)], None, None)
+
+
 def test_an_entry_that_a_model_says_it_followed_gets_the_effect_once(base, entry, tmp_path):
     base.change(
         "add", [entry(name, targets=("cuda",), findings=("register-spills",)) for name in ("tile", "half-tile")]

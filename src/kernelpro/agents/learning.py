@@ -87,7 +87,7 @@ class Learning:
             if used := self.record_uses(nodes):
                 distill(self.base, among=used)
             learnt: list[Entry] = []
-            for episode in episodes(nodes):
+            for episode in episodes(nodes) if _can_be_a_check(self._problem) else ():
                 entry = entry_from(episode, self._problem, self._target, self._terms)
                 is_wanted = len(learnt) < MOST_NEW_ENTRIES and self._is_new(entry, episode, learnt)
                 if is_wanted and _passes(episode, compiler, judge):
@@ -127,6 +127,11 @@ class Learning:
             other.artefact == entry.artefact and set(other.triggers.findings) >= set(entry.triggers.findings)
             for other in known
         )
+
+
+def _can_be_a_check(problem: Problem) -> bool:
+    """An entry's check is a forward, with nothing but its source. A live module's op file reads a file beside it."""
+    return not problem.backward and "__file__" not in problem.source
 
 
 def _effect(parent: Node, node: Node) -> Effect:
