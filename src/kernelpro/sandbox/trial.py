@@ -20,6 +20,7 @@ Reply = TypeVar("Reply")
 Arguments = ParamSpec("Arguments")
 
 CANDIDATE_DRAWS = 8
+INTERPRETED_OPS, COMPILED_OPS = 500, 100  # a whole network gets the patience for one call again for so many ops
 
 
 @dataclass
@@ -75,14 +76,11 @@ class Trial:
         pool, source = self.pool, self.candidate.source
         is_building = self._worker is None or method in (Subject.build, Subject.start_clock, Subject.profile)
         self._worker = self._worker or pool.worker(source, pool.on_gpu, Subject, source, self.facts, self.disguised)
+        patience = 1 + self.facts.ops / INTERPRETED_OPS
+        if pool.on_gpu:
+            patience = (BUILD_PATIENCE / 3 if is_building else 1.5) + self.facts.ops / COMPILED_OPS
         try:
-            return pool.call(
-                self._worker,
-                (BUILD_PATIENCE / 3 if is_building else 1.5) if pool.on_gpu else 1,
-                method,
-                *args,
-                **kwargs,
-            )
+            return pool.call(self._worker, patience, method, *args, **kwargs)
         except Failure as failure:
             self.dismiss()
             raise stop_for(failure, doing) from None
