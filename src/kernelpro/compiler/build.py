@@ -45,7 +45,7 @@ class Builder:
     def __init__(self, problem: Problem, reduced: tuple[Problem, ...], target: Target, terms: Terms) -> None:
         self.problem, self.reduced, self.target, self.terms = problem, reduced, target, terms
         self.capture = captured(problem)
-        self.sizes = {graph.path: Sizes() for graph in self.capture.graphs}
+        self._first_sizes: dict[str, Sizes] = {}
         self.obstacles = [self.capture.obstacle] if self.capture.obstacle else []
         self._steps: dict[Structure, list[Steps]] = {}
         self._pins: dict[str, dict[object, object]] = {}
@@ -56,8 +56,10 @@ class Builder:
         if structure not in self._steps:
             self._steps[structure] = found = []
             for graph in self.capture.graphs:
+                sizes = self._first_sizes[graph.path].fork() if graph.path in self._first_sizes else Sizes()
+                self._first_sizes.setdefault(graph.path, sizes)
                 try:
-                    program = lower(graph, self.sizes[graph.path], self.terms, structure)
+                    program = lower(graph, sizes, self.terms, structure)
                     if structure.rewrites:
                         simplify(program)
                     share_steps(program)

@@ -26,6 +26,12 @@ class Sizes:
         self.conditions: dict[Condition, None] = {}
         self.learnt = False
 
+    def fork(self) -> Sizes:
+        """The same symbols, for another lowering of the graph, which has conditions of its own."""
+        other = Sizes()
+        other.symbols, other.bindings = dict(self.symbols), dict(self.bindings)
+        return other
+
     def restart(self) -> None:
         self.conditions, self.learnt = {}, False
 
