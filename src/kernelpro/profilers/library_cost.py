@@ -175,7 +175,10 @@ def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     operands = _operands(query, "half" if precision == "half" else "match")
     # Flash attention reaches half of cuBLAS's rate; the fp32 kernel, three TF32 products by mma.sync, two thirds.
     rate = tflops(target, operands) * (0.66 if operands == "fp32" else 0.5)
-    busy_ms, moved = heads * _padded(rows, 16) * per_row / rate / 1e9, _bytes(call) + _cast_bytes(call, precision)
+    worked_rows = heads * _padded(rows, 16)
+    if call.arguments.get("attn_mask") is not None:  # the kernels that take one never split the keys among programs
+        worked_rows = _padded(heads * math.ceil(rows / 128), target.cores) * min(128, _padded(rows, 16))
+    busy_ms, moved = worked_rows * per_row / rate / 1e9, _bytes(call) + _cast_bytes(call, precision)
     return Cost(
         overlapped(busy_ms, _memory_ms(moved, target), order=2), moved, busy_ms, heads * rows * per_row, operands
     )
