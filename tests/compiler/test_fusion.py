@@ -113,8 +113,9 @@ def test_tma_and_persistent_tiles(compile_op, depth):
     compiled.check(plan, [torch.randn(2, 70, depth), torch.randn(2, 40, depth)])
 
 
-def test_tiles_outside_a_triangle_skip_their_sum(compile_op):
-    compiled = compile_op("(x @ y.T).triu()", "R(150, 20), R(150, 20)")
+@pytest.mark.parametrize("triangle", ["triu()", "tril(-64)", "triu(63)"])
+def test_tiles_outside_a_triangle_skip_their_sum(compile_op, triangle):
+    compiled = compile_op(f"(x @ y.T).{triangle}", "R(150, 20), R(150, 20)")
     assert len(compiled.kernels()) == 1
     assert "for k_start in range(0, length" in compiled.source()
     compiled.check()

@@ -182,3 +182,24 @@ def test_a_batch_of_one_is_said_to_be_fixed(compile_op):
 
     assert "x is a batch of 1" in notes("R(1, 32), R(32)")[0]
     assert not notes("R(9, 32), R(1, 32)")
+
+
+@pytest.mark.parametrize("setting", ["none", "ieee", "tf32"])
+def test_the_callers_tf32_setting_is_left_as_it_was(compile_op, setting):
+    compiled, flags = (
+        compile_op("(x @ y).relu()", "R(9, 16), R(16, 20)", terms=Terms("tf32")),
+        torch.backends.cuda.matmul,
+    )
+    before, flags.fp32_precision = flags.fp32_precision, setting
+    try:
+        compiled.check(Plan(Structure(library=frozenset(compiled.builder.products()))), tolerance=1e-2)
+        assert flags.fp32_precision == setting
+    finally:
+        flags.fp32_precision = before
+
+
+def test_a_plan_keeps_its_own_conditions_whatever_was_built_since(compile_op):
+    compiled = compile_op("F.scaled_dot_product_attention(x, y, z).flatten(1) * 2", ", ".join(["R(2, 3, 40, 32)"] * 3))
+    plans = Plan(), Plan(Structure(library=frozenset(compiled.builder.products())))
+    generated, with_library = map(compiled.source, plans)
+    assert list(map(compiled.source, plans)) == [generated, with_library]

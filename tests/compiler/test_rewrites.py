@@ -9,7 +9,7 @@ import torch
 
 from kernelpro.compiler.fusion import live_tensors, returned
 from kernelpro.compiler.ir import Apply, Constant, Dot, Load, Position, Reduce, Scalar, Within
-from kernelpro.compiler.plan import Structure
+from kernelpro.compiler.plan import Plan, Structure
 
 ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 ARITHMETIC |= {"neg": operator.neg, "cast": float}
@@ -112,3 +112,20 @@ def test_a_sum_stays_after_a_product_where_moving_it_is_wrong_or_saves_nothing(c
     compiled = compile_op(forward, "R(9, 12)", "nn.Linear(12, 12)")
     assert product_elements(compiled.builder.steps(Structure())[0].program) == 9 * 12
     compiled.check()
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [
+        ("F.linear(x, y).relu()", "R(257, 40) * 1e30, R(258, 40) * 1e-30"),
+        ("x.mT @ y", "R(2, 19, 257) * R(257).mul(8).exp(), R(19, 259)"),
+    ],
+)
+def test_three_fp16_products_are_as_exact_as_float32_in_every_row(compile_op, forward, inputs):
+    compiled, plan = compile_op(forward, inputs), Plan(Structure(halves=True))
+    assert "tl.float16" in compiled.source(plan) and "tf32" not in compiled.source(plan)
+    (reference, new), (x, y) = compiled.models(plan), compiled.problem.inputs()
+    x[..., 3, :] = 0
+    truth = reference(x.double(), y.double())
+    errors = (compiled.run(new, x, y) - truth).abs().amax(-1)
+    assert (errors <= 1e-6 * truth.abs().amax(-1)).all()

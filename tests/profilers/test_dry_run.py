@@ -323,7 +323,7 @@ def test_the_floor_follows_the_precision():
     a = empty(8192, 8192)
     steps = dry_run(lambda: a @ a, H200)
     floors = [roofline.floor_ms(3 << 28, steps, H200, precision) for precision in ("match", "tf32", "half")]
-    assert floors == pytest.approx([2 * 8192**3 / rate / 1e9 for rate in (356 / 3, 356, 664)])
+    assert floors == pytest.approx([2 * 8192**3 / rate / 1e9 for rate in (664 / 3, 356, 664)])
     assert roofline.floor_ms(GIB, (), H200) == pytest.approx(0.251, rel=0.01)
     assert roofline.essential_bytes(torch.nn.Identity(), [a, a, empty(8).expand(64, 8)], a[0]) == (1 << 28) + 32 + 32768
 

@@ -75,6 +75,8 @@ class Compiler:
         plans = {"everything generated": Structure()}
         if products := self.builder.products():
             plans["library products with fused tails"] = Structure(library=frozenset(products))
+            if self.builder.terms.precision == "match" and not all(key.startswith("conv") for key in products):
+                plans["fp32 products as three in fp16"] = Structure(halves=True)
             plans["everything generated, without rewrites"] = Structure(rewrites=False)
         plans |= {
             f"{summary}, in a CUDA graph": replace(plans[summary], cuda_graph=True) for summary in list(plans)[:2]
@@ -91,7 +93,8 @@ class Compiler:
         tried = {other.candidate.source for other in history}
         plan = self._with_best_schedules(node, history)
         is_rejected = node.verdict.verdict == "reject"
-        names = dict.fromkeys([*node.moves, *(REPAIRS if is_rejected and not self.for_npu else self.moves)])
+        repairs = ascend.REPAIRS if self.for_npu else REPAIRS
+        names = dict.fromkeys([*node.moves, *(repairs if is_rejected else self.moves)])
         best = None if is_rejected else self._candidate(plan, "each kernel with its best schedule so far")
         if best and best.source not in tried:
             return best

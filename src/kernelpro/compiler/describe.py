@@ -98,7 +98,10 @@ def formula(kernel: Kernel) -> list[str]:
         shown = list(map(show, expr.arguments))
         if expr.name in OPERATORS:
             return f"{bracketed(shown[0])} {OPERATORS[expr.name][0]} {bracketed(shown[1])}"
-        return shown[0] if expr.name == "cast" else f"{expr.name.removeprefix('fast_')}({', '.join(shown)})"
+        if expr.name == "cast":
+            is_round_trip = isinstance(inner := expr.arguments[0], Apply) and inner.dtype.itemsize == 2
+            return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
+        return f"{expr.name.removeprefix('fast_')}({', '.join(shown)})"
 
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)

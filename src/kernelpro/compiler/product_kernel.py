@@ -9,17 +9,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from kernelpro.compiler.index import ONE, Axis, Poly
-from kernelpro.compiler.ir import (
-    Dot,
-    Expr,
-    Load,
-    Tensor,
-    Within,
-    substitute,
-)
+from kernelpro.compiler.index import ONE, Axis, Poly, total
+from kernelpro.compiler.ir import Dot, Expr, Load, Tensor, Within, substitute
 from kernelpro.compiler.kernel_text import Scope
-from kernelpro.compiler.naming import bracketed
+from kernelpro.compiler.naming import bracketed, unbracketed
 from kernelpro.compiler.partials import lies_crosswise
 from kernelpro.compiler.traversal import find, rewrite, uncast
 
@@ -94,8 +87,26 @@ def _needed_length(text: Writer, dot: Dot) -> str:
     rest = rewrite(text.kernel.stores[0].value, lambda x: masked[0].outside if x is masked[0] else x)
     if dot in find(Dot, rest):
         return length
-    kept = text.mask(dot.axes, masked[0].guards)
-    return text.assign("length", f"{length} * tl.max(({kept}).to(tl.int32))")
+    tests = [f"({_at_best_corner(text, guard)} >= 0)" for guard in masked[0].guards if _is_plane(text, guard)]
+    return text.assign("length", f"tl.where({unbracketed(' & '.join(tests))}, {length}, 0)") if tests else length
+
+
+def _is_plane(text: Writer, guard: Poly) -> bool:
+    """Whether it is a size plus multiples of the row and the column."""
+    sides = [axis for axis in (text.kernel.row, text.kernel.col) if axis]
+    return bool(guard.axes) and not (guard - total(axis.poly * guard.stride(axis) for axis in sides)).axes
+
+
+def _at_best_corner(text: Writer, guard: Poly) -> str:
+    """Its largest value in the tile."""
+    corner = {}
+    for axis, name, block in ((text.kernel.row, "row", "BLOCK_ROWS"), (text.kernel.col, "col", "BLOCK_COLS")):
+        if axis and (stride := guard.stride(axis)):
+            first = text.spans[axis].rpartition(" + tl.arange")[0] or "0"
+            edge = Axis(f"{'last' if stride > 0 else 'first'}_{name}", axis.extent)
+            text.scopes[-1].axes[edge] = text.assign(edge.name, f"{first} + {block} - 1" if stride > 0 else first)
+            corner[axis] = edge.poly
+    return text.index(guard.substitute(corner))
 
 
 @contextmanager

@@ -36,8 +36,9 @@ def floor_ms(
     seconds = 0.0
     for step in steps:
         operands = step.operands
-        if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three TF32 products
-            full = max(tflops(target, "fp32", datasheet), tflops(target, "tf32", datasheet) / 3)
+        if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower products
+            thirds = tflops(target, "fp16" if target.kind == "cuda" else "tf32", datasheet) / 3
+            full = max(tflops(target, "fp32", datasheet), thirds)
             allowed = tflops(target, "fp16" if precision == "half" else "tf32", datasheet)
             rate = full if precision == "match" and operands == "fp32" else allowed
         else:

@@ -65,3 +65,4 @@ MOVES = (
 FOR_ALL_KERNELS = ("task-loop",)  # a kernel within the grid's limit passes it once its tile shrinks
 # Of Hopper's moves, those that mean something here. No product goes to the library: nothing is known of its times.
 SHARED_MOVES = ("epilogue-depth", "rewrite", "repack", "split-more", "split-less")
+REPAIRS = (*(move.name for move in MOVES if "small-copies" not in move.answers), *SHARED_MOVES)  # no larger tiles
