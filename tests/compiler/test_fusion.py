@@ -157,3 +157,9 @@ def test_the_counters_of_batch_norms_share_a_launch(compile_op):
     counting = [x for x in compiled.kernels() if any("num_batches_tracked" in y.text for y in x.inputs)]
     assert len(counting) == 1
     compiled.check()
+
+
+def test_interleaving_by_stack_is_not_stored(compile_op):
+    compiled = compile_op("torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1) * y + x", "R(9, 32), R(9, 32)")
+    assert len(compiled.kernels()) == 1
+    compiled.check()

@@ -9,10 +9,10 @@ import torch
 
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, total, unnamed
-from kernelpro.compiler.ir import Expr, Index, Lookup, Position, Tensor, cast, compute_type, constant, in_range
+from kernelpro.compiler.ir import Expr, Index, Lookup, Position, Tensor, Within, cast, compute_type, constant, in_range
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.views import unsqueeze
-from kernelpro.compiler.traversal import within
+from kernelpro.compiler.traversal import find, within
 from kernelpro.problem.scalars import value_of
 
 MOST_PARTS = 8  # of a concatenation: each element tests every part in turn
@@ -104,7 +104,8 @@ def concatenate(c: Context, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return value
 
     joined = c.define(replaced(others, dim, c.extent(ends[-1])), element)
-    if len(tensors) > 2 or any(x.label == joined.label for x in tensors):
+    is_growing = any(x.label == joined.label and x.body and find(Within, x.body) for x in tensors)
+    if len(tensors) > 2 or is_growing:
         c.program.stored.add(joined)
     return joined
 
