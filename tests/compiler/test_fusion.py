@@ -163,3 +163,21 @@ def test_interleaving_by_stack_is_not_stored(compile_op):
     compiled = compile_op("torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1) * y + x", "R(9, 32), R(9, 32)")
     assert len(compiled.kernels()) == 1
     compiled.check()
+
+
+def test_a_loss_over_all_of_a_softmax_stores_only_its_rows(compile_op):
+    compiled = compile_op("F.kl_div(x.log_softmax(1), y.softmax(1), reduction='sum')", "R(9, 300), R(9, 300)")
+    assert max(x.numel.hint for kernel in compiled.kernels() for x in kernel.outputs) == 9
+    compiled.check()
+
+
+def test_a_rotation_by_complex_numbers_is_one_kernel(compile_op):
+    forward = "z = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2)); "
+    forward += "torch.view_as_real(z * y.view(1, z.shape[1], 1, z.shape[3])).flatten(3).type_as(x)"
+    compiled = compile_op(forward, "R(2, 9, 3, 16).half(), R(9, 8, dtype=torch.complex64)")
+    assert len(compiled.kernels()) == 1 and "mul" not in compiled.builder.library_calls(Structure())
+    compiled.check()
+
+
+def test_a_complex_product_that_is_returned_stays_in_pytorch(compile_op):
+    compile_op("torch.view_as_complex(x * 2) * y, x + 1", "R(9, 8, 2), R(8, dtype=torch.complex64)").check()

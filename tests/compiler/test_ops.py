@@ -46,6 +46,14 @@ CASES = {
         "*(F.pad(x, (2, 1, 0, 3), mode) for mode in ('reflect', 'replicate', 'circular'))",
         "R(2, 8, 5, 6), R(8)",
     ),
+    "resizing": (
+        "F.interpolate(x, y.shape), F.interpolate(x, (4, 9), mode='bilinear', align_corners=True), "
+        "F.interpolate(x, scale_factor=2, mode='bilinear'), F.interpolate(x[0], 4, mode='linear'), "
+        "F.interpolate(x[None], (3, 1, 7), mode='trilinear'), F.pixel_unshuffle(x, 2), F.channel_shuffle(x, 4)",
+        "R(2, 8, 10, 6), R(26, 14)",
+    ),
+    "neighbours": ("x.diff(dim=1), torch.linalg.cross(x[..., :3], y[:1, :, 3:6]), x.logaddexp(y * 50)", CUBE),
+    "pairs of rows": ("F.cosine_similarity(x[:, None], y[None], -1), x.logaddexp(x - math.inf)", MATRIX),
     "windows as views": ("x.unfold(2, 3, 2).sum(-1), x.movedim(0, 2) * 2, x[0, :, :9].diagonal() + 1", CUBE),
     "creation": ("x + torch.arange(21), torch.full_like(x, 2) * torch.ones(9, 1), x * torch.tensor(3.0)", MATRIX),
     "gathers": (

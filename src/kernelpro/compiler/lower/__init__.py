@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from kernelpro.compiler.index import ONE, Poly, poly
 from kernelpro.compiler.ir import Call, Tensor
 from kernelpro.compiler.lower import (  # noqa: F401
+    complex_numbers,
     convolution,
     gradients,
+    images,
     indexing,
     norms,
     pointwise,
@@ -164,8 +166,8 @@ class _Lowering(Context):
             results = [self.current[op.shares]]
         else:
             results = self._defined(op, arguments, depth) or self._in_pytorch(op, arguments, depth)
-            if op.shares is not None and results[0].body is None:  # a view with no rule: a copy would serve as well
-                if any(other.writes for other in self.program.graph.ops):
+            if op.shares is not None and (results[0].body is None or op.name in complex_numbers.VIEWS):
+                if self._has_writes():  # without them, a copy serves as well as a view
                     raise CannotLower(f"{op.line}: the compiler cannot follow writes through a view by {op.name}")
                 op = replace(op, shares=None)
             elif op.shares is not None:
@@ -181,10 +183,18 @@ class _Lowering(Context):
         while self.updates:
             self._assign(*self.updates.pop(0))
 
+    def _has_writes(self) -> bool:
+        return any(op.writes for op in self.program.graph.ops)
+
     def _defined(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor] | None:
         count, stored, self.op = len(self.program.tensors), set(self.program.stored), op
         try:
-            supported(all(value.dtype in TYPES and value.numel for value in (*op.tensors(), *op.results)))
+            values = *op.tensors(), *op.results
+            supported(all(value.numel for value in values))
+            if any(value.dtype.is_complex for value in values):
+                supported(depth == 0 and not self._has_writes())
+                return [complex_numbers.lowered(self, arguments)]
+            supported(all(value.dtype in TYPES for value in values))
             results = tree_leaves(self._by_rule(op, arguments) if op.name in RULES else self._decomposed(op, depth))
             supported(
                 [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]

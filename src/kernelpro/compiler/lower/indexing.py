@@ -141,20 +141,25 @@ def _folded_back(place: Poly, size: Poly, mode: str) -> Poly:
     ).poly
 
 
-@lowers("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
-def upsample(c: Context, x: Tensor, output_size: Any, scale_factors: Any = None) -> Tensor:
-    factors = c.fixed(scale_factors)
-    supported(factors and all(factor == int(factor) for factor in factors))
-    scales = (1, 1, *map(int, factors))
-    shape = [size * scale for size, scale in zip(x.shape, scales, strict=True)]
-    return c.define(shape, lambda i: x[(place // scale for place, scale in zip(i, scales, strict=True))])
+@lowers("diff")
+def difference(c: Context, x: Tensor, dim: int) -> Tensor:
+    supported(x.dtype != torch.bool)
+    dim = wrap(dim, len(x.shape))
+    shape = replaced(x.shape, dim, c.extent(x.shape[dim] - 1))
+    return c.define(shape, lambda i: at(x, replaced(i, dim, i[dim] + 1)) - at(x, i))
 
 
-@lowers("pixel_shuffle")
-def pixel_shuffle(c: Context, x: Tensor, upscale_factor: Any) -> Tensor:
-    r = c.size(upscale_factor)
-    shape = (*x.shape[:-3], c.sizes.quotient(x.shape[-3], r * r), x.shape[-2] * r, x.shape[-1] * r)
-    return c.define(shape, lambda i: x[*i[:-3], (i[-3] * r + i[-2] % r) * r + i[-1] % r, i[-2] // r, i[-1] // r])
+@lowers("cross", "linalg_cross")
+def cross(c: Context, x: Tensor, other: Tensor, dim: int | None) -> Tensor:
+    supported(dim is not None)
+    shape, along = c.broadcast([x, other]), wrap(dim or 0, len(x.shape))
+    c.sizes.require(shape[along], "==", 3)
+
+    def term(index: Index, *steps: int) -> Number:
+        first, second = (replaced(index, along, (index[along] + step) % 3) for step in steps)
+        return at(x, first) * at(other, second)
+
+    return c.define(shape, lambda i: term(i, 1, 2) - term(i, 2, 1))
 
 
 @lowers("glu")

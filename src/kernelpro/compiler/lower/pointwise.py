@@ -141,6 +141,7 @@ ARITHMETIC: dict[str, Formula] = {
     "nan_to_num": nan_to_num,
     "addcmul": lambda x, a, b, value: x + a * b * value,
     "addcdiv": lambda x, a, b, value: x + a / b * value,
+    "logaddexp": lambda x, y: x.at_least(y) + where(x.eq(y), 1, (-(x - y).abs()).exp()).apply("log1p"),
     "xlogy": lambda x, y: where(x.eq(0) & y.eq(y), 0, x * y.log()),
     "relu": lambda x: x.at_least(0),
     "relu6": lambda x: clamp(x, 0, 6),

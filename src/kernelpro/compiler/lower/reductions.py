@@ -94,11 +94,29 @@ def _in_result_type(c: Context, x: Tensor) -> Element:
     return lambda i: at(x, i).to(dtype if dtype.itemsize >= 4 else torch.int32)
 
 
+def _follows_row_reduction(x: Tensor) -> bool:
+    """Whether it is made, element by element, from a softmax or a norm along its last axis."""
+    pending, seen = [x], set()
+    while pending:
+        if (tensor := pending.pop()) in seen or tensor.body is None:
+            continue
+        seen.add(tensor)
+        if not tensor.body.has_loop:
+            pending += tensors_read(tensor.body)
+        elif tensor.shape == (*x.shape[:-1], ONE) != x.shape:
+            return True
+    return False
+
+
 @lowers("sum", "mean", "prod", "amax", "amin")
 def simple(c: Context, x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     kinds: dict[str, Kind] = {"sum": "sum", "mean": "sum", "prod": "prod", "max": "max", "min": "min"}
-    dims = _dims(x, dim)
-    (total,) = reduced(c, kinds[c.op.name.removeprefix("a")], x.shape, dims, _in_result_type(c, x))
+    dims, kind, read = _dims(x, dim), kinds[c.op.name.removeprefix("a")], _in_result_type(c, x)
+    if len(dims) > 1 and dims[-1] == len(x.shape) - 1 and _follows_row_reduction(x):  # it joins that one's kernel
+        (rows,) = reduced(c, kind, x.shape, dims[-1:], read)
+        (total,) = reduced(c, kind, rows.shape, dims[:-1], lambda i: at(rows, i))
+    else:
+        (total,) = reduced(c, kind, x.shape, dims, read)
     return _finished(c, x, dims, keepdim, lambda i: at(total, i) / (_count(x, dims) if c.op.name == "mean" else 1))
 
 
@@ -167,7 +185,8 @@ def cosine_similarity(c: Context, x: Tensor, x2: Tensor, dim: int, eps: Any) -> 
     dim, floor = wrap(dim, len(shape)), c.scalar(eps, compute_type(x.dtype))
 
     def total(a: Tensor, b: Tensor) -> Tensor:
-        return reduced(c, "sum", shape, [dim], lambda i: at(a, i) * at(b, i))[0]
+        own = c.broadcast_shapes([a.shape, b.shape, replaced((ONE,) * len(shape), dim, shape[dim])])
+        return reduced(c, "sum", own, [dim], lambda i: at(a, i) * at(b, i))[0]
 
     inner, first, second = total(x, x2), total(x, x), total(x2, x2)
 
