@@ -89,6 +89,7 @@ def test_dropout_uses_one_mask_in_both_passes(compile_op):
         ("x.mul_(2)", "write in place"),
         ("F.scaled_dot_product_attention(x[None], x[None], x[None]) * 2", "no gradient for scaled_dot_product"),
         ("type('Own', (torch.autograd.Function,), {}).apply(x)", "its own backward"),
+        ("torch.fft.rfft(x).abs().sum() + x", "no gradients of complex"),
         ("x.detach() * 2", "no output depends"),
     ],
 )

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from kernelpro import compiler, tools
 from kernelpro.cli import knowledge
 from kernelpro.knowledge import admission, execution
+from kernelpro.knowledge.distillation import failing
 from kernelpro.knowledge.files import as_json, read_entries
 from kernelpro.llm import model
 from kernelpro.llm.messages import Message, Reply
@@ -132,3 +133,10 @@ def test_distill_executes_a_suspect_entry_again(entry, monkeypatch):
     monkeypatch.setattr(execution, "_run_trials", lambda entries, first_only: [f"{entries[0].name} is wrong"])
     assert "pruned planted: its check fails: planted is wrong" in run("distill").stdout
     assert not base.find("planted").active
+
+
+def test_a_sandbox_that_cannot_start_is_not_blamed_on_an_entry(base, entry, monkeypatch):
+    base.change("add", [entry("sound")])
+    monkeypatch.setattr("kernelpro.sandbox.launcher.python_command", lambda *names: ("false",))
+    with pytest.raises(InputError, match="no entry can be checked here"):
+        failing(base, everything=True)

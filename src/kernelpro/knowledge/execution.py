@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelpro.knowledge.entry import Entry
+from kernelpro.records import InputError
 
 ENTRY_TIMEOUT_S = 300
 
@@ -30,12 +31,13 @@ def _run_trials(entries: Sequence[Entry], first_only: bool) -> list[str | None]:
     with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         (folder / "entries").write_bytes(b"\n".join(entry.model_dump_json().encode() for entry in entries))
-        (folder / "failures").touch()
         try:
             run = run_confined(command, None, folder, ENTRY_TIMEOUT_S * len(entries))
             ending = f"its check ended the process with status {run.returncode}: {run.stderr.strip()[-300:]}"
         except subprocess.TimeoutExpired:
             ending = f"its check did not end within {ENTRY_TIMEOUT_S} s"
+        if not (folder / "failures").exists():
+            raise InputError(f"no entry can be checked here, and nothing was changed: {ending}")
         reasons = [json.loads(line) for line in (folder / "failures").read_bytes().splitlines()]
     finished = len(reasons) >= len(entries) or (first_only and any(reasons))
     return reasons[: len(entries)] if finished else [*reasons, ending]

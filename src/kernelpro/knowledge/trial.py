@@ -12,7 +12,7 @@ from kernelpro.hardware import Target, load_target
 from kernelpro.knowledge.entry import Entry
 from kernelpro.problem import Problem, load_problem, reduced_problems
 from kernelpro.records import Candidate, Finding, InputError
-from kernelpro.sandbox import Sandbox
+from kernelpro.sandbox import Sandbox, protections
 
 
 class Failed(Exception):
@@ -84,6 +84,7 @@ def _raise_errors(findings: tuple[Finding, ...], target: Target) -> None:
 
 def main() -> None:
     """For each entry in the file `entries`, a line in the file `failures`."""
+    protections()  # a sandbox that cannot start is no entry's fault, and leaves no such file
     with Path("failures").open("w") as failures:
         for line in Path("entries").read_bytes().splitlines():
             print(json.dumps(reason := failure(Entry.model_validate_json(line))), file=failures, flush=True)

@@ -66,6 +66,8 @@ def _active(ops: Sequence[Op], sources: set[Value]) -> set[Value]:
     active = set(sources)
     for op in ops:
         if _passes_gradient(op, active) or op.name == "module":
+            if any(value.dtype.is_complex for value in op.results):
+                raise Uncapturable(f"{op.line}: the compiler has no gradients of complex numbers")
             active.update(value for value in op.results if value.dtype.is_floating_point)
     return active
 
