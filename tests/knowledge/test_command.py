@@ -12,6 +12,7 @@ from kernelpro.knowledge.files import as_json, read_entries
 from kernelpro.llm import model
 from kernelpro.llm.messages import Message, Reply
 from kernelpro.records import InputError
+from kernelpro.sandbox import protections
 from kernelpro.tools import npu
 
 ENTRY = '''
@@ -137,6 +138,7 @@ def test_distill_executes_a_suspect_entry_again(entry, monkeypatch):
 
 def test_a_sandbox_that_cannot_start_is_not_blamed_on_an_entry(base, entry, monkeypatch):
     base.change("add", [entry("sound")])
+    protections()  # starts the fork server, which is launched the same way
     monkeypatch.setattr("kernelpro.sandbox.launcher.python_command", lambda *names: ("false",))
     with pytest.raises(InputError, match="no entry can be checked here"):
         failing(base, everything=True)

@@ -16,8 +16,9 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.sandbox.leaves import WHOLE_ELEMENTS, sample
 
 Kind = Literal["select", "compare", "round", "draw"]
@@ -41,10 +42,6 @@ FLOAT32_ROUNDOFF = 2.0**-24
 
 def name_of(op: Any) -> str:
     return op.overloadpacket.__name__.removesuffix("_")
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def is_real(value: Any) -> bool:

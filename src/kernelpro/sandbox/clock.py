@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.sandbox.arithmetic import tensors_in
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.sandbox.probes import Probe
 from kernelpro.sandbox.rig import Outcome, Rig, seed_everything
 

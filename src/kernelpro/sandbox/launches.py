@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.profilers.cuda.hooks import CudaLaunch, listening
-from kernelpro.sandbox.arithmetic import is_real, tensors_in
+from kernelpro.sandbox.arithmetic import is_real
 from kernelpro.sandbox.interpreter import IllegalAccess
 from kernelpro.sandbox.patching import patch
 from kernelpro.sandbox.workers import CANDIDATE_FILE

@@ -13,11 +13,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from kernelpro.problem import Instance
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import footprint, roofline
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import Recording, estimate
 from kernelpro.profilers.stand_in import fake_cuda
 from kernelpro.records import Finding, Precision, Step
-from kernelpro.sandbox.arithmetic import tensors_in
 from kernelpro.sandbox.disguise import CudaIsCpu, pretend_gpu
 from kernelpro.sandbox.launches import LaunchLog
 from kernelpro.sandbox.leaves import state_of

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from kernelpro.profilers.live import find_program
 from kernelpro.records import Candidate, Finding
 from kernelpro.sandbox.launcher import python_command
 from kernelpro.sandbox.pool import Pool
@@ -27,17 +26,16 @@ INVALID_ACCESS = re.compile(r"=+ (Invalid __\w+__ .*)\n=+\s+(at .*)")
 
 
 def findings(pool: Pool, candidate: Candidate, probe: Probe) -> list[Finding]:
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    if not (tool := shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)):
+    if not (tool := find_program("compute-sanitizer")):
         return []
     facts, folder = pool.facts(), pool.folder_of(candidate.source)
     with tempfile.NamedTemporaryFile(dir=pool.folder) as request:
         pickle.dump((pool.setup, candidate.source, facts, probe), request)
         request.flush()
         # With PyTorch's caching allocator, a stray access lands in memory that the sanitizer takes to be valid.
-        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool, "--tool", "memcheck", "--report-api-errors", "no"]
-        command += [*python_command(__name__, "call_once"), request.name]
-        readable = [Path(request.name), Path(tool).resolve().parents[1], *map(Path, facts.files)]
+        command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", str(tool), "--tool", "memcheck"]
+        command += ["--report-api-errors", "no", *python_command(__name__, "call_once"), request.name]
+        readable = [Path(request.name), tool.resolve().parents[1], *map(Path, facts.files)]
         try:
             with pool.gpu_turn(alone=False):
                 done = run_confined(command, pool.setup.declared, folder, TIMEOUT_S, readable)
