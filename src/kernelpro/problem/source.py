@@ -109,7 +109,8 @@ def with_model(source: str, filename: str) -> str:
     defined = [statement for statement in tree.body if isinstance(statement, ast.FunctionDef | ast.ClassDef)]
     helpers = {name for x in defined if x.name != "main" for name in names_used(x) - {x.name}}
     outermost = [x for x in defined if x.name not in (*helpers, *GENERATORS, "main") and not x.name.startswith("_")]
-    ops = [x for x in outermost if isinstance(x, ast.FunctionDef)] or [x for x in outermost if _has_forward(x)]
+    functions = [x for x in outermost if isinstance(x, ast.FunctionDef)]
+    ops = [x for x in outermost if (x in functions if functions else _has_forward(x))]
     if len(ops) != 1:
         found = f", and several things that could be the op ({', '.join(x.name for x in ops)})" if ops else ""
         raise InputError(f"{filename} has no `Model`{found}: define `class Model(nn.Module)` or one plain function")
