@@ -1,7 +1,6 @@
 """A whole run and its command, with the sandbox and the compiler scripted."""
 
 import json
-import os
 import signal
 import threading
 from types import SimpleNamespace
@@ -197,7 +196,8 @@ def test_an_op_that_does_not_run_leaves_nothing_in_the_way_of_its_repair(op, scr
 def test_ctrl_c_leaves_the_best_so_far(op, script):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     judge = script("0.5", "0.3", "0.1 hang")
-    threading.Thread(target=lambda: judge.hanging.wait(60) and os.kill(os.getpid(), signal.SIGINT)).start()
+    # Raised in this thread, the signal does not wake the main one, which is the hardest case.
+    threading.Thread(target=lambda: judge.hanging.wait(60) and signal.raise_signal(signal.SIGINT)).start()
     ran = CliRunner().invoke(build_app(), ["optimize", "op.py", "--out", "out", "--jobs", "1", "--json"])
     result = json.loads(ran.stdout)
     assert (ran.exit_code, result["ending"], result["candidates"]) == (130, "interrupted", 2)

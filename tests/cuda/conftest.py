@@ -62,7 +62,7 @@ class Emulator:
         self.launches = []
         with standing_in(load_target("h100")), listening(self._run):
             module = imported(source)
-            module.can_launch = lambda *tensors, **options: True
+            module.launch_obstacle = lambda *tensors, **options: None
             module.built_for_hopper = lambda code, **constants: raw_kernel(
                 module.DEVICE_CODE + module.specialised(code, constants), module.name_of(code)
             )

@@ -28,6 +28,7 @@ Ending = Literal["budget", "exhausted", "time-limit", "interrupted", "spend-limi
 
 EXPLORING_SHARE = 2 / 3  # of the budget; UCT alone spreads 30 candidates too evenly to finish tuning the leader
 WIND_DOWN_S = 5.0
+WAKE_S = 0.25  # a Ctrl-C that comes just before a wait, or to another thread, is noticed only when the wait ends
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ class Search:
                 left = deadline - time.monotonic()
                 if left <= 0 and self._ledger.nodes:  # however short the limit, one candidate is seen through
                     return "time-limit"
-                self._ledger.changed.wait(min(left, threading.TIMEOUT_MAX) if left > 0 else None)
+                self._ledger.changed.wait(min(left, WAKE_S) if left > 0 else WAKE_S)
             if len(self._ledger.nodes) >= self._limits.budget:
                 return "budget"
             return "interrupted" if self._stopped else "exhausted"

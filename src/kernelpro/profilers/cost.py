@@ -25,3 +25,7 @@ class Cost:
 def overlapped(*times: float, order: float = 4) -> float:
     """Units work side by side, but never perfectly: the longest time, and a little of each of the others."""
     return float(sum(time**order for time in times) ** (1 / order))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

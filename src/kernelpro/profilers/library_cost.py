@@ -13,7 +13,7 @@ import torch
 
 from kernelpro.hardware import Target
 from kernelpro.profilers.calls import RECURRENT, LibraryCall, tensors_in
-from kernelpro.profilers.cost import Cost, overlapped
+from kernelpro.profilers.cost import Cost, overlapped, round_up
 from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import Precision
 
@@ -122,12 +122,8 @@ def _cast_bytes(call: LibraryCall, precision: Precision) -> float:
     return sum(map(distinct_bytes, call.inputs)) - distinct_bytes(call.outputs[0]) / 2
 
 
-def _padded(size: int, tile: int) -> int:
-    return -(-size // tile) * tile
-
-
 def _product_ms(batch: int, m: int, n: int, k: int, rate: float) -> float:
-    return 2 * batch * _padded(m, 32 if m > 8 else 1) * _padded(n, 32 if n > 8 else 1) * _padded(k, 8) / rate / 1e9
+    return 2 * batch * round_up(m, 32 if m > 8 else 1) * round_up(n, 32 if n > 8 else 1) * round_up(k, 8) / rate / 1e9
 
 
 def _matmul(call: LibraryCall, target: Target, precision: Precision) -> Cost:
@@ -152,11 +148,11 @@ def _convolution(call: LibraryCall, target: Target, precision: Precision) -> Cos
         return Cost(max(busy_ms, _memory_ms(moved, target)), moved, busy_ms, flops, operands)
     # Tensor-core kernels pad the channels and want them last, so cuDNN transposes both ways; or it takes an FMA kernel.
     volume = weight.dim() == 5
-    padding = _padded(inward, 16 if inward > 8 or transposed else 32) / inward * _padded(outward, 64) / outward
+    padding = round_up(inward, 16 if inward > 8 or transposed else 32) / inward * round_up(outward, 64) / outward
     busy_ms = flops * padding / tflops(target, operands) / (0.2 if transposed and volume else 0.9) / 1e9
     copies = 0 if (image.stride(1) == 1 and image.shape[1] > 1) or taps == 1 else 2 * moved
     time_ms = overlapped(busy_ms, _memory_ms(moved, target), order=2) + _memory_ms(copies, target)
-    plain_ms = flops * _padded(outward, 32) / outward / tflops(target, "fp32") / (0.4 if volume else 0.6) / 1e9
+    plain_ms = flops * round_up(outward, 32) / outward / tflops(target, "fp32") / (0.4 if volume else 0.6) / 1e9
     if (direct_ms := overlapped(plain_ms, _memory_ms(moved, target), order=2)) < time_ms and not transposed:
         time_ms, busy_ms = direct_ms, plain_ms
     elif copies:
@@ -175,9 +171,9 @@ def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     operands = _operands(query, "half" if precision == "half" else "match")
     # Flash attention reaches half of cuBLAS's rate; the fp32 kernel, three TF32 products by mma.sync, two thirds.
     rate = tflops(target, operands) * (0.66 if operands == "fp32" else 0.5)
-    worked_rows = heads * _padded(rows, 16)
+    worked_rows = heads * round_up(rows, 16)
     if call.arguments.get("attn_mask") is not None:  # the kernels that take one never split the keys among programs
-        worked_rows = _padded(heads * math.ceil(rows / 128), target.cores) * min(128, _padded(rows, 16))
+        worked_rows = round_up(heads * math.ceil(rows / 128), target.cores) * min(128, round_up(rows, 16))
     busy_ms, moved = worked_rows * per_row / rate / 1e9, _bytes(call) + _cast_bytes(call, precision)
     return Cost(
         overlapped(busy_ms, _memory_ms(moved, target), order=2), moved, busy_ms, heads * rows * per_row, operands

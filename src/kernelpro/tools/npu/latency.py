@@ -7,10 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kernelpro.hardware.ascend import CUBE_SIDE
+from kernelpro.profilers.cost import round_up
 from kernelpro.profilers.footprint import by_storage
 from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.tools.npu.kernel import Kernel
-from kernelpro.tools.npu.program import BLOCK_BYTES, REPEAT_BYTES, Instruction, round_up
+from kernelpro.tools.npu.program import BLOCK_BYTES, REPEAT_BYTES, Instruction
 
 # From Triton-Ascend's cost model: cycles to start an instruction, and cycles for each 256 bytes.
 START_CYCLES = {"vector": 35, "copy": 50, "cube": 20, "scalar": 0}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelpro.hardware.ascend import CUBE_SIDE
+from kernelpro.profilers.cost import round_up
 from kernelpro.profilers.ttir import Op
 
 Memory = Literal["ub", "l1", "l0c"]
@@ -19,10 +20,6 @@ REPEAT_BYTES = 256  # what one vector instruction covers
 
 def bits_of(element: str) -> int:
     return int("".join(filter(str.isdigit, element.partition("E")[0])) or 64)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 @dataclass(frozen=True, eq=False)
