@@ -169,6 +169,18 @@ def test_an_op_that_amplifies_tf32_is_checked_without_it(case):
     assert ("loose-tolerance" in [found.rule for found in verdict.findings]) == torch.cuda.is_available()
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can do without TF32")
+def test_tf32_hides_no_cancellation_on_the_probe_that_amplifies_it(case):
+    """At 1000 TF32 keeps steps of 0.5, and a tolerance for that would let any way of taking a variance pass."""
+    inputs = "torch.randn(32, 64), torch.eye(64, 32)"
+    op = case("return (a @ b).var(0, correction=0)", inputs, arguments="a, b", precision="tf32")
+    assert "amplifies-tf32" not in [found.rule for found in op.sandbox.examine()]
+    kernel = MATMUL.format(operands="a, b")
+    assert op.outcome("return matmul(a, b).var(0, correction=0)", kernel) == "accept"
+    by_squares = "y = matmul(a, b); return (y * y).mean(0) - y.mean(0) ** 2"
+    assert op.outcome(by_squares, kernel) == "reject: cancellation"
+
+
 def test_a_tolerance_that_proves_little_is_named(case):
     verdict = case("return (x * 1e5).sin()").verify("return (1e5 * x).sin()")
     assert verdict.verdict == "accept" and "loose-tolerance" in [found.rule for found in verdict.findings]

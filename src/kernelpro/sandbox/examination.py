@@ -63,7 +63,7 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         effects=_effects(declared, varied),
         ops=len(declared.trace.ops),
         is_constant=_same_results(declared, varied),
-        exact_products=any(_amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
+        exact_products=any(amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
     )
 
 
@@ -78,7 +78,7 @@ def _feels_inputs(probe: Probe, expect: Expect) -> bool:
     return any(moves[name] > min(FELT * x.limit, x.scale / 10) for name, x in outputs.items())
 
 
-def _amplifies_tf32(usual: Expectation, expect: Expect) -> bool:
+def amplifies_tf32(usual: Expectation, expect: Expect) -> bool:
     if usual.rig.device != "cpu" or usual.allowance.precision == "half" or usual.slack < MOST_TF32_SLACK:
         return False
     exact = expect(replace(usual.probe, exact_products=True))

@@ -18,7 +18,7 @@ from kernelpro.records import Finding
 from kernelpro.sandbox import hatch, randomness
 from kernelpro.sandbox.clock import Effects, Stopwatch, release_memory, synchronize
 from kernelpro.sandbox.comparison import BORROWED_FACTOR, Mismatch, decoded, structure_mismatch, value_mismatch
-from kernelpro.sandbox.examination import Facts, facts_of, findings_about
+from kernelpro.sandbox.examination import Facts, amplifies_tf32, facts_of, findings_about
 from kernelpro.sandbox.expectation import Allowance, Expectation, Values
 from kernelpro.sandbox.leaves import Leaf, chunk
 from kernelpro.sandbox.probes import Probe
@@ -40,6 +40,7 @@ class Prepared:
     reproducible: bool
     shapes: str
     slack: float
+    amplifies_tf32: bool
 
 
 class Referee:
@@ -121,8 +122,15 @@ class Referee:
         shapes = ", ".join(str(list(shape)) for shape in expectation.input_shapes.values())
         usual_ops = usual is None or set(usual.trace.ops) == set(expectation.trace.ops)
         is_random = bool(expectation.random_leaves)
+        amplifies = amplifies_tf32(expectation, partial(self._expect, size))
         return Prepared(
-            expectation.checksum, usual_ops, is_random, expectation.is_reproducible, shapes, expectation.slack
+            expectation.checksum,
+            usual_ops,
+            is_random,
+            expectation.is_reproducible,
+            shapes,
+            expectation.slack,
+            amplifies,
         )
 
     def _relative_limit(self) -> float:

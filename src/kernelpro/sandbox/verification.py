@@ -194,6 +194,8 @@ class _Verification:
 
     def _check_further(self, size: int, probe: Probe) -> None:
         """A candidate may refuse other scalars aloud. At full size, inputs in another layout may not fit."""
+        if (prepared := self.trial.prepare(size, probe)) and prepared.amplifies_tf32:
+            probe = replace(probe, exact_products=True)
         try:
             self._check(size, probe)
         except Stop as stop:
