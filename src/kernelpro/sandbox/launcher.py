@@ -48,7 +48,8 @@ def environment(also: Iterable[str] = ()) -> dict[str, str]:
 
 def python_path() -> tuple[str, ...]:
     """The script's own folder goes last, so that a file there cannot stand in for a package."""
-    return tuple(str(Path(entry).absolute()) for entry in (*sys.path[1:], *sys.path[:1]))
+    own = 0 if sys.flags.safe_path else 1
+    return tuple(str(Path(entry).absolute()) for entry in (*sys.path[own:], *sys.path[:own]))
 
 
 def python_command(module: str, function: str) -> tuple[str, ...]:
