@@ -18,7 +18,7 @@ from kernelpro.sandbox.probes import Probe, Weights, variable_inputs
 
 Expect = Callable[[Probe], Expectation | None]
 MOST_INPUTS_TRIED = 8
-MOST_TF32_SLACK = 0.02  # of an output's largest value; one product takes a tenth of that
+MOST_TF32_SLACK = 0.01  # of an output's largest value; one product takes a fifth of that
 FELT = 20  # times the tolerance: how far other inputs should move an output
 USUAL_TOLERANCE = 1e-4  # KernelBench's
 
