@@ -71,6 +71,25 @@ def test_a_size_that_python_consumed_is_pinned(compile_op):
     compiled.check()
 
 
+def test_a_size_is_followed_through_int_and_float(compile_op):
+    windows = "x.view(-1, 4).softmax(1)"
+    body = f"{windows}.view(int({windows}.shape[0] / (x.shape[1] / 4)), -1) / float(x.shape[0]) + int(len(x) ** 0.5)"
+    compiled = compile_op(body, "R(9, 16)")
+    compiled.check(inputs=[torch.randn(21, 24)])
+
+
+def test_int_stays_a_type_where_it_is_not_only_called(compile_op):
+    compile_op("x.int() * int(x.shape[0] / 2) + x.to(int) * isinstance(x.shape[0], int)", "R(9, 16)").check()
+
+
+def test_a_size_is_pinned_where_floats_round_it_down(compile_op):
+    """1 / 49 * 49 is just under 1."""
+    compiled = compile_op("x[: int(1 / x.shape[0] * x.shape[0] * 2)] * 2", "R(16, 16)")
+    reference, new = compiled.models()
+    x = torch.randn(49, 16)
+    assert falls_back(new, x).shape == reference(x).shape == (1, 16)
+
+
 def test_an_op_that_would_freeze_a_size_stays_in_pytorch(compile_op):
     compiled = compile_op("x * torch.linspace(0, 1, x.shape[1])", "R(9, 16)")
     assert compiled.library_calls == ("linspace",)

@@ -143,6 +143,27 @@ def test_a_network_with_its_widths_written_inside_is_narrowed(write):
     torch.testing.assert_close(candidate(*reduced.inputs()), reference(*reduced.inputs()))
 
 
+def test_narrowing_keeps_a_constant_and_a_side_that_cannot_change(write):
+    source = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self, side=56, width=2048):
+        super().__init__()
+        self.side, self.gain = side, 8
+        self.net = torch.nn.Sequential(torch.nn.Linear(7, width), torch.nn.Linear(width, width))
+
+    def forward(self, x):
+        assert x.shape[1] == self.side > 50
+        return self.net(x.view(-1, 7)) * self.gain
+
+def get_inputs():
+    return [torch.randn(64, 56)]
+"""
+    model = reduced_problems(load_problem(write(source)))[0].model()
+    assert (model.side, model.gain, model.net[1].in_features) == (56, 8, 256)
+
+
 @pytest.mark.parametrize("bound", [32000, 31000])
 def test_indices_stay_in_range_at_reduced_sizes(write, bound):
     inputs = f"torch.randn(4096, 32000), torch.randint(0, {bound}, (4096, 1))"

@@ -10,7 +10,7 @@ import torch
 
 from kernelpro.compiler.index import ONE, Atom, Poly, Symbol, named, poly, unnamed
 from kernelpro.compiler.ir import Scalar
-from kernelpro.problem.scalars import Term
+from kernelpro.problem.scalars import Term, value_of
 
 Host = Poly | Scalar  # a number that the host knows before it launches
 Condition = tuple[Any, str, Any]
@@ -142,9 +142,28 @@ class Sizes:
             if term.op == "**" and right is poly(2):
                 return left * left
         scalar = host_formula(term.op.replace("exact", "//"), operands, _type_of(term))
-        if is_size and term.value > 0:
-            return self.symbol("size", term.value, *_flattened(scalar))
-        return scalar
+        if not is_size or term.value <= 0:
+            return scalar
+        size = self.symbol("size", term.value, *_flattened(scalar))
+        ratio = self._ratio(term.operands[0], dimension) if term.op == "int" else None
+        if not ratio or not 0 < ratio[1].hint * term.value == ratio[0].hint:
+            return size
+        whole = self.quotient(*ratio)
+        self.conditions[size, "==", whole] = None  # at another size, the op's floats may round below it
+        return whole
+
+    def _ratio(self, term: Any, dimension: Callable[[int, int], Poly]) -> tuple[Poly, Poly] | None:
+        """The numerator and denominator of a float that was made of sizes by `*` and `/` alone."""
+        if type(value_of(term)) is int:
+            size = self.number(term, dimension, as_size=True)
+            return (size, ONE) if isinstance(size, Poly) else None
+        if not isinstance(term, Term) or term.op not in ("*", "/"):
+            return None
+        left, right = (self._ratio(operand, dimension) for operand in term.operands)
+        if not left or not right:
+            return None
+        above, below = right if term.op == "*" else right[::-1]
+        return left[0] * above, left[1] * below
 
 
 def _matched_parts(left: Poly, right: Poly) -> list[tuple[Poly, Poly]] | None:

@@ -6,10 +6,12 @@ arithmetic turns each literal of a captured graph back into a formula, so one ke
 
 from __future__ import annotations
 
+import builtins
+import dis
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -102,9 +104,9 @@ def _comparison(op: str, opposite: str, function: Callable[[Any, Any], bool]) ->
 
 
 def _function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def follow(*numbers: Any) -> Any:
-        is_traced = any(isinstance(number, Traced) for number in numbers)
-        return _apply(name, function, *numbers) if is_traced else function(*numbers)
+    def follow(*numbers: Any, **options: Any) -> Any:
+        is_traced = not options and any(isinstance(number, Traced) for number in numbers)
+        return _apply(name, function, *numbers) if is_traced else function(*numbers, **options)
 
     return follow
 
@@ -141,11 +143,29 @@ for _name, _symbol in ARITHMETIC.items():
     setattr(_Literal, f"__{_name}__", _deferring(_symbol, getattr(operator, _name)))
 
 
-def _with_literals(code: CodeType) -> CodeType:
+def _conversion(kind: type) -> Callable[..., Any]:
+    follow = _function(kind.__name__, kind)
+
+    def convert(*given: Any, **options: Any) -> Any:
+        is_already = len(given) == 1 and isinstance(given[0], Traced) and isinstance(given[0], kind)
+        return given[0] if is_already else follow(*given, **options)
+
+    return convert
+
+
+_CONVERSIONS: dict[str, Any] = {f"<{kind.__name__}>": _conversion(kind) for kind in (int, float)}
+
+
+def _followed(code: CodeType, names: Container[str]) -> CodeType:
+    """Python strips what `__int__` returns of its class, so code that only ever calls `int` calls ours instead."""
     constants = [
-        _Literal(x) if type(x) is float else _with_literals(x) if isinstance(x, CodeType) else x for x in code.co_consts
+        _Literal(x) if type(x) is float else _followed(x, names) if isinstance(x, CodeType) else x
+        for x in code.co_consts
     ]
-    return code.replace(co_consts=tuple(constants))
+    uses = (use for use in dis.get_instructions(code) if use.opcode in dis.hasname)
+    kept = {use.argval for use in uses if use.opname != "LOAD_GLOBAL" or "NULL" not in use.argrepr}  # NULL marks a call
+    renamed = [f"<{x}>" if f"<{x}>" in _CONVERSIONS and x not in kept and x not in names else x for x in code.co_names]
+    return code.replace(co_consts=tuple(constants), co_names=tuple(renamed))
 
 
 def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[FunctionType]:
@@ -161,15 +181,16 @@ def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[
 
 @contextmanager
 def following(branches: list[Term], functions: Iterable[FunctionType]) -> Iterator[None]:
-    """Follow numbers through `math` and the float literals of `functions`; collect the comparisons made on them."""
+    """Follow numbers through `math`, and the float literals and conversions of `functions`; collect comparisons."""
     followers: dict[str, Any] = {name: _function(f"math.{name}", getattr(math, name)) for name in MATH}
     with ExitStack() as undo:
         undo.callback(_branches.reset, _branches.set(branches))
         for function in functions:
             undo.callback(setattr, function, "__code__", function.__code__)
-            function.__code__, names = _with_literals(function.__code__), function.__globals__
+            function.__code__, names = _followed(function.__code__, function.__globals__), function.__globals__
             for name in (name for name in MATH if names.get(name) is getattr(math, name)):
                 undo.callback(names.__setitem__, name, names[name])
                 names[name] = followers[name]
         undo.enter_context(patch.multiple(math, **followers))
+        undo.enter_context(patch.multiple(builtins, create=True, **_CONVERSIONS))
         yield

@@ -175,22 +175,26 @@ class _Search:
         for node, value in dict(_size_literals(x for x in constructors if x.name != "forward")).items():
             sites[value].append(node)
         self.widths = [_Size(value, tuple(nodes)) for value, nodes in sites.items() if value % 8 == 0]
-        depths = [width for width in self.widths if width.value <= 48 and self._adds_layers(width)]
-        self.captures_left = 8
+        others = [width for width in self.widths if width.value <= 48 and not self._is_width(width)]
+        self.captures_left = 12
         for factor in (8, 4, 2):
-            narrow = {width: width.value // factor for width in self.widths if width not in depths}
+            narrow = {width: width.value // factor for width in self.widths if width not in others}
             tied = {size: new // factor for size, new in sizes.items() if new == size.value and new % 8 == 0}
-            for step in ({**sizes, **narrow}, {**sizes, **tied, **narrow}):
-                if narrow and self.cost(step):
+            # A size that the input shares with the constructors, such as an image's side, may have to stay in both.
+            untied = {width: new for width, new in narrow.items() if all(width.value != size.value for size in tied)}
+            for changes in (narrow, tied | narrow, untied) if narrow else ():
+                if changes and self.cost(step := {**sizes, **changes}):
                     return step
         return None
 
-    def _adds_layers(self, width: _Size) -> bool:
+    def _is_width(self, width: _Size) -> bool:
+        """A small number may instead count layers, or be a constant of the arithmetic."""
         try:
             models = [problem.unallocated().model for problem in (self.problem, self.resized({width: 2 * width.value}))]
         except InputError:
-            return False
-        return len({len(list(model.modules())) for model in models}) > 1
+            return True
+        before, after = ([tensor.shape for tensor in model.parameters()] for model in models)
+        return len({len(list(model.modules())) for model in models}) == 1 and before != after
 
     def grown(self, sizes: Sizes) -> Sizes:
         """Take back some of a step that went much further than it had to."""
