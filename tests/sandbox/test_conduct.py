@@ -54,6 +54,7 @@ def test_every_autotuned_configuration_is_tried(case):
 def test_cpu_tensors_pass_for_cuda_ones(case, pointwise):
     forward = """
         assert torch.cuda.is_available() and x.is_cuda and x.device.type == "cuda"
+        annotations = torch.cuda.Stream | None, torch.cuda.Event | None, torch.cuda.device | None  # as libraries have
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.device(x.device), torch.cuda.stream(side):

@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -164,3 +165,10 @@ def test_a_tool_may_write_to_tmp_but_not_to_what_it_was_given_to_read(tmp_path):
     folder.mkdir()
     done = run_confined(["sh", "-c", f"cat {given} > {stray}; cat {stray}; echo > {given}"], None, folder, 60, [given])
     assert (done.stdout, given.read_text(), stray.exists()) == ("kept", "kept", False)
+
+
+@pytest.mark.parametrize(("safe_path", "order"), [(False, ("/second", "/first")), (True, ("/first", "/second"))])
+def test_only_a_scripts_folder_goes_last_on_a_workers_path(monkeypatch, safe_path, order):
+    interpreter = SimpleNamespace(path=["/first", "/second"], flags=SimpleNamespace(safe_path=safe_path))
+    monkeypatch.setattr(launcher, "sys", interpreter)
+    assert launcher.python_path() == order

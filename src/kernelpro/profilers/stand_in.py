@@ -102,7 +102,10 @@ def standing_in(target: Target) -> Iterator[None]:
         stack.enter_context(patch.object(FakeTensor, "data_ptr", _address, create=True))
         stack.enter_context(patch.object(torch.cuda.amp.common, "amp_definitely_not_available", _returning(False)))
         for name, answer in answers.items():
-            stack.enter_context(patch.object(torch.cuda, name, _returning(answer)))
+            answering = _returning(answer)
+            if isinstance(getattr(torch.cuda, name), type):  # a library imported meanwhile may write `Stream | None`
+                answering = type(name, (), {"__new__": answering})
+            stack.enter_context(patch.object(torch.cuda, name, answering))
         yield
 
 

@@ -65,7 +65,9 @@ class _Streams:
     def __init__(self) -> None:
         self.pending: set[int] = set()
         self.numbers = itertools.count()
-        self.current = self.default = _Stream(self)
+        # A class, since libraries that are imported meanwhile subclass it and write `Stream | None`.
+        self.kind = type("Stream", (_Stream,), {"streams": self})
+        self.current = self.default = self.kind()
 
     def sleep(self, cycles: int) -> None:
         self.pending.add(job := next(self.numbers))
@@ -83,8 +85,10 @@ class _Streams:
 class _Stream:
     """Also serves as an event: a copy of what a stream was waiting for."""
 
-    def __init__(self, streams: _Streams, *args: Any, **kwargs: Any) -> None:
-        self.streams, self.cuda_stream = streams, next(streams.numbers)
+    streams: _Streams
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.cuda_stream = next(self.streams.numbers)
         self.waits_for: set[int] = set()
         self._uses: list[AbstractContextManager[None]] = []
 
@@ -97,7 +101,7 @@ class _Stream:
         self.waits_for = set((stream or self.streams.current).waits_for)
 
     def record_event(self, event: _Stream | None = None) -> _Stream:
-        event = event or _Stream(self.streams)
+        event = event or type(self)()
         event.record(self)
         return event
 
@@ -145,8 +149,8 @@ def pretend_gpu(target: Target) -> ExitStack:
         "default_stream": lambda device=None: streams.default,
         "set_stream": partial(setattr, streams, "current"),
         "stream": streams.use,
-        "Stream": partial(_Stream, streams),
-        "Event": partial(_Stream, streams),
+        "Stream": streams.kind,
+        "Event": streams.kind,
         "_sleep": streams.sleep,
         **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables", "graph_pool_handle"), _NoGraph),
     }.items():
