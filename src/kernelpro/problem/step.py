@@ -35,7 +35,7 @@ class Stepper:
 
     def of(self, model: torch.nn.Module, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """`forward` is the model itself, or a function that calls it."""
-        forward = forward or model
+        forward = model if forward is None else forward  # a compiled module raises when it is asked for its truth
         if not self.problem.backward:
             return forward
         parameters = {f"self.{name}": x for name, x in model.named_parameters() if x.requires_grad}
