@@ -19,6 +19,7 @@ def properties(name, arch, cores, clock_khz, memory_khz, bus_bits):
         memory_clock_rate=memory_khz,
         memory_bus_width=bus_bits,
         shared_memory_per_block_optin=101376,
+        total_memory=12 << 30,
         L2_cache_size=1 << 21,
     )
 
@@ -27,9 +28,10 @@ def properties(name, arch, cores, clock_khz, memory_khz, bus_bits):
 def test_a_data_file_agrees_with_its_cores_and_clock(target):
     per_clock = target.cores * target.clock_ghz / 1e3
     assert target.datasheet_tflops["fp32"] == pytest.approx(per_clock * target.core.fp32_flops, rel=0.02)
-    tensor = target.core.fp16_flops / (2 if "rtx" in target.name else 1)
+    tensor = target.core.fp16_flops / (2 if target.name.startswith(("rtx", "a10g")) else 1)
     assert target.datasheet_tflops["fp16"] == pytest.approx(per_clock * tensor, rel=0.09)  # Hopper quotes a lower clock
-    assert target.shared_bytes == (target.core.shared_kib - 1) * 1024
+    assert target.shared_bytes == target.core.shared_kib * 1024 - target.core.reserved_shared_bytes
+    assert target.memory_gib >= 15
     assert target.copy_tbps < target.datasheet_tbps
     assert all(target.tflops[kind] < rate for kind, rate in target.datasheet_tflops.items())
 
@@ -40,6 +42,38 @@ def test_a_card_without_a_data_file_is_described_by_its_properties():
     assert target.datasheet_tbps == pytest.approx(0.36, rel=0.01)
     rates = [target.datasheet_tflops[kind] for kind in ("fp32", "tf32", "fp16")]
     assert rates == pytest.approx([12.7, 12.7, 25.5], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "cores", "wanted"),
+    [
+        ("NVIDIA B200", 100, 148, "b200"),
+        ("NVIDIA GeForce RTX 5090", 120, 170, "rtx5090"),
+        ("NVIDIA GeForce RTX 3090", 86, 82, "rtx3090"),
+        ("NVIDIA A10G", 86, 80, "a10g"),
+        ("Tesla T4", 75, 40, "t4"),
+    ],
+)
+def test_a_card_is_known_by_its_drivers_name(name, arch, cores, wanted):
+    target = target_of(properties(name, arch, cores, 1700000, 7000000, 256))
+    assert (target.name, target.arch) == (wanted, arch)
+
+
+@pytest.mark.parametrize(
+    ("arch", "present"),
+    [
+        (75, ""),
+        (86, "triton_mma tf32 bf16"),
+        (89, "triton_mma tf32 bf16 fp8"),
+        (90, "triton_mma tf32 bf16 tf32x3 fp8 tma wgmma"),
+        (103, "triton_mma tf32 bf16 tf32x3 fp8 tma tensor_memory_columns"),
+        (121, "triton_mma tf32 bf16 fp8 tma"),
+    ],
+)
+def test_a_card_without_a_data_file_has_the_features_of_its_architecture(arch, present):
+    target = target_of(properties("NVIDIA Other", arch, 48, 1700000, 7000000, 256))
+    assert {name for name, value in vars(target.features).items() if value} == set(present.split())
+    assert target.memory_bytes == 12 << 30
 
 
 def test_a_similar_name_or_a_slice_does_not_borrow_a_data_file():

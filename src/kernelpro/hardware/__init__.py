@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from kernelpro.hardware.ascend import Ascend
+from kernelpro.hardware.features import Features
 from kernelpro.hardware.multiprocessors import Multiprocessor, multiprocessor
 from kernelpro.records import InputError
 
@@ -33,6 +34,12 @@ class Target:
     clock_ghz: float = 1.8
     device_names: tuple[str, ...] = ()  # as the driver reports them
     ascend: Ascend | None = None
+    memory_gib: float = 0.0  # 0 where it is not known
+    features: Features = field(default_factory=Features)  # those of its architecture
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
 
     @property
     def core(self) -> Multiprocessor:
@@ -71,17 +78,17 @@ def target_of(properties: Any) -> Target:
         return known
     arch, cores = properties.major * 10 + properties.minor, properties.multi_processor_count
     core, clock_ghz = multiprocessor(arch), properties.clock_rate / 1e6
-    tensor = core.fp16_flops / (2 if "GeForce" in properties.name and arch >= 75 else 1)  # with fp32 accumulation
+    tensor = core.fp16_flops * (core.geforce_share if "GeForce" in properties.name else 1)
     per_clock = {"fp64": core.fp64_flops, "fp32": core.fp32_flops, "fp16": max(tensor, core.fp32_flops)}
-    per_clock |= (
-        {"tf32": tensor / 2, "bf16": tensor} if arch >= 80 else dict.fromkeys(("tf32", "bf16"), core.fp32_flops)
-    )
+    per_clock["tf32"] = tensor / 2 if core.features.tf32 else core.fp32_flops
+    per_clock["bf16"] = tensor if core.features.bf16 else core.fp32_flops
     facts = {
         "kind": "cuda",
         "arch": arch,
         "cores": cores,
         "shared_bytes": properties.shared_memory_per_block_optin,
         "l2_bytes": properties.L2_cache_size,
+        "memory_gib": properties.total_memory / 2**30,
         "clock_ghz": clock_ghz,
         "datasheet_tbps": 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8 / 1e12,
         "datasheet_tflops": {kind: flops * cores * clock_ghz / 1e3 for kind, flops in per_clock.items()},
@@ -103,4 +110,6 @@ def _target(name: str, facts: dict[str, Any]) -> Target:
     facts["device_names"] = tuple(facts.get("device_names", ()))
     if "ascend" in facts:
         facts["ascend"] = Ascend(**facts["ascend"])
+    else:
+        facts["features"] = multiprocessor(facts["arch"]).features
     return Target(name=name, **facts)

@@ -130,7 +130,7 @@ def _dot_clocks(dot: Dot, code: sass.Code, threads: int, target: Target) -> floa
     per_clock = tflops(target, dot.operands, datasheet=True) * 1e3 / target.cores / target.clock_ghz
     if dot.operands in ("fp32", "fp64"):  # by FMA, with operands from shared memory: large tiles reuse them more
         return dot.flops / per_clock * (1.6 + 90 * threads / (dot.m * dot.n))
-    older = target.arch >= 90 and sass.count(code.opcodes, "HMMA", "IMMA", "QMMA")  # mma.sync gets 60% on Hopper
+    older = target.features.async_mma and sass.count(code.opcodes, "HMMA", "IMMA", "QMMA")  # 60% on Hopper
     share = TENSOR_SHARE * (0.6 if older else 1) * min(1, dot.m / 16)
     return dot.flops * (dot.passes * SPLIT_COST if dot.passes > 1 else 1) / per_clock / share
 

@@ -61,6 +61,7 @@ def standing_in(target: Target) -> Iterator[None]:
         major=card.arch // 10,
         minor=card.arch % 10,
         multi_processor_count=target.cores,
+        total_memory=target.memory_bytes,
         L2_cache_size=target.l2_bytes,
         shared_memory_per_block_optin=target.shared_bytes,
         max_threads_per_multi_processor=target.core.warps * 32,

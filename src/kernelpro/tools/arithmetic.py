@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernelpro.hardware.multiprocessors import multiprocessor
 from kernelpro.profilers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
@@ -64,7 +65,8 @@ def no_tensor_cores(kernel: Evidence) -> Symptom | None:
 )
 def no_wgmma(kernel: Evidence) -> Symptom | None:
     """On Hopper, products use the older mma.sync, which reaches about 60% of wgmma's rate."""
-    if kernel["arch"] != 90 or kernel.get("wgmma_instructions") or kernel.get("wgmma_busy") or near_roof(kernel):
+    has_wgmma = multiprocessor(int(kernel["arch"])).features.wgmma
+    if not has_wgmma or kernel.get("wgmma_instructions") or kernel.get("wgmma_busy") or near_roof(kernel):
         return None
     older = kernel["mma_instructions"] if "mma_instructions" in kernel else kernel.get("tensor") > 0.1
     message = "Products use mma.sync and no wgmma, which alone reaches this chip's tensor-core rate."

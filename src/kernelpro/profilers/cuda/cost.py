@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from kernelpro.hardware import Target
+from kernelpro.hardware.multiprocessors import multiprocessor
 from kernelpro.profilers import sass
 from kernelpro.profilers.cost import Cost, overlapped
 from kernelpro.profilers.cuda.build import Compiled, CudaBuildError, NeedsGpu, compiled
@@ -112,8 +113,8 @@ def _check_limits(launch: CudaLaunch, code: sass.Code, target: Target) -> None:
 
 
 def _static_shared_bytes(code: sass.Code) -> int:
-    """From Hopper on, the binary's figure includes the kilobyte that the system reserves."""
-    return max(0, (code.static_shared_bytes or 0) - 1024 * ((code.arch or 0) >= 90))
+    core = multiprocessor(code.arch or 0)
+    return max(0, (code.static_shared_bytes or 0) - core.reserved_shared_bytes * core.binary_counts_reserved)
 
 
 def _given(launch: CudaLaunch, extents: dict[int, _Extent]) -> list[_Extent]:
