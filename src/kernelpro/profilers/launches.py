@@ -36,6 +36,7 @@ class Launch:
     stages: int
     shared_bytes: int
     ttgir: str = ""
+    tensor_memory_columns: int = 0
 
     @property
     def programs(self) -> int:
@@ -159,7 +160,8 @@ def _launch(kernel: JITFunction, grid: Any, bound: dict[str, Any], specializatio
     values = tuple(_run_time_values(tuple(bound.values()), kinds, lowered="!tt.tensordesc" not in code.ttir))
     name = code.compiled.name if code.compiled else kernel.__name__
     facts = (code.ttir, code.cubin, code.warps, code.stages, code.shared_bytes, code.ttgir)
-    return Launch(name, (x, y, z), bound, values, *facts)
+    columns = getattr(code.compiled.metadata, "tmem_size", 0) if code.compiled else 0
+    return Launch(name, (x, y, z), bound, values, *facts, columns or 0)
 
 
 def _run_time_values(value: Any, kind: Any, lowered: bool) -> Iterator[Any]:
@@ -179,6 +181,7 @@ def _check_limits(launch: Launch, target: Target) -> None:
         return
     limits = (
         (launch.shared_bytes, target.shared_bytes, "shared memory"),
+        (launch.tensor_memory_columns, target.features.tensor_memory_columns, "tensor memory"),
         (launch.warps * 32, 1024, "threads"),
         (launch.grid[0], 2**31 - 1, "programs along the grid's first axis"),
         (max(launch.grid[1:]), 65535, "programs along the grid's second or third axis"),
