@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from kernelpro.compiler.attention_mask import pair_loads, shortcut
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import Axis, named, poly
-from kernelpro.compiler.ir import Attend, Expr, Index, Kind, Load, Reduce, Tensor, axes_for
+from kernelpro.compiler.ir import Attend, Dot, Expr, Index, Kind, Load, Reduce, Tensor, axes_for
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.tiling import Kernel, Store, tile
 from kernelpro.compiler.traversal import find
 from kernelpro.hardware import Target
+from kernelpro.hardware.features import Features
 
 LONGEST_STEP = 128  # keys; parts begin at multiples of it, so no step runs from one part into the next
 SHORTEST_PART = 256
+CUTS = (("stages", 2), ("depth", 32), ("rows", 64), ("depth", 16), ("rows", 32), ("stages", 1))  # until a tile fits
 
 
 def _block(size: int) -> int:
@@ -51,13 +54,29 @@ def _with_height(kernel: Kernel, rows: int, target: Target) -> Schedule:
     depth = min(_block(keys), 32 if kernel.dots[0].operand_type == torch.float32 else 64)
     warps = 8 if rows == 128 else 4
     schedule = Schedule(rows, _block(kernel.col.extent.hint), warps, resident=True, depth=depth, stages=3)
+    if schedule.cols * kernel.dots[0].operand_type.itemsize >= 512:
+        schedule = _for_wide_heads(kernel.dots[0], schedule, target.features)
     # Every step rescales the sums: at heads of 128, a step of 128 keys is 642 instructions, and one of 64 is 400.
     longer = replace(schedule, depth=LONGEST_STEP)
-    if rows == 128 and keys >= 4 * LONGEST_STEP and not _masks(kernel) and attention_fits(kernel, longer, target):
+    may_be_longer = target.features.async_mma and rows == 128 and keys >= 4 * LONGEST_STEP and not _masks(kernel)
+    if may_be_longer and attention_fits(kernel, longer, target):
         return longer
-    while not attention_fits(kernel, schedule, target) and schedule.stages > 1:
-        schedule = replace(schedule, stages=schedule.stages - 1)
+    for name, most in CUTS:
+        if getattr(schedule, name) > most and not attention_fits(kernel, schedule, target):
+            cut: dict[str, Any] = {name: most}
+            schedule = replace(schedule, **cut)
     return schedule
+
+
+def _for_wide_heads(dot: Dot, schedule: Schedule, features: Features) -> Schedule:
+    """Hopper's tile spills 270 to 900 bytes a thread on sm_80, sm_86 and, in fp32, sm_100. These spill under 100."""
+    if features.wgmma or (features.async_mma and dot.operand_type != torch.float32):
+        return schedule
+    if dot.operand_type != torch.float32:
+        return replace(schedule, rows=min(schedule.rows, 64), warps=4, depth=min(schedule.depth, 32))
+    if features.async_mma or dot.precision == "ieee":
+        return replace(schedule, warps=8 if schedule.rows >= 64 else 4, depth=16, stages=2)
+    return replace(schedule, rows=min(schedule.rows, 32), stages=2)
 
 
 def _masks(kernel: Kernel) -> list[Load]:
@@ -72,8 +91,13 @@ def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     assert kernel.attention
     dot = kernel.attention.product
     loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in find(Load, dot))])
-    halves = 2 if dot.operand_type == torch.float32 and dot.precision == "tf32x3" else 1
-    operands = (halves * schedule.rows + 2 * schedule.depth * (schedule.stages + halves - 1)) * schedule.cols * loaded
+    features, halves = target.features, 2 if dot.is_tf32x3 else 1
+    buffers = features.buffers(schedule.stages) + halves - 1
+    operands = (halves * schedule.rows + 2 * schedule.depth * buffers) * schedule.cols * loaded
+    if not features.async_mma and (dot.operand_type == torch.float32 or schedule.cols > schedule.rows):
+        operands += (schedule.depth + 1) * schedule.rows * loaded  # the weights change their layout there
+    if not features.fits_tensor_memory(schedule.rows, halves * halves * schedule.cols + (halves + 1) * schedule.depth):
+        return False
     masks = schedule.rows * schedule.depth * schedule.stages * sum(load.dtype.itemsize for load in _masks(kernel))
     held = schedule.rows * (schedule.cols + schedule.depth) // (32 * schedule.warps)
     return operands + masks <= target.shared_bytes and schedule.depth <= LONGEST_STEP and held <= 192

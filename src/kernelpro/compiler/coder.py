@@ -23,6 +23,11 @@ from kernelpro.records import MOVE_JOINER, Candidate, Finding, Node, Terms
 MOVES = (*moves.MOVES, *ascend.MOVES)
 REPAIRS = ("use-library", "rewrite", "epilogue-depth", "smaller-tile", "shorter-step", "other-form", "split-less")
 HOST_US_PER_LAUNCH = 25  # assumed, for a Triton launch from Python with its allocation
+LACKING = {
+    "triton_mma": "Triton does not use the tensor cores of the {}, so matmuls, convolutions and attention are left to "
+    "cuBLAS, cuDNN and PyTorch.",
+    "fp8": "The {} has no fp8 instructions, so the ops that read or write fp8 are left to PyTorch.",
+}
 NEGLIGIBLE = 0.01  # a kernel with less of the time than this is not worth compiling again
 
 
@@ -49,6 +54,11 @@ class Compiler:
         self.library_calls = self.builder.library_calls(Structure())
 
     @property
+    def lacking(self) -> list[str]:
+        """The features that the op could have used and the target has not."""
+        return sorted({feature for steps in self.builder.steps(Structure()) for feature in steps.program.lacking})
+
+    @property
     def notes(self) -> tuple[Finding, ...]:
         parts = ", ".join(steps.program.graph.path for steps in self.builder.steps(Structure()) if steps.kernels)
         outcome = f"Only these submodules are optimised: {parts}." if parts else "There is nothing to generate yet."
@@ -59,6 +69,9 @@ class Compiler:
         if self.library_calls:
             message = f"The compiler has no kernel for {', '.join(self.library_calls)}; left to PyTorch."
             notes.append(Finding("left-to-pytorch", "info", message))
+        notes += [
+            Finding("target-limit", "info", LACKING[feature].format(self.target.name)) for feature in self.lacking
+        ]
         return (*notes, *self._fixed_sizes())
 
     def _fixed_sizes(self) -> Iterator[Finding]:

@@ -328,6 +328,10 @@ class Dot(Expr):
     precision: str  # of fp32 operands: tf32, tf32x3 or ieee
     size: int
 
+    @property
+    def is_tf32x3(self) -> bool:
+        return self.operand_type == torch.float32 and self.precision == "tf32x3"
+
     def _type(self) -> torch.dtype:
         return torch.float32
 

@@ -47,13 +47,13 @@ def _stages(more: int) -> OnSchedule:
 
 
 def _through_tma(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    if target.arch >= 90 and not schedule.resident and any(not dot.taps for dot in kernel.dots):
+    if target.features.tma and not schedule.resident and any(not dot.taps for dot in kernel.dots):
         yield replace(schedule, tma=not schedule.tma)
 
 
 def _persistent(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     if kernel.dots and target.kind == "cuda":
-        per_core = max(1, min(4, target.shared_bytes // shared_bytes(kernel, schedule), 8 // schedule.warps))
+        per_core = max(1, min(4, target.shared_bytes // shared_bytes(kernel, schedule, target), 8 // schedule.warps))
         if schedule.programs or programs(kernel, schedule) > 2 * per_core * target.cores:
             yield replace(schedule, programs=0 if schedule.programs else per_core * target.cores)
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 import torch
 
 from kernelpro.compiler.attention import attention_fits, attention_schedule, other_attention_tile
-from kernelpro.compiler.ir import Dot
+from kernelpro.compiler.ir import Dot, Expr, Load
 from kernelpro.compiler.partials import runs_along
 from kernelpro.compiler.peeling import pays_to_peel
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.tiling import Kernel, with_columns, with_paired_phases
+from kernelpro.compiler.traversal import find
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
@@ -101,14 +102,23 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
     return Schedule(height, width, warps, resident=resident, peeled=pays_to_peel(kernel, not resident))
 
 
-def shared_bytes(kernel: Kernel, schedule: Schedule) -> int:
-    """The pipeline's buffers. The split of tf32x3 keeps two more copies of the right operand."""
+def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
+    """The pipeline's buffers: one for each load in an operand, such as quantised weights and their scales.
+
+    For wgmma, the split of tf32x3 keeps two more copies of the right operand.
+    """
+    features = target.features
+
+    def per_element(side: Expr, dot: Dot) -> int:
+        loaded = [load.dtype.itemsize for load in find(Load, side) if {dot.inner} < load.axes]
+        computed = dot.operand_type.itemsize * (len(loaded) > 1)
+        return max(sum(loaded), dot.operand_type.itemsize) * features.buffers(schedule.stages) + computed
 
     def needed(dot: Dot) -> int:
-        copies = (schedule.rows + schedule.cols) * schedule.stages + 2 * schedule.cols * (dot.precision == "tf32x3")
-        return copies * schedule.depth * max(dot.operand_type.itemsize, *(x.dtype.itemsize for x in kernel.inputs[:2]))
+        split = 2 * dot.operand_type.itemsize * (dot.is_tf32x3 and features.async_mma)
+        return schedule.rows * per_element(dot.left, dot) + schedule.cols * (per_element(dot.right, dot) + split)
 
-    return max(map(needed, kernel.dots), default=0)
+    return schedule.depth * max(map(needed, kernel.dots), default=0)
 
 
 def _for_product(kernel: Kernel, target: Target) -> Schedule:
@@ -119,9 +129,11 @@ def _for_product(kernel: Kernel, target: Target) -> Schedule:
     paired = cols <= 128 and with_paired_phases(kernel) is not None
     holds_two = len(kernel.dots) > 1 or kernel.windows or paired
     is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024
+    is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
     width = max(16, power_of_two(cols)) if kernel.across else _fitting(cols, 128 if is_crowded else 256, 16)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
     step = min(32 if is_fp32 else 64, max(16, power_of_two(depth)))
+    step = 16 if dot.is_tf32x3 and not target.features.async_mma else step  # at 32 the split spills 400 bytes
     while step > 16 and -(-depth // step) * step > 1.2 * depth:
         step //= 2
     schedule = Schedule(height, width, 4, resident=bool(kernel.across), depth=step, stages=3, paired=paired)
@@ -133,10 +145,14 @@ def _for_product(kernel: Kernel, target: Target) -> Schedule:
             replace(schedule, cols=schedule.cols // 2) if narrower else replace(schedule, rows=schedule.rows // 2)
         )
     accumulators = schedule.rows * schedule.cols * (2 if holds_two else 1)
-    schedule = replace(schedule, warps=8 if accumulators >= 128 * 128 else 4)
+    # A gather has an address for each element: at 64 a thread, Triton 3.8 spills over 1,300 bytes.
+    atoms = {atom for load in find(Load, dot.left) for atom in load.tensor.offset(load.index).atoms}
+    gathers = schedule.rows * step >= 256 * 32 and any(dot.inner in x.axes for x in atoms - {dot.inner})
+    schedule = replace(schedule, warps=8 if accumulators >= 128 * 128 or gathers else 4)
     deeper = replace(schedule, stages=4)
-    schedule = deeper if depth >= 1024 and shared_bytes(kernel, deeper) <= target.shared_bytes * 0.9 else schedule
-    while shared_bytes(kernel, schedule) > target.shared_bytes and schedule.depth > 16:
+    has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
+    schedule = deeper if depth >= 1024 and has_room else schedule
+    while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.depth > 16:
         schedule = replace(schedule, depth=schedule.depth // 2)
     return schedule
 
@@ -154,7 +170,9 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     if not kernel.dots:
         return per_thread <= 128 and (per_thread >= 1 or schedule.warps <= 4)
     deepest = max(16, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
-    fits = shared_bytes(kernel, schedule) <= target.shared_bytes and per_thread <= 128
+    fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes and per_thread <= 128
+    held = sum(schedule.cols + (schedule.cols + 2 * schedule.depth) * dot.is_tf32x3 for dot in kernel.dots)
+    fits = fits and target.features.fits_tensor_memory(schedule.rows, held)
     if kernel.attention:
         fits, deepest = (
             attention_fits(kernel, schedule, target),

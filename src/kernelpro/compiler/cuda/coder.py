@@ -21,7 +21,6 @@ from kernelpro.records import Backend, Candidate, Finding, InputError, Terms
 from kernelpro.tools.cutlass import find_cutlass
 
 PRODUCTS_TRIED = 6  # with the GEMM, most work first; each try lowers the op again
-HOPPER = 90
 
 
 def require_toolchain(backend: Backend) -> None:
@@ -88,7 +87,7 @@ class CudaCompiler(Compiler):
             raise InputError(f"--backend {backend} needs an NVIDIA target, and {target.name} is not one")
         require_toolchain(backend)
         self.backend = backend
-        self.builder_type = _CuteBuilder if backend == "cute" and target.arch == HOPPER else _CudaBuilder
+        self.builder_type = _CuteBuilder if backend == "cute" and target.features.wgmma else _CudaBuilder
         super().__init__(problem, reduced, target, terms)
         self._is_valid = schedule.is_valid
         self.moves["other-form"] = replace(self.moves["other-form"], on_schedule=schedule.other_forms)

@@ -33,7 +33,7 @@ from kernelpro.compiler.lower.context import RULES, Context, Program, Unsupporte
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.plan import Structure
 from kernelpro.compiler.sizes import Sizes
-from kernelpro.compiler.triton_ops import TYPES
+from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
 from kernelpro.problem.scalars import Term
@@ -59,10 +59,10 @@ class CannotLower(Exception):
     """The graph as a whole has no form in the IR."""
 
 
-def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure) -> Program:
+def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, features: Features | None = None) -> Program:
     while True:
         sizes.restart()
-        program = _Lowering(Program(graph, sizes), terms, structure).run()
+        program = _Lowering(Program(graph, sizes, features or Features()), terms, structure).run()
         if not sizes.learnt:
             return program
 
@@ -194,7 +194,7 @@ class _Lowering(Context):
             if any(value.dtype.is_complex for value in values):
                 supported(depth == 0 and not self._has_writes())
                 return [complex_numbers.lowered(self, arguments)]
-            supported(all(value.dtype in TYPES for value in values))
+            supported(self.has_types(values))
             results = tree_leaves(self._by_rule(op, arguments) if op.name in RULES else self._decomposed(op, depth))
             supported(
                 [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]

@@ -13,6 +13,8 @@ from kernelpro.compiler.index import ONE, ZERO, Poly, named, poly
 from kernelpro.compiler.ir import Call, Expr, Index, Scalar, Tensor, axes_for, cast, compute_type, constant, position
 from kernelpro.compiler.plan import Structure
 from kernelpro.compiler.sizes import Sizes
+from kernelpro.compiler.triton_ops import TYPES
+from kernelpro.hardware.features import Features
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value
 from kernelpro.problem.scalars import Term, value_of
 from kernelpro.records import Terms
@@ -46,6 +48,8 @@ class Program:
 
     graph: Graph
     sizes: Sizes
+    features: Features
+    lacking: set[str] = field(default_factory=set)  # the features for want of which an op was left to PyTorch
     tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
     stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined
     packed: set[Tensor] = field(default_factory=set)  # those laid out for the product that reads them
@@ -75,6 +79,18 @@ class Context:
         self.current: dict[int, Tensor] = {}  # by captured value
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}
+
+    def chip_has(self, feature: str) -> bool:
+        """Ask only for an op that needs it, since the user is told what was lacking."""
+        if not (present := getattr(self.program.features, feature)):
+            self.program.lacking.add(feature)
+        return bool(present)
+
+    def has_types(self, values: Iterable[Value]) -> bool:
+        """Whether a kernel can load and store them."""
+        types = {value.dtype for value in values}
+        has_fp8 = any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in types)
+        return types <= TYPES.keys() and (not has_fp8 or self.chip_has("fp8"))
 
     def add(self, tensor: Tensor) -> Tensor:
         self.program.tensors.append(tensor)

@@ -118,13 +118,14 @@ def convolution(
     shape = (x.shape[0], conv.outputs * count, *map(c.extent, sizes))
     c.broadcast_shapes([shape[1:2], bias.shape if bias else ()])
     flops = 2 * (product((*shape[1:], x.shape[0], conv.inputs, *conv.steps()))).hint
-    how = product_for(c, x, weight, flops, may_use_tf32=True)
+    is_direct = (conv.inputs is ONE and count is not ONE) or conv.outputs is ONE
+    how = product_for(c, x, weight, flops, may_use_tf32=True, is_dot=not is_direct)
     if how.in_library:
         # cuDNN takes half the time on channels-last tensors, and would add the bias in a pass of its own.
         wants_copy = x.base.body is not None or how.operand_type != x.dtype or conv.inputs.hint >= SMALLEST_STEP
         layout = (0, *range(2, rank + 2), 1) if rank > 1 and wants_copy != how.repacked else None
         total = in_library(c, how, shape, without="bias", layout=layout)
-    elif (conv.inputs is ONE and (count is not ONE or conv.outputs is ONE)) or conv.outputs is ONE:
+    elif is_direct:
         total = _direct(c, conv, as_it_lies(c, x, reuse=2**30), weight, shape)
     else:
         total = _implicit_gemm(c, conv, how, x, weight, shape)

@@ -31,13 +31,17 @@ class Product:
     repacked: bool
 
 
-def product_for(c: Context, left: Tensor, right: Tensor, flops: int, may_use_tf32: bool) -> Product:
+def product_for(
+    c: Context, left: Tensor, right: Tensor, flops: int, may_use_tf32: bool, is_dot: bool = True
+) -> Product:
     key = f"{c.op.name} {'x'.join(str(s.hint) for s in left.shape)} {'x'.join(str(s.hint) for s in right.shape)}"
     c.program.products[key] = c.program.products.get(key, 0) + flops
     operand_type = torch.float16 if left.dtype == torch.float32 and c.terms.precision == "half" else left.dtype
-    precision = "tf32" if may_use_tf32 or c.terms.precision != "match" else "tf32x3"
+    exact = "tf32x3" if c.program.features.tf32x3 else "ieee"
+    precision = "tf32" if may_use_tf32 or c.terms.precision != "match" else exact
     precision = "ieee" if c.structure.exact_products else precision
-    return Product(operand_type, precision, key in c.structure.library, key in c.structure.repacked)
+    in_library = key in c.structure.library or (is_dot and not c.chip_has("triton_mma"))
+    return Product(operand_type, precision, in_library, key in c.structure.repacked)
 
 
 def is_weight(c: Context, x: Tensor) -> bool:
@@ -277,7 +281,7 @@ def einsum(c: Context, equation: str, tensors: Sequence[Tensor], path: Any) -> T
         (x, _spelled_out(text, len(x.shape) - len(text) + 3)) for x, text in zip(tensors, given.split(","), strict=True)
     ]
     wanted = _spelled_out(result, len(c.op.results[0].shape) - len(result) + 3)
-    supported(len(terms) == 2 or not c.structure.library)
+    supported(len(terms) == 2 or (not c.structure.library and c.chip_has("triton_mma")))
     sizes = {
         name: size.hint for x, names in terms for name, size in zip(names, x.shape, strict=True) if size is not ONE
     }

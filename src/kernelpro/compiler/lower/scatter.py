@@ -23,7 +23,6 @@ from kernelpro.compiler.lower.context import (
 from kernelpro.compiler.lower.indexing import looked_up, masked_assignment, picked_elements
 from kernelpro.compiler.lower.views import copy, seen_through
 from kernelpro.compiler.tiling import tile
-from kernelpro.compiler.triton_ops import TYPES
 
 ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -106,7 +105,7 @@ def scatter_in_place(c: Context, arguments: dict[str, Any]) -> Call | None:
     """None if PyTorch has to do it."""
     try:
         supported(is_scatter(c.op.name, arguments))
-        supported(all(value.dtype in TYPES and value.numel for value in c.op.tensors()))
+        supported(c.has_types(c.op.tensors()) and all(value.numel for value in c.op.tensors()))
         return _call(c, arguments["self"], _writes(c, arguments))
     except Unsupported:
         return None
