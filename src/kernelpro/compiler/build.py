@@ -59,7 +59,7 @@ class Builder:
                 sizes = self._first_sizes[graph.path].fork() if graph.path in self._first_sizes else Sizes()
                 self._first_sizes.setdefault(graph.path, sizes)
                 try:
-                    program = lower(graph, sizes, self.terms, structure)
+                    program = lower(graph, sizes, self.terms, structure, self.target.features)
                     if structure.rewrites:
                         simplify(program)
                     share_steps(program)
