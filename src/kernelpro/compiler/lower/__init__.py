@@ -59,10 +59,10 @@ class CannotLower(Exception):
     """The graph as a whole has no form in the IR."""
 
 
-def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, features: Features | None = None) -> Program:
+def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, features: Features) -> Program:
     while True:
         sizes.restart()
-        program = _Lowering(Program(graph, sizes, features or Features()), terms, structure).run()
+        program = _Lowering(Program(graph, sizes, features), terms, structure).run()
         if not sizes.learnt:
             return program
 
