@@ -1,14 +1,26 @@
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 FIXTURES = Path(__file__).parent / "fixtures"
+ON_STAND_IN = "stand_in_gpu" in sys.modules
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("real_gpu") and ON_STAND_IN:
+        pytest.skip("the stand-in card cannot show this")
+    if item.get_closest_marker("stand_in") and not ON_STAND_IN:
+        pytest.skip("needs the stand-in card")
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers():
+    """Tests of traces and of energy need the card to themselves."""
+    return 0 if torch.cuda.is_available() and not ON_STAND_IN else None
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kernelpro.llm.choice import Models
     from kernelpro.records import InputError
 
+__version__ = "0.2.0"
 __all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize", "optimize_file", "profile"]
 
 _HOMES = {

@@ -12,10 +12,15 @@ Timing = Literal["measured", "estimated"]
 Bound = Literal["memory", "compute", "latency", "mixed"]
 
 MOVE_JOINER = "+"  # between the names of moves that are applied together
+NO_FLOAT64 = "no-float64"  # the rule of a check that had to do without its float64 reference
 
 
 class InputError(Exception):
     """Something the user gave cannot be used. The message names the cause; the CLI exits with status 2."""
+
+
+class MachineError(InputError):
+    """This machine cannot do the work just now. It says nothing about the op or any candidate, and is never stored."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,10 @@ class Candidate:
     plan: str | None = None  # the built-in coder's plan as JSON, from which it derives the next ones
     move: str | None = None  # the name of the move that made it from its parent
     exchange: int | None = None  # with the model that wrote it
+
+    @property
+    def is_by_model(self) -> bool:
+        return self.coder not in ("user", "compiler")
 
 
 @dataclass(frozen=True)

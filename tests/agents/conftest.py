@@ -8,10 +8,12 @@ import pytest
 from kernelpro.records import Candidate, Finding, Measurement, Step, Verdict
 from kernelpro.sandbox.timing import EARLIER_BASELINES
 
-EAGER_MS = 1.0
+EAGER_MS, FLOOR_MS = 1.0, 0.001
 
 
 class Judge:
+    gpu_seconds = None
+
     def __init__(self, timing="estimated"):
         self.timing = timing
         self.calls = []
@@ -49,7 +51,8 @@ class Judge:
         steps = (Step("kernel", True, time_ms * 0.75), Step("aten.sort", False, time_ms * 0.25))
         notes = (EARLIER_BASELINES,) * ("outrun" in words and not final)
         joules = 1.0 if "frugal" in words else 2.0
-        return Measurement(self.timing, time_ms, baselines_ms=baselines, steps=steps, proxy_joules=joules), notes
+        timed = Measurement(self.timing, time_ms, 0, baselines, floor_ms=FLOOR_MS, steps=steps, proxy_joules=joules)
+        return timed, notes
 
     def cancel(self):
         self.cancelled.set()

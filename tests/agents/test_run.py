@@ -13,6 +13,7 @@ from kernelpro.api import run as run_module
 from kernelpro.cli import build_app
 from kernelpro.records import Candidate
 from kernelpro.report.result import Machine
+from kernelpro.report.wording import explain_status
 
 OP = """
 import os
@@ -43,7 +44,7 @@ def script(monkeypatch, scripted):
     def script(*sources, timing="estimated"):
         judge = scripted.Judge(timing)
         compiler = SimpleNamespace(notes=(), library_calls=("aten.sort",), seeds=lambda: list(map(Candidate, sources)))
-        monkeypatch.setattr(run_module, "Sandbox", lambda *arguments: judge)
+        monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: judge)
         monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)
         monkeypatch.setattr(run_module, "reduced_problems", lambda problem: (problem,))
         monkeypatch.setattr(run_module, "this_machine", lambda: Machine("a card" if timing == "measured" else None))
@@ -55,6 +56,25 @@ def script(monkeypatch, scripted):
 
 def optimize(op, budget=30, start=None, **settings):
     return optimize_file(op, Settings(**settings), Limits(budget, jobs=1), "out", start)[0]
+
+
+def test_a_search_ends_near_the_floor_and_a_larger_budget_goes_on(op, script):
+    script("0.5", "0.00104", "0.001")
+    for budget, expected in [(30, ("floor", 2)), (30, ("floor", 2)), (31, ("exhausted", 3))]:
+        result = optimize(op, budget)
+        assert (result.ending, result.candidates) == expected
+
+
+def test_a_search_goes_on_past_a_wrong_kernel_at_the_floor(op, script):
+    script("0.5", "0.001 subtle", "0.00106")
+    assert optimize(op).candidates == 3
+
+
+def test_a_gain_without_the_compile_baseline_says_so(op, script):
+    script("0.5", timing="measured")
+    result = optimize(op)
+    assert (result.speedup["compile"], result.missing_baselines) == (None, ("compile",))
+    assert "Not compared with torch.compile" in explain_status(result) and "every" not in explain_status(result)
 
 
 def contents(folder):

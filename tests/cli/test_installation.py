@@ -6,7 +6,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hatchling.builders.wheel import WheelBuilder
 from typer.testing import CliRunner
 
 from kernelpro import InputError
@@ -23,7 +22,8 @@ NEEDED_BY = {  # for each extra: a module that it brings, and a command that can
 
 
 def test_the_wheel_holds_every_file_of_the_package(tmp_path):
-    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
     files = [path for path in (ROOT / "src").glob("kernelpro/**/*") if path.is_file() and path.suffix != ".pyc"]
     wanted = {path.relative_to(ROOT / "src").as_posix() for path in files}
     assert {"kernelpro/hardware/h100.toml", "kernelpro/report/templates/run.html"} <= wanted

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -8,6 +10,9 @@ SIZES = {
     "num_attention_heads": 4,
     "max_position_embeddings": 200,
 }
+
+
+collect_ignore_glob = [] if find_spec("transformers") else ["test_*.py"]  # an extra, which a GPU machine may lack
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def test_decoding_launches_all_five_and_gives_the_greedy_tokens(tiny_model, fold
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_decoding_on_a_gpu(tiny_model, folder):
     decoder = new_decoder(tiny_model, "cuda")
     decoder.kernels = load_kernels(folder, decoder.target)

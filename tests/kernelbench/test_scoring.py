@@ -22,11 +22,15 @@ def test_strict_scores_over_the_faster_baseline_with_losses_and_failures_at_one(
     assert (level.no_gain, level.constant) == (["3_op", "4_op"], ["5_op"])
 
 
-def test_a_problem_whose_baseline_did_not_run_is_listed(made_up_batch):
+def test_a_problem_whose_baseline_did_not_run_is_listed_and_earns_nothing(made_up_batch):
     batch = made_up_batch("a", [2, 2, None])
     entry = batch.entries()[1]
     batch.put(replace(entry, result=replace(entry.result, baselines_ms={"eager": 24.0})))
     assert summarise(batch).levels["1"].baseline_missing == ["2_op"]
+    entry = batch.entries()[0]
+    batch.put(replace(entry, result=replace(entry.result, baselines_ms={"eager": 24.0})))
+    level = summarise(batch).levels["1"]
+    assert (level.baseline_missing, level.geomean) == (["1_op", "2_op"], 1)
 
 
 def test_paper_scores_over_default_eager_and_also_over_the_fastest_setting(made_up_batch):

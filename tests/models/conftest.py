@@ -224,6 +224,8 @@ class Judge:
         steps = (Step("kernel", True, time_ms * 0.1), Step("aten.sort", False, time_ms * 0.9))
         return Measurement("estimated", time_ms, baselines_ms={"eager": 1.0}, steps=steps), ()
 
+    gpu_seconds = None
+
     def cancel(self):
         self.cancelled.set()
 
@@ -246,7 +248,7 @@ def stage(op, monkeypatch):
     compiler = stage.compiler = SimpleNamespace(notes=(), library_calls=(), seeds=seeds)
     compiler.expand = lambda node, history: stage.expanded.append(node.moves)
     compiler.apply = lambda candidate, moves, *findings: Candidate(candidate_source("0.6"), moves[0], "compiler")
-    monkeypatch.setattr(run_module, "Sandbox", lambda *arguments: stage.judge)
+    monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: stage.judge)
     monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)
     monkeypatch.setattr(run_module, "reduced_problems", lambda problem: (problem,))
     monkeypatch.setattr(run_module, "base_for_run", lambda *arguments: None)

@@ -8,13 +8,14 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
 from typer.testing import CliRunner
 
 from kernelpro import InputError, Settings
 from kernelpro.api.workbench import Workbench
 from kernelpro.cli import build_app
 from kernelpro.cli.mcp import build_server
+
+mcp = pytest.importorskip("mcp")
 
 
 def chat(*lines, options=("op.py",)):
@@ -148,7 +149,7 @@ def test_an_op_that_cannot_be_opened_leaves_the_open_one(bench):
 
 def test_an_outside_agent_repairs_and_improves_through_mcp(stage, bench):
     async def drive():
-        async with Client(build_server(bench, lambda errand: errand())) as client:
+        async with mcp.Client(build_server(bench, lambda errand: errand())) as client:
 
             async def call(tool, **arguments):
                 result = await client.call_tool(tool, arguments)
@@ -172,10 +173,10 @@ def test_an_outside_agent_repairs_and_improves_through_mcp(stage, bench):
 
 def test_a_real_client_drives_a_search_over_stdio(op):
     arguments = ["-m", "kernelpro", "mcp", "--knowledge", "off"]
-    command = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ), cwd=op.parent)
+    command = mcp.StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ), cwd=op.parent)
 
     async def drive():
-        async with Client(command) as client:
+        async with mcp.Client(command) as client:
             assert {"search_knowledge", "search_cutlass"} <= {tool.name for tool in (await client.list_tools()).tools}
             await client.call_tool("open_problem", {"op": "op.py"})
             await client.call_tool("start_search", {"candidates": 1})

@@ -75,6 +75,7 @@ def test_the_most_frugal_is_chosen_within_two_percent_of_the_best_time():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_twice_the_work_takes_about_twice_the_energy():
     x = torch.randn(1 << 27, device="cuda")
     energy = measure_energy({"once": lambda: x.neg_(), "twice": lambda: x.neg_().neg_()}, window_s=1, rounds=2)

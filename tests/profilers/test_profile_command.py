@@ -1,3 +1,4 @@
+import itertools
 import json
 import lzma
 import subprocess
@@ -9,12 +10,13 @@ import torch
 from typer.testing import CliRunner
 
 from kernelpro import tools
-from kernelpro.api import profiled
+from kernelpro.api import gathering, profiled
 from kernelpro.api.profile import profile
 from kernelpro.cli import build_app
 from kernelpro.hardware import default_target
 from kernelpro.profilers import live
 from kernelpro.records import Binary, InputError, Step
+from kernelpro.sandbox.turns import turn
 from kernelpro.tools import diagnosis
 
 OP = """
@@ -169,7 +171,32 @@ class TestLiveNcu:
         assert len(commands) == 1
 
 
+def test_a_live_profile_has_the_card_to_itself(files, tmp_path, monkeypatch):
+    def waiting():
+        if next(polls) > 2:
+            raise TimeoutError
+
+    def live(session):
+        with turn(False, waiting):
+            pytest.fail("another process could use the card meanwhile")
+
+    polls = itertools.count()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(gathering, "_is_here", lambda target: True)
+    monkeypatch.setattr(gathering._Session, "live", live)
+    with pytest.raises(TimeoutError):
+        profile(*files)
+
+
+def test_counters_are_unavailable_without_nvidias_reader(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ncu_report", None)
+    (tmp_path / "counters.ncu-rep").write_bytes(b"NVR\0" + bytes(64))
+    with pytest.raises(live.Unavailable, match="pip install ncu-report"):
+        live._read(tmp_path / "counters.ncu-rep")
+
+
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_live_profile(files):
     report = profile(*files, sizes={"size": 1 << 27})
     kernel = next(kernel for kernel in report.kernels if kernel.name == "twice")
@@ -179,6 +206,7 @@ def test_a_live_profile(files):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_observed_steps_are_those_of_the_dry_run():
     from kernelpro.profilers.observe import observe
 

@@ -35,6 +35,11 @@ class Case:
         sandbox = Sandbox(self.problem, reduced, default_target(), terms, folder / "work", patience_s)
         self.sandbox = stack.enter_context(sandbox)
 
+    @property
+    def pool(self):
+        self.sandbox.examine()
+        return self.sandbox._pool
+
     def candidate(self, forward, top=""):
         body = f"    def forward(self, {self.arguments}):\n{indented(forward, 2)}\n"
         return Candidate(f"{self.model}{textwrap.dedent(top)}\nclass ModelNew(Model):\n{body}")

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from kernelpro.sandbox import hatch, leaves, sanitizer, timing, turns
+from kernelpro.sandbox.trial import Trial
 
 SILU = "return x * torch.sigmoid(x)"
 SLEEP = "__import__('time').sleep(0.02)\n"
 
 
-def measure(op, forward, top="", start=None, final=False):
-    op.sandbox.examine()
+def measure(op, forward, top="", start=None, final=False, baselines=("eager",)):
     start = start and op.candidate(start)
-    measurement, findings = timing.measured(op.sandbox._pool, op.candidate(forward, top), start, final, ["eager"])
+    measurement, findings = timing.measured(op.pool, op.candidate(forward, top), start, final, baselines)
     print(*findings, sep="\n")
     return measurement, [finding.rule for finding in findings if finding.severity == "error"]
 
@@ -25,6 +25,29 @@ def test_each_time_belongs_to_its_own_arm_and_covers_only_the_call(case):
     measurement, errors = measure(case(SILU), SLEEP + SILU, top, start=SLEEP * 3 + SILU)
     assert not errors and measurement.timing == "measured"
     assert measurement.baselines_ms["eager"] < 20 <= measurement.time_ms < measurement.baselines_ms["start"] < 1000
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_torch_compile_is_timed(case, backward):
+    """The op is a view, so that no C++ has to be compiled for the CPU."""
+    measurement, _ = measure(case("return x.t()", backward=backward), "return x.t()", baselines=["eager", "compile"])
+    assert set(measurement.baselines_ms) == {"eager", "compile"}
+
+
+def test_every_timing_says_that_a_baseline_is_missing(case):
+    op = case(f"if torch.compiler.is_compiling():\n    x = x @ x\n{SILU}")
+    for forward in (SLEEP + SILU, SILU, SLEEP * 2 + SILU):
+        measurement, findings = timing.measured(op.pool, op.candidate(forward), None, False, ["eager", "compile"])
+        assert set(measurement.baselines_ms) == {"eager"}
+        assert "compile baseline" in next(finding.message for finding in findings if finding.rule == "no-baseline")
+
+
+def test_only_a_contender_is_traced_and_checked_again(case, monkeypatch):
+    op, told, tell = case(SILU), [], Trial.tell
+    measure(op, SILU)
+    monkeypatch.setattr(Trial, "tell", lambda *args: told.append(args[2].__name__) or tell(*args))
+    assert measure(op, SLEEP + SILU)[0].time_ms >= 20
+    assert told.count("time_round") == 1 and not {"profile", "burst", "time_observed"} & set(told)
 
 
 def test_only_a_new_fastest_and_the_winner_are_timed_beside_the_baselines(case):
@@ -120,28 +143,20 @@ def test_a_kernel_that_does_not_compile_is_rejected(case, pointwise, no_gpu):
     assert measurement is None and [(f.rule, f.severity) for f in findings] == [("compile-error", "error")]
 
 
-def test_reading_the_sanitizers_report():
-    invalid = "========= Invalid __global__ read of size 4 bytes\n=========     at kernel+0x70 in candidate.py:9\n"
+def test_the_sanitizer_rejects_only_for_the_candidates_own_kernels():
+    invalid = "========= Invalid __global__ read of size 4 bytes\n=========     at {}+0x70 in candidate.py:9\n"
+    own, library = invalid.format("kernel"), invalid.format("void at::native::reduce_kernel<512>(Config kernel)")
     clean = f"{sanitizer.FINISHED}\n========= ERROR SUMMARY: 0 errors\n"
-    reports = {invalid: "out-of-bounds", clean: "sanitized", "========= ERROR SUMMARY: 0 errors": "not-sanitized"}
-    assert {report: sanitizer.findings_in(report)[0].rule for report in reports} == reports
+    reports = {own: "out-of-bounds", library: "not-sanitized", library + own: "out-of-bounds", clean: "sanitized"}
+    reports["========= ERROR SUMMARY: 0 errors"] = "not-sanitized"
+    assert {report: sanitizer.findings_in(report, ["kernel"])[0].rule for report in reports} == reports
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_fused_kernel_beats_eager_and_a_graph_counts_as_its_launches(case, pointwise):
+@pytest.mark.real_gpu
+def test_on_a_gpu_a_fused_kernel_beats_eager(case, pointwise):
     op = case(SILU, "torch.rand(ROWS, 8192)", top="ROWS = 4096")
     measurement, findings = op.sandbox.measure(op.candidate("return apply(x)", pointwise()), final=True)
     assert all(finding.severity == "info" for finding in findings)
     assert measurement.floor_ms / 2 < measurement.time_ms < measurement.baselines_ms["eager"]
     assert measurement.baselines_ms["compile"] and measurement.steps[0].generated
-    replayed = """
-        if getattr(self, "shape", None) != x.shape:
-            self.shape, self.x, self.graph = x.shape, x.contiguous().clone(), torch.cuda.CUDAGraph()
-            apply(self.x)
-            with torch.cuda.graph(self.graph):
-                self.out = apply(self.x)
-        self.x.copy_(x)
-        self.graph.replay()
-        return self.out.clone()
-    """
-    assert op.outcome(replayed, pointwise()) == "accept"

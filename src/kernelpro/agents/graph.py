@@ -24,7 +24,7 @@ from kernelpro.agents.settings import MOST_JOBS, Limits, Settings
 from kernelpro.records import Candidate, Finding, Node, Verdict
 from kernelpro.search.tree import ROOT
 
-Ending = Literal["budget", "exhausted", "time-limit", "interrupted", "spend-limit", "provider-down"]
+Ending = Literal["budget", "floor", "exhausted", "time-limit", "interrupted", "spend-limit", "provider-down"]
 
 EXPLORING_SHARE = 2 / 3  # of the budget; UCT alone spreads 30 candidates too evenly to finish tuning the leader
 WIND_DOWN_S = 5.0
@@ -53,7 +53,7 @@ class Search:
         self._drafts: dict[int, Node | None] = {}  # by reserved number
         self._stopped = False
         self._failures: list[BaseException] = []
-        self._lanes_running = 0
+        self._lanes_running, self._ends_at_floor = 0, False
         self._graph = self._build().compile()
 
     def _build(self) -> StateGraph[State]:
@@ -68,10 +68,10 @@ class Search:
         graph.add_conditional_edges("critic", lambda state: END if state["submitted"] else "select")
         return graph
 
-    def run(self, deadline: float = math.inf) -> Ending:
+    def run(self, deadline: float = math.inf, ends_at_floor: bool = False) -> Ending:
         """Search until the budget is spent, the tree is exhausted, `stop` is called or `time.monotonic()` passes."""
         lanes = self._limits.jobs or min(len(os.sched_getaffinity(0)), MOST_JOBS)
-        self._lanes_running = lanes
+        self._lanes_running, self._ends_at_floor = lanes, ends_at_floor
         threads = [threading.Thread(target=self._lane, daemon=True) for _ in range(lanes)]
         try:
             for thread in threads:
@@ -105,7 +105,7 @@ class Search:
     def select(self, state: State) -> State:
         ledger, budget = self._ledger, self._limits.budget
         with ledger.changed:
-            while not self._stopped and len(ledger.nodes) < budget:
+            while not self._stopped and len(ledger.nodes) < budget and not self._is_at_floor():
                 spent = len(ledger.nodes) + ledger.in_flight
                 awaits_first = 1 in self._drafts and self._drafts[1] is None  # so that the first plan is node 1
                 parent = ledger.select(self._is_greedy(spent)) if spent < budget and not awaits_first else None
@@ -167,6 +167,9 @@ class Search:
     def _contends(self, node: Node) -> bool:
         return not self._stopped and ranking.contends(node, self._ledger.nodes, self._settings.objective)
 
+    def _is_at_floor(self) -> bool:
+        return self._ends_at_floor and any(map(ranking.is_at_floor, ranking.deliverable(self._ledger.nodes)))
+
     def _is_greedy(self, spent: int) -> bool:
         if self._settings.search == "greedy":
             return True
@@ -187,11 +190,13 @@ class Search:
 
     def _wait(self, deadline: float) -> Ending:
         with self._ledger.changed:
-            while self._lanes_running and not self._stopped:
+            while self._lanes_running and not self._stopped and not self._is_at_floor():
                 left = deadline - time.monotonic()
                 if left <= 0 and self._ledger.nodes:  # however short the limit, one candidate is seen through
                     return "time-limit"
                 self._ledger.changed.wait(min(left, WAKE_S) if left > 0 else WAKE_S)
+            if self._is_at_floor():
+                return "floor"
             if len(self._ledger.nodes) >= self._limits.budget:
                 return "budget"
             return "interrupted" if self._stopped else "exhausted"

@@ -10,6 +10,9 @@ from kernelpro.records import Node
 from kernelpro.search.memory import NOTICEABLE
 from kernelpro.search.tree import Outcome
 
+NEAR_FLOOR = 1.05
+DOUBTS_ON_FLOOR = ("partial-estimate", "roofline-only", "below-floor")
+
 
 def time_ms(node: Node) -> float:
     return node.measurement.time_ms if node.measurement else math.inf
@@ -38,6 +41,12 @@ def best(nodes: Iterable[Node], objective: Objective) -> Node | None:
 
         return most_frugal(by_time)
     return by_time[0] if by_time else None
+
+
+def is_at_floor(node: Node) -> bool:
+    """An estimate that is partial, or is only the roofline, says nothing about what is left to gain."""
+    is_doubtful = any(finding.rule in DOUBTS_ON_FLOOR for finding in node.verdict.findings)
+    return not is_doubtful and node.measurement is not None and time_ms(node) <= NEAR_FLOOR * node.measurement.floor_ms
 
 
 def contends(node: Node, others: Iterable[Node], objective: Objective) -> bool:

@@ -11,6 +11,7 @@ from kernelpro.records import Candidate, Finding, Measurement, Node, Verdict
 Timed = tuple[Measurement | None, tuple[Finding, ...]]
 
 EARLIER_BASELINES = "earlier-baselines"  # the rule of a timing that had no baselines beside it
+OF_ONE_TIMING = (EARLIER_BASELINES, "no-baseline", "no-start-baseline")
 
 
 class Judge(Protocol):
@@ -21,6 +22,9 @@ class Judge(Protocol):
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> Timed: ...
 
     def cancel(self) -> None: ...
+
+    @property
+    def gpu_seconds(self) -> float | None: ...
 
 
 def assess(judge: Judge, node: Node, would_be_best: Callable[[Node], bool]) -> Node:
@@ -46,7 +50,7 @@ def timed(judge: Judge, node: Node, start: Candidate | None = None, final: bool 
     if node.verdict.verdict == "reject":
         return node
     measurement, findings = judge.measure(node.candidate, start=start, final=final)
-    still_true = tuple(finding for finding in node.verdict.findings if finding.rule != EARLIER_BASELINES)
+    still_true = tuple(finding for finding in node.verdict.findings if finding.rule not in OF_ONE_TIMING)
     verdict = replace(node.verdict, findings=_merged(findings, still_true))
     if any(finding.severity == "error" for finding in findings):
         return replace(node, verdict=replace(verdict, verdict="reject", crashed=not measurement), measurement=None)

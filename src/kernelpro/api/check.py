@@ -43,7 +43,7 @@ def check(
 ) -> Checked:
     """Run every check on the file `candidate`, which defines `ModelNew`. Raises `InputError` for unusable input."""
     terms = Settings(precision=precision, frozen_weights=frozen_weights, seed=seed, backward=backward).terms
-    chip, problem = find_target(target), load_op(op, sizes, backward)
+    machine, chip, problem = this_machine(), find_target(target), load_op(op, sizes, backward)
     node = Node(1, None, load_candidate(candidate), Verdict("undecided"))
     with (
         tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch,
@@ -53,4 +53,4 @@ def check(
         examination = pool.submit(judge.examine)
         node = referee.assess_completely(judge, node, final=True)
         verdict = replace(node.verdict, findings=(*node.verdict.findings, *examination.result()))
-    return Checked(**vars(verdict), measurement=node.measurement, target=chip.name, machine=this_machine())
+    return Checked(**vars(verdict), measurement=node.measurement, target=chip.name, machine=machine)

@@ -19,6 +19,7 @@ from kernelpro.search.store import Store
 DATABASE, KERNEL, UNVERIFIED, RESULT, REPORT = "run.db", "kernel.py", "unverified.py", "result.json", "report.html"
 OUTPUTS = (KERNEL, UNVERIFIED, RESULT, REPORT)
 SCRATCH, LOCK = ".kernelpro-scratch", ".kernelpro-lock"
+FLOOR_BUDGET = "floor_budget"
 DEFAULT_PARENT = Path("runs")
 
 
@@ -60,6 +61,11 @@ def obstacle(folder: Path, identity: Identity) -> str | None:
         return f"holds a run with {'; '.join(differences)}" if differences else None
     present = [name for name in OUTPUTS if (folder / name).exists()]
     return f"already holds {' and '.join(present)}, and no run to resume" if present else None
+
+
+def floor_budget(store: Store) -> int:
+    """The budget of the search that ended at the hardware's floor; 0 if none has."""
+    return store.fact(FLOOR_BUDGET, int) or 0
 
 
 def default_folder(identity: Identity) -> Path:

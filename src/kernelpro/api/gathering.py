@@ -21,7 +21,8 @@ from kernelpro.profilers.evidence import Evidence, Gathered
 from kernelpro.profilers.saved import read_saved
 from kernelpro.records import InputError, Measurement, Precision
 from kernelpro.sandbox.launcher import python_command
-from kernelpro.sandbox.site import Needs, this_site
+from kernelpro.sandbox.site import CARD_UNAVAILABLE, Needs, require, this_site
+from kernelpro.sandbox.turns import turn
 from kernelpro.sandbox.workers import WALL_PER_CPU_SECOND, Failure, Worker
 from kernelpro.tools import diagnosis
 
@@ -44,7 +45,11 @@ def gather(
             Path(folder, name).write_text(load_candidate(candidate).source, encoding="utf-8")
         Path(folder, profiled.JOB).write_bytes(TypeAdapter(profiled.Job).dump_json(job))
         session = _Session(job, Path(folder))
-        return session.live() if _is_here(chip) else session.estimated()
+        if not _is_here(chip):
+            return session.estimated()
+        sandbox.protections()  # finding them takes a turn of its own
+        with turn(True, lambda: None):
+            return session.live()
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class _Session:
         confined = this_site().job(self.folder, Needs.of(self.job.problem), gpu)
         try:
             with Worker(confined, profiled.Profiled, self.job) as worker:
+                if gpu:
+                    require(worker, profiled.Profiled.start, CARD_UNAVAILABLE)
                 return worker.call(TIMEOUT_S / WALL_PER_CPU_SECOND, method)
         except Failure as failure:
             blamed = "" if failure.cause == "bad-op" else f"{self.job.candidate or self.job.problem.path.name} "

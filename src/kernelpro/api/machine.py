@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import platform
 from dataclasses import dataclass
-from importlib import metadata
 
 import torch
+import triton
 
-from kernelpro import sandbox
+from kernelpro import __version__, sandbox
 from kernelpro.hardware import Target, default_target, load_target, target_names
 from kernelpro.profilers.live import find_program
 from kernelpro.report.result import Machine
@@ -29,9 +29,9 @@ class Diagnosis:
 
 def this_machine() -> Machine:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: metadata.version(name) for name in ("triton", "kernelpro")}
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    return Machine(gpu, versions, sandbox.protections())
+    versions |= {"triton": triton.__version__, "kernelpro": __version__}
+    protections = sandbox.protections()  # first, since it names the cause if the card cannot be used
+    return Machine(torch.cuda.get_device_name() if torch.cuda.is_available() else None, versions, protections)
 
 
 def find_target(name: str | None) -> Target:

@@ -11,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,16 @@ import triton
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from kernelpro import __version__
 from kernelpro.agents.settings import Limits, Settings
-from kernelpro.api.folder import KERNEL, RESULT
+from kernelpro.api.folder import DATABASE, KERNEL, RESULT, floor_budget
 from kernelpro.api.machine import find_target
 from kernelpro.problem.live import LiveOp, Snapshot, live_op
-from kernelpro.records import InputError, Precision
+from kernelpro.records import NO_FLOAT64, InputError, Precision
 from kernelpro.report import files
 from kernelpro.report.result import Result
 from kernelpro.sandbox.launcher import python_command
+from kernelpro.search.store import Store
 
 WHY_ORIGINAL = {
     "no_gain": "no kernel was measured to be faster than every baseline",
@@ -36,6 +37,7 @@ WHY_ORIGINAL = {
     "failed": "every candidate was rejected",
     "undecided": "no candidate could be verified on this machine",
 }
+WORTH_A_WARNING = ("fixed-size", "no-baseline", NO_FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ def optimize(
     time_limit: float | None = None,
     model: str | None = None,
     base_url: str | None = None,
+    unconfined: bool = False,
     knowledge: str | Path | None = None,
     seed: int = 0,
     cache_dir: str | Path | None = None,
@@ -85,7 +88,7 @@ def optimize(
             path = folder / f"{op.name}.py"
             files.write_text(path, op.source)
             files.write_bytes(path.with_suffix(".pickle"), Snapshot.dumps(module, inputs))
-            result = _search(path, {**terms, "budget": budget, "time-limit": time_limit})
+            result = _search(path, {**terms, "budget": budget, "time-limit": time_limit, "unconfined": unconfined})
     return _stand_in(module, op, result)
 
 
@@ -112,7 +115,7 @@ def _positional(module: Any, given: Any) -> list[Any]:
 
 def _key(op: LiveOp, terms: Mapping[str, Any]) -> str:
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    versions = version("kernelpro"), torch.__version__, triton.__version__, sys.version_info[:2]
+    versions = __version__, torch.__version__, triton.__version__, sys.version_info[:2]
     return f"{op.name}-{hashlib.sha256(repr((op.source, terms, card, versions)).encode()).hexdigest()[:16]}"
 
 
@@ -123,6 +126,8 @@ def _read_result(folder: Path) -> ModuleResult | None:
 
 
 def _is_finished(result: ModuleResult, budget: int, time_limit: float | None) -> bool:
+    if result.ending == "floor":
+        return (result.folder / KERNEL).exists() and budget <= floor_budget(Store(result.folder / DATABASE))
     has_files = result.status in WHY_ORIGINAL or (result.folder / KERNEL).exists()
     is_spent = result.candidates >= budget or result.seconds >= (time_limit or float("inf"))
     return has_files and (result.ending == "exhausted" or (result.ending in ("budget", "time-limit") and is_spent))
@@ -132,6 +137,7 @@ def _search(op_file: Path, options: Mapping[str, Any]) -> ModuleResult:
     """In a process of its own: a run seeds the random generators, and unpickling rewrites the classes that it finds."""
     flags = [f"--{name}" + ("" if x is True else f"={x}") for name, x in options.items() if x not in (None, False)]
     command = [*python_command("kernelpro.cli", "main"), "optimize", str(op_file), f"--out={op_file.parent}", "--json"]
+    torch.cuda.empty_cache()  # the search needs the card's memory, which this process would otherwise keep
     ended = subprocess.run([*command, *flags], stdout=subprocess.PIPE, text=True)
     answer = json.loads(ended.stdout or "{}")
     if "error" in answer:
@@ -149,8 +155,8 @@ def _stand_in(module: Any, op: LiveOp, result: ModuleResult) -> torch.nn.Module:
         fast = op.model
     else:
         fast = _imported(result.folder / KERNEL).ModelNew(module)
-        for finding in (x for x in result.findings if x.rule == "fixed-size"):
-            warnings.warn(f"{finding.message} {finding.fix}", stacklevel=3)
+        for finding in (x for x in result.findings if x.rule in WORTH_A_WARNING):
+            warnings.warn(f"{finding.message} {finding.fix}".strip(), stacklevel=3)
         if not torch.cuda.is_available():
             message = (
                 f"There is no GPU, so {op.name} will run its original forward. Its kernels are in {result.folder}."

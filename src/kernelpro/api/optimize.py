@@ -12,6 +12,7 @@ from kernelpro.llm.choice import Models
 from kernelpro.llm.model import hire
 from kernelpro.records import Usage
 from kernelpro.report.result import Result
+from kernelpro.sandbox import require_confinement
 
 
 def optimize_file(
@@ -27,10 +28,12 @@ def optimize_file(
 
     Ctrl-C returns the best so far, with `ending` "interrupted"; it passes through if no candidate had finished.
     """
-    limits = limits or Limits()
+    limits, models = limits or Limits(), models or Models()
     deadline = time.monotonic() + (limits.time_limit_s or math.inf)
-    crew = hire(models or Models(), (settings or Settings()).feedback)
-    with open_run(op, settings, out, start, watch) as run:
+    if models.coder and not models.unconfined:
+        require_confinement()  # before anything is paid for
+    crew = hire(models, (settings or Settings()).feedback)
+    with open_run(op, settings, out, start, watch, models.unconfined) as run:
         crew.meter.charge(sum(run.exchanges.usage().values(), Usage()))  # like the budget, limits span the whole run
         run.crew = crew
         return search_and_export(run, limits, deadline), run.folder

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import estimate
 from kernelpro.profilers.stand_in import fake_cuda
 from kernelpro.records import Finding, InputError, Precision, Step
+from kernelpro.sandbox.clock import start_device
 
 JOB, TRACE = "job.json", "trace.json"
 PATIENCE_S = 300
@@ -49,6 +51,9 @@ class Profiled:
     def estimated(self) -> Answer:
         with _naming_the_compilers_complaint():
             return _estimate(self.job)
+
+    def start(self) -> None:
+        start_device("cuda")
 
     def observed(self) -> Answer:
         with _naming_the_compilers_complaint():
@@ -114,8 +119,7 @@ def _estimate(job: Job) -> Answer:
     return Answer(estimate(recording, job.target, job.precision), recording.findings)
 
 
-def _warmed_up(job: Job) -> Callable[[], Any]:
-    model_class = _model_class(job)
+def _new_call(job: Job, model_class: type | None) -> Callable[[], Any]:
     torch.set_grad_enabled(False)
     precision = job.precision if model_class is None else "match"  # a candidate sets its own, as under the clock
     torch.backends.cuda.matmul.allow_tf32 = precision != "match"
@@ -126,6 +130,11 @@ def _warmed_up(job: Job) -> Callable[[], Any]:
         with torch.autocast("cuda", enabled=precision == "half"):
             return model(*inputs)
 
+    return call
+
+
+def _warmed_up(job: Job, model_class: type | None) -> Callable[[], Any]:
+    call = _new_call(job, model_class)
     with _blaming(job, "forward()"):
         for _ in range(3):  # compiling, autotuning and capturing a graph
             call()
@@ -135,14 +144,15 @@ def _warmed_up(job: Job) -> Callable[[], Any]:
 
 def _observe(job: Job) -> Answer:
     target = with_measured_ceilings(job.target)
-    call = _warmed_up(job)
+    call = _warmed_up(job, model_class := _model_class(job))
     with _blaming(job, "forward()"):
         Path(TRACE).write_text(observe.trace(call, TIMELINE_CALLS))
-        return Answer(observe.observe(call, target, job.precision))
+        return Answer(observe.observe(call, target, job.precision, partial(_new_call, job, model_class)))
 
 
 def _under_profiler(calls: int) -> None:
-    call = _warmed_up(TypeAdapter(Job).validate_json(Path(JOB).read_bytes()))
+    job = TypeAdapter(Job).validate_json(Path(JOB).read_bytes())
+    call = _warmed_up(job, _model_class(job))
     with torch.cuda.profiler.profile():
         for _ in range(calls):
             call()

@@ -179,7 +179,7 @@ class Run:
         finalists = [self._beside_start(node) for node in (self._retimed if is_current else finalists)]
         seconds = self._earlier_s + time.monotonic() - self._opened
         blank = replace(self._blank, seconds=seconds, retimed=is_current and _is_measured(finalists[0]))
-        blank = replace(blank, usage=self.exchanges.usage())
+        blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.judge.gpu_seconds)
         return conclude(blank, self.nodes, finalists)
 
     def export(self) -> Result:
@@ -205,7 +205,12 @@ class Run:
         self.ledger.reopen()
         self._search = self._new_search(limits, coder, critic)
         self._announce("searching")
-        return self._search.run(deadline)
+        # Another coder may find an algorithm with a lower floor, and whoever raises the budget wants more.
+        may_end_early = coder is None and self.settings.objective == "time"
+        ends_at_floor = may_end_early and folders.floor_budget(self.store) in (0, limits.budget)
+        if (ending := self._search.run(deadline, ends_at_floor)) == "floor":
+            self.store.put_fact(folders.FLOOR_BUDGET, limits.budget)
+        return ending
 
     def _new_search(self, limits: Limits, coder: Coder | None, critic: Critic) -> Search:
         self._blank = replace(self._blank, ending=None)
@@ -254,11 +259,12 @@ def open_run(
     out: str | Path | None = None,
     start: str | Path | None = None,
     watch: Watcher = unwatched,
+    unconfined: bool = False,
 ) -> Iterator[Run]:
     """Begin a run in `out`, or resume the one there. Nothing is written until the op is known to run."""
     watch(Progress("loading the op"))
     settings = settings or Settings()
-    target, machine = find_target(settings.target), this_machine()
+    machine, target = this_machine(), find_target(settings.target)
     settings = replace(settings, target=target.name)
     problem, seed = load_op(op, settings.sizes, settings.backward), load_candidate(start) if start else None
     start_digest = hashlib.sha256(seed.source.encode()).hexdigest() if seed else None
@@ -269,7 +275,11 @@ def open_run(
     with folders.claimed(folder, identity) as scratch, _explaining_full_disk(folder):
         reduced = reduced_problems(problem)
         watch(Progress("examining and capturing the op"))
-        with ThreadPoolExecutor(1) as pool, Sandbox(problem, reduced, target, settings.terms, scratch) as judge:
+        wishes = {"with_energy": settings.objective == "energy", "unconfined": unconfined}
+        with (
+            ThreadPoolExecutor(1) as pool,
+            Sandbox(problem, reduced, target, settings.terms, scratch, **wishes) as judge,
+        ):
             examination = pool.submit(judge.examine)
             if settings.backend == "triton":
                 built_in = compiler.Compiler(problem, reduced, target, settings.terms)

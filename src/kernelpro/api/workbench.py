@@ -27,6 +27,7 @@ from kernelpro.llm.model import Crew
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Backend, Candidate, InputError, Node, Precision
 from kernelpro.report import files, wording
+from kernelpro.sandbox import require_confinement
 
 LONGEST_SOURCE = 1 << 20  # characters
 LONGEST_WAIT_S = 3600
@@ -54,9 +55,11 @@ class Workbench:
         crew: Crew | None = None,
         watch: Watcher = unwatched,
         on_search_end: Callable[[str], None] | None = None,
+        unconfined: bool = False,
     ) -> None:
         self._defaults, self._author, self._crew = defaults, author, crew
         self._watch, self._on_search_end = watch, on_search_end
+        self._unconfined = unconfined
         self.opening: Opening | None = None
         self._run: Run | None = None
         self._resources, self._lock = ExitStack(), threading.RLock()
@@ -88,7 +91,8 @@ class Workbench:
             if self.opening and self.opening == replace(opening, out=opening.out or self.opening.out):
                 self.close()  # to free its folder: the file is read again, since it may have changed
             with ExitStack() as resources:
-                run = resources.enter_context(open_run(opening.op, opening.settings, opening.out, watch=self._watch))
+                opened = open_run(opening.op, opening.settings, opening.out, None, self._watch, self._unconfined)
+                run = resources.enter_context(opened)
                 self.close()
                 self._resources = resources.pop_all()
             run.crew = self._crew
@@ -163,6 +167,8 @@ class Workbench:
             raise InputError(f"a search needs at least 1 candidate, not {candidates}")
         with self._lock:
             self._refuse_while_searching()
+            if self._crew and self._crew.coder and not self._unconfined:
+                require_confinement()  # before anything is paid for
             limits = Limits(len(self.run.nodes) + candidates)
             self._idle.clear()
             threading.Thread(target=self._search, args=(self.run, limits), daemon=True).start()
@@ -255,7 +261,7 @@ class Workbench:
                 raise InputError(f"{file} exists, and was left as it is: give another path")
         files.write_text(file, chosen.candidate.source)
         lines += [f"Wrote node {node} to {file.absolute()}.", self._described(replace(chosen, findings=()))]
-        return "\n".join([*lines, wording.explain_verification(chosen.verdict.verified_on, len(chosen.verdict.checks))])
+        return "\n".join([*lines, wording.explain_verification(chosen.verdict)])
 
     def _judged(self, candidate: Candidate, parent: int | None) -> str:
         run = self.run

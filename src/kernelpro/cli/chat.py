@@ -39,4 +39,4 @@ def command(
     sandbox.warm_up()
     from kernelpro.cli.session import Session
 
-    Session(settings, crew, talker).hold(op, out)
+    Session(settings, crew, talker, models.unconfined).hold(op, out)

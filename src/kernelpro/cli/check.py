@@ -78,5 +78,5 @@ def _print(checked: Checked, name: str) -> None:
         others_ms = {**timed.baselines_ms, "floor": timed.floor_ms}
         print_times(name, timed.timing, timed.time_ms, timed.spread_ms, others_ms)
     if checked and checked.verified_on:
-        out.print(plain(explain_verification(checked.verified_on, len(checked.checks))), soft_wrap=True)
+        out.print(plain(explain_verification(checked)), soft_wrap=True)
     print_protections(checked.machine)

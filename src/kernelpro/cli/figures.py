@@ -60,7 +60,7 @@ def print_result(result: Result, folder: Path) -> None:
     if rest := remarks[REMARKS_SHOWN:]:
         out.print(f"The report has {counted(len(rest), 'more remark')}.")
     if result.verified_on:
-        out.print(plain(explain_verification(result.verified_on, len(result.checks))), soft_wrap=True)
+        out.print(plain(explain_verification(result)), soft_wrap=True)
     print_protections(result.machine)
     if result.knowledge and result.knowledge.learnt:
         out.print(plain(f"Added to {result.knowledge.path}: {', '.join(result.knowledge.learnt)}"), soft_wrap=True)

@@ -33,6 +33,7 @@ def command(
     feedback: options.FeedbackName = "tools",
     knowledge: options.KnowledgePath = None,
     seed: options.Seed = 0,
+    unconfined: options.Unconfined = False,
 ) -> None:
     """Serve the verifier, the profiler and the search over stdio, so that a coding agent can be the coder."""
     from kernelpro import sandbox
@@ -44,7 +45,7 @@ def command(
     settings = Settings(
         target, backend, precision, frozen_weights, seed, objective, feedback=feedback, knowledge=knowledge
     )
-    with closing(Workbench(settings, "MCP client")) as bench:
+    with closing(Workbench(settings, "MCP client", unconfined=unconfined)) as bench:
         _serve(bench)
 
 

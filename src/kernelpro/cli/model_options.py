@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from kernelpro.cli.options import Unconfined
 from kernelpro.cli.terminal import working
 from kernelpro.llm.choice import Models
 from kernelpro.records import InputError
@@ -32,9 +33,21 @@ def _models(
         str | None, typer.Option(metavar="IN,OUT", help="Dollars a million tokens, for a model with no listed price.")
     ] = None,
     reply_tokens: Annotated[int, typer.Option(metavar="N", help="The longest reply.")] = Models.reply_tokens,
+    unconfined: Unconfined = False,
 ) -> Models:
     rates = _parse_price(price) if price is not None else None
-    return Models(model, critic_model, base_url, critic_base_url, max_cost, max_tokens, rates, reply_tokens, model_only)
+    return Models(
+        model,
+        critic_model,
+        base_url,
+        critic_base_url,
+        max_cost,
+        max_tokens,
+        rates,
+        reply_tokens,
+        model_only,
+        unconfined,
+    )
 
 
 def _parse_price(text: str) -> tuple[float, float]:

@@ -26,6 +26,9 @@ Backward = Annotated[
     bool, typer.Option("--backward", help="Gradients too: they are verified and timed with the forward.")
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**32 - 1, help="Seeds the inputs and the weights.")]
+Unconfined = Annotated[
+    bool, typer.Option("--unconfined", help="Run a language model's code even where the sandbox cannot confine it.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object; progress goes to standard error.")]
 
 

@@ -34,9 +34,9 @@ TYPED = "I typed"  # begins what the model is told of a slash command
 
 
 class Session:
-    def __init__(self, settings: Settings, crew: Crew, talker: Model | None) -> None:
+    def __init__(self, settings: Settings, crew: Crew, talker: Model | None, unconfined: bool = False) -> None:
         self._settings, self._crew, self._talker = settings, crew, talker
-        self._bench = Workbench(settings, "chat", crew, self._on_progress, self._on_search_end)
+        self._bench = Workbench(settings, "chat", crew, self._on_progress, self._on_search_end, unconfined)
         self._unfinished_line = ""  # of the reply that is streaming
         self._prompt: PromptSession[str] | None = None
 

@@ -23,6 +23,7 @@ from kernelpro.llm.model import hire
 from kernelpro.records import InputError
 from kernelpro.report.files import write_json, write_text
 from kernelpro.report.pages import render
+from kernelpro.sandbox import require_confinement
 
 LOG = "workers.log"
 DEFAULT_TIMEOUT_S = 1800.0  # for each worker that takes turns on the problem's card
@@ -62,6 +63,8 @@ def run_batch(
     if method and not models.coder:
         raise InputError("--method labels a model, and this batch has no --model")
     hire(models, settings.feedback)  # each worker connects for itself; this fails before any of them starts
+    if models.coder and not models.unconfined and not workforce.cluster:
+        require_confinement()
     if settings.backend != "triton" and not workforce.cluster:
         from kernelpro.compiler.cuda.coder import require_toolchain
 

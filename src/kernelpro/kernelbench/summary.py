@@ -53,7 +53,7 @@ class Level:
     no_gain: list[str]
     constant: list[str]
     errors: list[str]
-    baseline_missing: list[str] = field(default_factory=list)  # timed, but not beside all of `baselines`
+    baseline_missing: list[str] = field(default_factory=list)  # timed, but not beside all of the protocol's
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _level(rows: Sequence[Row], protocol: Protocol, timing: Timing | None) -> Le
         no_gain=[row.problem for row in scored if row.gain == 1],
         constant=[row.problem for row in rows if row.gain is None],
         errors=[row.problem for row in rows if row.error],
-        baseline_missing=[row.problem for row in scored if row.protocol_speedup and {*baselines} - {*row.baselines_ms}],
+        baseline_missing=[row.problem for row in scored if protocol.lacks_baseline(row)],
     )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from statistics import fmean
 
 from kernelpro.kernelbench.problems import NO_LEVEL
 from kernelpro.kernelbench.summary import CAP, Level, Summary
-from kernelpro.records import Usage
+from kernelpro.records import NO_FLOAT64, Usage
 from kernelpro.report.wording import BASELINES, counted, gigabytes, percent, times
 
 
@@ -29,7 +30,7 @@ def level_lists(summary: Summary) -> dict[str, list[str]]:
             "constant output, left out": level.constant,
             "no verified gain, counted as 1.0": level.no_gain,
             "ended in an error": level.errors,
-            "a baseline did not run, so the gain is over the other": level.baseline_missing,
+            "a baseline did not run, counted as 1.0": level.baseline_missing,
         }.items()
         if problems
     }
@@ -43,11 +44,15 @@ def account(summary: Summary) -> list[str]:
         usage[model] += used
     gradients = "" if summary.settings.backward else "gradients, and "
     seconds = sum(row.wall_s for row in rows)
+    held = [row.gpu_seconds for row in rows if row.gpu_seconds]
+    partly = [row.problem for row in rows if any(finding.rule == NO_FLOAT64 for finding in row.findings)]
     return [
         f"Verified against a float64 reference: {places['gpu']} on the GPU, and {places['interpreter']} in Triton's "
         f"interpreter at reduced sizes. No kernel: {places[None]}.",
+        *([f"Some checks had no float64 reference in: {', '.join(partly)}."] if partly else []),
         f"Not verified: {gradients}inputs unlike those of the checks that each problem's page lists.",
         f"{counted(sum(row.candidates for row in rows), 'candidate')} in {seconds:,.0f} s, summed over the workers.",
+        *([f"A problem had the card to itself for {fmean(held):.0f} s on average."] if held else []),
         *([f"{model}: {used}." for model, used in usage.items()] or ["No language model was used."]),
     ]
 

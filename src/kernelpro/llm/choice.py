@@ -24,6 +24,7 @@ class Models:
     price: tuple[float, float] | None = None  # dollars a million tokens, in and out, of a model with no listed price
     reply_tokens: int = 16_000
     alone: bool = False  # the built-in coder writes nothing, as when models are compared
+    unconfined: bool = False  # its code may run where the sandbox cannot confine files or the network
 
     def __post_init__(self) -> None:
         for name in self.roles.values():

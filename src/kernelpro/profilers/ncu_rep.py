@@ -25,7 +25,10 @@ _LINES = {
 
 
 def read_report(path: Path, origin: str) -> list[Counters]:
-    import ncu_report
+    try:
+        import ncu_report
+    except ImportError:
+        raise InputError(f"{origin} can be read only with NVIDIA's package: pip install ncu-report") from None
 
     _check_complete(path, origin)
     try:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,7 +18,7 @@ from kernelpro.hardware import Target
 from kernelpro.profilers.calls import CallRecorder
 from kernelpro.profilers.cost import Cost
 from kernelpro.profilers.cuda.cost import costing
-from kernelpro.profilers.estimate import Tally, Timed, summed
+from kernelpro.profilers.estimate import Tally, Timed, Work, summed
 from kernelpro.profilers.evidence import bare_name
 from kernelpro.profilers.launches import watching
 from kernelpro.profilers.timeline import Activity, Issued, Span, Timeline
@@ -26,10 +27,15 @@ from kernelpro.records import Binary, InputError, Precision, Step
 
 CALL = "kernelpro call"
 TRACED_CALLS = 3
+CALLS_TO_CAPTURE = 4  # PyTorch's own examples warm up three times
 _LIBRARY_KERNEL = re.compile(r"::|<|^void |^(nvjet|cudnn|cutlass|ampere|turing|volta|sm\d+)_")
 
+NewCall = Callable[[], Callable[[], Any]]  # builds the model again, and returns a call of it
 
-def observe(call: Callable[[], Any], target: Target, precision: Precision = "match") -> tuple[Step, ...]:
+
+def observe(
+    call: Callable[[], Any], target: Target, precision: Precision = "match", anew: NewCall | None = None
+) -> tuple[Step, ...]:
     """Bytes and FLOPs are counted in one call, and times measured in others. A step that the trace lacks takes 0 ms."""
     flush = torch.empty(4 * target.l2_bytes, dtype=torch.int8, device="cuda")
 
@@ -40,7 +46,7 @@ def observe(call: Callable[[], Any], target: Target, precision: Precision = "mat
             torch.cuda.synchronize()
 
     with torch.no_grad():
-        counted = count_work(call, target, precision)
+        counted = count_work(call, target, precision, anew)
         try:
             timeline = read_trace(trace(as_the_clock_does, TRACED_CALLS), "the trace")
         except InputError:  # the machine has no CUPTI, or another tool holds it
@@ -60,12 +66,52 @@ def trace(call: Callable[[], Any], calls: int) -> str:
         return Path(folder, "trace.json").read_text(errors="replace")
 
 
-def count_work(call: Callable[[], Any], target: Target, precision: Precision) -> list[Timed]:
-    tally = Tally(target, precision)
-    cuda = costing(target, tally.add, torch.Tensor, run=True)
-    with watching(tally.add), cuda, torch._C._AutoDispatchBelowAutograd(), CallRecorder(tally.add):
-        call()
-    return tally.pieces
+def count_work(
+    call: Callable[[], Any], target: Target, precision: Precision, anew: NewCall | None = None
+) -> list[Timed]:
+    """A CUDA graph hides its work, which is therefore counted while a new model captures it."""
+    counter = _Counter(target, precision)
+    pieces = counter.count(call)
+    if counter.missed_replay and anew:
+        call = anew()
+        for _ in range(CALLS_TO_CAPTURE):
+            pieces = counter.count(call)
+    return pieces
+
+
+class _Counter:
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self.target, self.precision = target, precision
+        self.missed_replay = False
+        self._graphs: dict[int, list[Work]] = {}
+
+    def count(self, call: Callable[[], Any]) -> list[Timed]:
+        tally, graph_class = Tally(self.target, self.precision), torch.cuda.CUDAGraph
+        begin, replay, captured = graph_class.capture_begin, graph_class.replay, list[Work]()
+
+        def add(work: Work) -> None:
+            (captured.append if torch.cuda.is_current_stream_capturing() else tally.add)(work)
+
+        def begin_and_note(graph: Any, *args: Any, **kwargs: Any) -> None:
+            nonlocal captured
+            captured = self._graphs[id(graph)] = []
+            begin(graph, *args, **kwargs)
+
+        def replay_and_count(graph: Any) -> None:
+            replay(graph)
+            self.missed_replay |= id(graph) not in self._graphs
+            for work in self._graphs.get(id(graph), ()):
+                tally.add(work)
+
+        with (
+            patch.multiple(graph_class, capture_begin=begin_and_note, replay=replay_and_count),
+            watching(add),
+            costing(self.target, add, torch.Tensor, run=True),
+            torch._C._AutoDispatchBelowAutograd(),
+            CallRecorder(add),
+        ):
+            call()
+        return tally.pieces
 
 
 def attributed(timeline: Timeline, counted: Sequence[Timed], target: Target) -> tuple[Step, ...]:

@@ -54,6 +54,7 @@ class Result:
     spread_ms: float | None = None
     speedup: dict[str, float | None] = field(default_factory=lambda: {"eager": None, "compile": None})
     baselines_ms: dict[str, float] = field(default_factory=dict)
+    missing_baselines: tuple[str, ...] = ()  # of a measured time: those that did not run beside it
     floor_ms: float | None = None
     generated_kernels: int = 0
     library_calls: tuple[str, ...] = ()
@@ -70,6 +71,7 @@ class Result:
     checks: tuple[str, ...] = ()
     ending: str | None = None  # why the search stopped; None while it runs
     seconds: float = 0.0
+    gpu_seconds: float | None = None  # for which the latest command had the card to itself
     settings: Settings = field(default_factory=Settings)
     machine: Machine = field(default_factory=Machine)
     knowledge: Knowledge | None = None
@@ -80,6 +82,11 @@ class Result:
 def speedups(measurement: Measurement) -> dict[str, float | None]:
     gains = {name: ms / measurement.time_ms for name, ms in measurement.baselines_ms.items() if measurement.time_ms}
     return {"eager": None, "compile": None, **gains}
+
+
+def missing_baselines(measurement: Measurement) -> tuple[str, ...]:
+    wanted = ("eager", "compile") if measurement.timing == "measured" else ()
+    return tuple(name for name in wanted if name not in measurement.baselines_ms)
 
 
 def generated_share(measurement: Measurement) -> float | None:
@@ -125,6 +132,7 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
         spread_ms=measurement.spread_ms,
         speedup=speedups(measurement),
         baselines_ms=measurement.baselines_ms,
+        missing_baselines=missing_baselines(measurement),
         floor_ms=measurement.floor_ms,
         generated_kernels=sum(step.generated for step in measurement.steps),
         library_calls=tuple(step.name for step in measurement.steps if not step.generated),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernelpro.records import NO_FLOAT64, Verdict
 from kernelpro.report.result import Result
 
 BASELINES = {
@@ -13,6 +14,7 @@ BASELINES = {
 }
 EARLY_ENDINGS = {
     "interrupted": ", interrupted",
+    "floor": ", stopped within 5% of the hardware's floor (a larger budget goes on)",
     "time-limit": ", stopped at the time limit",
     "spend-limit": ", stopped at the spend limit",
     "provider-down": ", stopped because the provider does not answer",
@@ -24,6 +26,13 @@ def explain_status(result: Result) -> str:
     chip = f"{'simulated ' * result.simulated}{result.settings.target}"
     if result.status == "unmeasured" and result.time_ms is None:
         return "Verified, but it could be neither timed nor estimated here; the findings say why."
+    if result.status == "improved" and result.missing_baselines:
+        beaten, missing = (
+            " and ".join(map(BASELINES.__getitem__, x)) for x in (result.baselines_ms, result.missing_baselines)
+        )
+        return (
+            f"Faster than {beaten}, measured on {result.machine.gpu}. Not compared with {missing}, which did not run."
+        )
     return {
         "improved": f"Faster than every baseline by more than the noise, measured on {result.machine.gpu}.",
         "no_gain": f"Verified, but not faster than every baseline by more than the noise on {result.machine.gpu}.",
@@ -42,12 +51,14 @@ def explain_no_kernel(result: Result) -> str:
     return f"{blamed[0].rule}: {blamed[0].message}" if blamed and result.candidates else explain_status(result)
 
 
-def explain_verification(verified_on: str, checks: int) -> str:
-    if verified_on == "gpu":
-        return f"Passed {checks} checks against a float64 reference on the GPU."
+def explain_verification(checked: Verdict | Result) -> str:
+    is_partial = any(finding.rule == NO_FLOAT64 for finding in checked.findings)
+    reference = "PyTorch, some of them without a float64 reference," if is_partial else "a float64 reference"
+    passed = f"Passed {len(checked.checks)} checks against {reference}"
+    if checked.verified_on == "gpu":
+        return f"{passed} on the GPU."
     return (
-        f"Passed {checks} checks against a float64 reference in Triton's interpreter, at reduced sizes. "
-        "It has not run on the chip, where races and timing show."
+        f"{passed} in Triton's interpreter, at reduced sizes. It has not run on the chip, where races and timing show."
     )
 
 

@@ -12,10 +12,10 @@ from kernelpro.sandbox.launcher import warm_up
 
 if TYPE_CHECKING:
     from kernelpro.sandbox.session import Sandbox
-    from kernelpro.sandbox.site import protections, run_confined
+    from kernelpro.sandbox.site import protections, require_confinement, run_confined
 
-__all__ = ["Sandbox", "protections", "run_confined", "warm_up"]
-_HOMES = {"Sandbox": "session", "protections": "site", "run_confined": "site"}
+__all__ = ["Sandbox", "protections", "require_confinement", "run_confined", "warm_up"]
+_HOMES = {"Sandbox": "session", "protections": "site", "require_confinement": "site", "run_confined": "site"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import triton
 
 from kernelpro.profilers.calls import tensors_in
 from kernelpro.sandbox.probes import Probe
@@ -38,6 +40,12 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def start_device(device: str) -> None:
+    if device == "cuda":
+        torch.zeros(1, device=device).item()
+        triton.runtime.driver.active.get_current_target()
+
+
 def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
@@ -47,6 +55,14 @@ def release_memory(device: str) -> None:
     """Several processes take turns on one card, and each one's allocator would keep what it has freed."""
     if device == "cuda":
         torch.cuda.empty_cache()
+
+
+def release_all_memory() -> int:
+    """Returns the bytes of the card that this process still holds, beside its context."""
+    _flush_buffer.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 def extra_memory(device: str) -> Callable[[], int]:

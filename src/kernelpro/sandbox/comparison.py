@@ -69,7 +69,7 @@ def value_mismatch(expectation: Expectation, leaves: Mapping[str, Leaf], relativ
         return None
     expectation = expectation.following(values)
     for name, expected in expectation.lenient.items():
-        if not expectation.is_complete:
+        if expectation.lost:
             expected = replace(expected, limit=max(expected.limit, BORROWED_FACTOR * relative_limit * expected.scale))
         if name in values and not _accepts(expected, values[name]):
             if name not in leaves:

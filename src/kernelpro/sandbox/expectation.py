@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelpro.problem.blame import first_line
 from kernelpro.records import Precision
 from kernelpro.sandbox import arithmetic
 from kernelpro.sandbox.arithmetic import CONVOLUTIONS, MATMULS, Decision, Guided, Jitter, Nudge, Steered, Trace
@@ -62,11 +63,14 @@ class Expectation:
         draws = {index: d.results for index, d in enumerate(self._guide) if d.kind == "draw" and d.results}
         self._replay: Replay = {**draws, **steered.replayed}
         self._wide_trace = Trace()
+        self._error = "its results have other shapes"  # of the latest run that gave nothing
         truth = self.sampled(self.guided(), self._wide_trace)
         self._truth = truth or self._eager
+        self.lost = f"its float64 run failed: {self._error}" if self._eager and not truth else None
         yardsticks = self._drawn_yardsticks()
         self._yardsticks = [(factor, values) for factor, values in yardsticks if values]
-        self.is_complete = bool(truth or not self._eager) and len(yardsticks) == len(self._yardsticks)
+        if self._eager and len(self._yardsticks) < len(yardsticks):
+            self.lost = self.lost or f"its run at a coarser precision failed: {self._error}"
         self.expected = {name: self._plain(name, self._yardsticks) for name in self._eager}
 
     def run(self, *contexts: Context, wide: bool = False, edit: Edit | None = None) -> Outcome:
@@ -93,7 +97,8 @@ class Expectation:
         """Empty if the reference cannot run this way: an op has no such kernel, or the memory does not suffice."""
         try:
             outcome = self.run(*contexts, wide=wide, edit=edit)
-        except Exception:
+        except Exception as error:
+            self._error = first_line(error)
             return {}
         found = {name: sample(tensor) for name, tensor in outcome.tensors.items()}
         values = {name: found.get(name, outcome.before.get(name)) for name in self._eager}

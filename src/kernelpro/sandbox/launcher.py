@@ -21,6 +21,7 @@ PASSED_VARIABLES = re.compile(
     r"PATH|TMPDIR|LD_LIBRARY_PATH|LANG|LC_\w+|CC|CXX|CPATH|LIBRARY_PATH|CUDA_\w+|NVIDIA_\w+|TRITON_\w+_PATH|CUTLASS_PATH"
 )
 SECRET_NAMES = re.compile(r"KEY|TOKEN(?!S)|SECRET|PASSWORD|PASSWD|CREDENTIAL|AUTH|COOKIE|PROXY", re.IGNORECASE)
+NEVER_PASSED = {"CUDA_LAUNCH_BLOCKING"}  # it would add a wait to every launch that is timed
 FIXED_VARIABLES = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # the usual check initialises CUDA, which does not survive a fork
     "OMP_NUM_THREADS": "1",
@@ -43,7 +44,7 @@ class Job:
 def environment(also: Iterable[str] = ()) -> dict[str, str]:
     """What a worker sees of ours: the toolchain's variables and those named, unless a name suggests a secret."""
     names = {*filter(PASSED_VARIABLES.fullmatch, os.environ), *(name for name in also if name in os.environ)}
-    return {name: os.environ[name] for name in names if not SECRET_NAMES.search(name)} | FIXED_VARIABLES
+    return {name: os.environ[name] for name in names - NEVER_PASSED if not SECRET_NAMES.search(name)} | FIXED_VARIABLES
 
 
 def python_path() -> tuple[str, ...]:
@@ -133,6 +134,8 @@ class Process:
             self.channel.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        if not self._outputs:
+            return
         self.kill()
         self.wait(10)
         self.channel.close()

@@ -1,4 +1,4 @@
-"""The processes of one Sandbox: a referee that is kept, and a fresh worker for each candidate."""
+"""The processes of one Sandbox: a referee that is kept, and a worker for each candidate."""
 
 from __future__ import annotations
 
@@ -7,19 +7,27 @@ import os
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from kernelpro.records import Candidate, InputError, Measurement, Precision
+import platformdirs
+import torch
+
+from kernelpro.problem.blame import first_line
+from kernelpro.records import Candidate, Finding, InputError, MachineError, Measurement, Precision
 from kernelpro.sandbox.examination import Facts
-from kernelpro.sandbox.referee import Referee
+from kernelpro.sandbox.idle import IdleWorkers
+from kernelpro.sandbox.probes import Probe
+from kernelpro.sandbox.referee import Prepared, Referee
 from kernelpro.sandbox.rehearsal import Rehearsal, Rehearsed
 from kernelpro.sandbox.rig import Setup
-from kernelpro.sandbox.site import TRITON_CACHE, Needs, this_site
+from kernelpro.sandbox.site import CARD_UNAVAILABLE, EXTRA_MEMORY_BYTES, TRITON_CACHE, Needs, machine_error, this_site
+from kernelpro.sandbox.subject import Subject
 from kernelpro.sandbox.turns import turn
 from kernelpro.sandbox.workers import Failure, Worker
 
@@ -32,16 +40,21 @@ SPARE_DISK_BYTES = 4 << 20
 
 
 class Pool:
-    def __init__(self, setup: Setup, folder: Path, patience_s: float) -> None:
-        self.setup, self.patience_s = setup, patience_s
+    def __init__(self, setup: Setup, folder: Path, patience_s: float, is_large: bool) -> None:
+        """The op `is_large` if at full size even a frugal candidate might not fit the card."""
+        self.setup, self.patience_s, self.is_large = setup, patience_s, is_large
         self.on_gpu = setup.device == "cuda"
         self._needs = Needs.of(setup.declared)
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=folder.absolute()))
         self.fastest: Measurement | None = None  # of those timed beside the baselines
+        self.missing_baselines: dict[str, Finding] = {}
+        self.idle = IdleWorkers()
+        self.alone_s = 0.0  # for which it has had the card to itself
         self._referee: Worker[Referee] | None = None
+        self._unprepared: dict[tuple[int, Probe], Failure] = {}
         self._facts: Facts | Failure | None = None
-        self._referee_turn, self._lock = threading.RLock(), threading.Lock()
+        self._referee_turn, self._lock, self._starting = threading.RLock(), threading.Lock(), threading.Lock()
         self._workers: set[Worker[Any]] = set()
         self._rehearsals: dict[str | Precision, Future[Rehearsed]] = {}
         self._background = ThreadPoolExecutor(os.cpu_count())
@@ -67,6 +80,7 @@ class Pool:
         self._background.shutdown(cancel_futures=True)
         with self._referee_turn:
             self._dismiss_referee()
+        self.idle.close_all()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @contextmanager
@@ -106,16 +120,69 @@ class Pool:
     ) -> Reply:
         """The referee is replaced after a failure, since a failed assertion in a kernel spoils its CUDA context."""
         with self._referee_turn:
-            if self._referee is None:
-                setup, folder = self.setup, self.folder / "referee"
-                folder.mkdir(exist_ok=True)
-                job = this_site().trusted_job(folder, self._needs, self.on_gpu)
-                self._referee = Worker(job, Referee, setup)
+            self._referee = self._referee or self._new_referee()
             try:
                 return self.call(self._referee, 2 * BUILD_PATIENCE, method, *args, **kwargs)
             except (Failure, CancelledError):
                 self._dismiss_referee()
                 raise
+
+    def _new_referee(self) -> Worker[Referee]:
+        folder = self.folder / "referee"
+        folder.mkdir(exist_ok=True)
+        job = this_site().trusted_job(folder, self._needs, self.on_gpu)
+        if self.on_gpu:
+            with suppress(OSError):  # a read-only home costs only time
+                kept = platformdirs.user_cache_path("kernelpro") / "inductor"
+                kept.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=kept).close()
+                job = replace(job, environment=job.environment | {"TORCHINDUCTOR_CACHE_DIR": str(kept)})
+        return self._started(Worker(job, Referee, self.setup), Referee.start)
+
+    def new_subject(self, source: str, disguised: bool) -> Worker[Subject]:
+        return self._started(self.worker(source, self.on_gpu, Subject, source, self.facts(), disguised), Subject.start)
+
+    def _started(self, worker: Worker[Held], start: Callable[[Held], None]) -> Worker[Held]:
+        with ExitStack() as on_error:
+            on_error.callback(worker.close)
+            try:
+                self.call(worker, BUILD_PATIENCE, start)
+            except Failure as failure:
+                complaint = CARD_UNAVAILABLE if self.on_gpu else "no worker process can be started on this machine"
+                raise machine_error(complaint, failure, worker) from None
+            on_error.pop_all()
+        return worker
+
+    def check_card(self, failure: Failure, size: int | None) -> None:
+        """After a worker has run out of memory and been closed: raise if other processes left it too little."""
+        if not self.on_gpu or failure.cause != "memory":
+            return
+        for _ in range(2):
+            try:
+                free, total = torch.cuda.mem_get_info()
+            except RuntimeError as error:
+                raise MachineError(f"{CARD_UNAVAILABLE}: {first_line(error)}") from None
+            if free >= (total // 2 if self.may_not_fit(size) else min(total // 2, EXTRA_MEMORY_BYTES)):
+                return
+            with self._referee_turn:
+                self._dismiss_referee()  # in case the memory is ours
+        raise MachineError(
+            f"the GPU is too full: other processes hold {(total - free) / 1e9:.1f} of its {total / 1e9:.1f} GB. "
+            "Run the same command when they have ended, or pick another card with CUDA_VISIBLE_DEVICES"
+        )
+
+    def may_not_fit(self, size: int | None) -> bool:
+        return self.on_gpu and self.is_large and size == self.setup.full
+
+    def prepare(self, size: int, probe: Probe) -> Prepared | None:
+        """None if the reference refuses the probe. Raises `Failure` if its worker fails, as it would again."""
+        if (size, probe) not in self._unprepared:
+            try:
+                return self.ask(Referee.prepare, size, probe)
+            except Failure as failure:
+                self.check_card(failure, size)
+                self._unprepared[size, probe] = failure
+        raise self._unprepared[size, probe]
 
     def _dismiss_referee(self) -> None:
         if self._referee:
@@ -124,18 +191,26 @@ class Pool:
 
     def facts(self) -> Facts:
         """Raises `InputError` if the op is at fault, and `Failure` if it is only too large."""
-        if self._facts is None:
-            with self.gpu_turn(alone=False), self._referee_turn:
-                try:
-                    self._facts = self._facts or self.ask(Referee.facts, 3 * self.patience_s)
-                except Failure as failure:
-                    self._facts = failure
+        with self._starting:
+            self._facts = self._facts or self._first_facts()
         if isinstance(self._facts, Facts):
             return self._facts
         if self._facts.cause in ("memory", "hang"):
             raise self._facts
         blamed = "" if self._facts.cause == "bad-op" else f"{self.setup.declared.path.name} "
         raise InputError(blamed + self._facts.message)
+
+    def _first_facts(self) -> Facts | Failure:
+        with self.gpu_turn(alone=False):
+            try:
+                facts = self.ask(Referee.facts, 3 * self.patience_s)
+            except Failure as failure:
+                self.check_card(failure, 0)
+                return failure
+        if self.on_gpu:  # now, while nobody who has a turn on the card can be waiting for the referee
+            with suppress(Failure):
+                self.ask(Referee.precompile_baseline)
+        return facts
 
     def folder_of(self, source: str) -> Path:
         """Each candidate builds in a folder of its own, so none can plant code in another's cache."""
@@ -172,9 +247,16 @@ class Pool:
                 self._rehearsals[key] = self._background.submit(rehearse)
             return self._rehearsals[key]
 
-    def gpu_turn(self, alone: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def gpu_turn(self, alone: bool) -> Iterator[None]:
         """Small checks share the card; timing and full-size work have it alone."""
-        return turn(alone, self._check_cancelled) if self.on_gpu else nullcontext()
+        with turn(alone, self._check_cancelled) if self.on_gpu else nullcontext():
+            began = time.monotonic()
+            try:
+                yield
+            finally:
+                if alone:
+                    self.alone_s += time.monotonic() - began
 
     def precompile(self, candidate: Candidate) -> None:
         """Before the card is taken: the dry run leaves the full-size kernels, and their listings, in Triton's cache."""

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from kernelpro.problem.blame import blaming, first_line
 from kernelpro.records import Finding
 from kernelpro.sandbox import hatch, randomness
-from kernelpro.sandbox.clock import Effects, Stopwatch, release_memory, synchronize
+from kernelpro.sandbox.baselines import Baselines
+from kernelpro.sandbox.clock import Effects, release_memory, start_device, synchronize
 from kernelpro.sandbox.comparison import BORROWED_FACTOR, Mismatch, decoded, structure_mismatch, value_mismatch
 from kernelpro.sandbox.examination import Facts, amplifies_tf32, facts_of, findings_about
 from kernelpro.sandbox.expectation import Allowance, Expectation, Values
@@ -41,6 +41,13 @@ class Prepared:
     shapes: str
     slack: float
     amplifies_tf32: bool
+    lost: str | None  # why there is no float64 run, or no run at a coarser precision that is allowed
+
+
+@dataclass(frozen=True)
+class Whole:
+    elements: dict[str, int]  # of each result
+    lost: str | None
 
 
 class Referee:
@@ -52,12 +59,12 @@ class Referee:
         self._runs_on_cpu = cache(self._try_on_cpu)
         self._draws = lru_cache(maxsize=4)(self._new_draws)
         self._whole: tuple[Values, Values] = ({}, {})
-        self._stopwatch: Stopwatch | None = None
-        self._baselines: dict[str, tuple[torch.nn.Module, Callable[..., Any]]] = {}
+        self._baselines = Baselines(setup)
         self._opened: set[Path] = set()
         torch.backends.mha.set_fastpath_enabled(False)  # its one fused op would hide the products
-        if self.device == "cuda":  # builds Triton's driver stub, for the candidates to start from
-            triton.runtime.driver.active.get_current_target()
+
+    def start(self) -> None:
+        start_device(self.device)  # builds Triton's driver stub too, for the candidates to start from
 
     def _note_opened_file(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(arguments[0], str | Path) and "w" not in str(arguments[1]):
@@ -92,6 +99,8 @@ class Referee:
             return None
         try:
             return self._strictly(size, probe)
+        except torch.OutOfMemoryError:
+            raise  # which is no refusal
         except Exception:
             synchronize(self.device)  # raises if the context is lost, so that this worker is replaced
             return None
@@ -131,6 +140,7 @@ class Referee:
             shapes,
             expectation.slack,
             amplifies,
+            expectation.lost,
         )
 
     def _relative_limit(self) -> float:
@@ -169,9 +179,9 @@ class Referee:
         release_memory(self.device)
         return None
 
-    def hold_whole(self, size: int, probe: Probe) -> dict[str, int]:
-        """Keep all of the reference's results, to compare chunk by chunk. Returns how many elements each has."""
-        expectation = self._known(size, probe)
+    def hold_whole(self, size: int, probe: Probe) -> Whole:
+        """Keep all of the reference's results, to compare chunk by chunk."""
+        expectation, lost = self._known(size, probe), None
         with self._exactly():
             try:
                 wide = expectation.run(expectation.guided(), wide=True).tensors
@@ -179,11 +189,11 @@ class Referee:
                     name: tensor.float() if tensor.dtype == torch.float64 else tensor for name, tensor in wide.items()
                 }
                 del wide
-            except RuntimeError:  # float64 does not fit
-                truth = {}
+            except RuntimeError as error:
+                truth, lost = {}, f"its float64 run failed: {first_line(error)}"
             release_memory(self.device)
             self._whole = expectation.run().tensors, truth
-        return {name: tensor.numel() for name, tensor in self._whole[0].items()}
+        return Whole({name: tensor.numel() for name, tensor in self._whole[0].items()}, lost)
 
     def judge_chunk(self, size: int, probe: Probe, name: str, start: int, path: Path) -> Mismatch | None:
         expectation = self._known(size, probe)
@@ -197,7 +207,8 @@ class Referee:
             """A chunk may hold larger values than the sample did, and near a pole the error grows as their square."""
             own = expect(eager, truth)
             growth = max(own.scale / (model.scale or 1), 1) ** 2
-            borrowed = 0 if expectation.is_complete else BORROWED_FACTOR * self._relative_limit() * own.scale
+            is_complete = not expectation.lost and name in self._whole[1]
+            borrowed = 0 if is_complete else BORROWED_FACTOR * self._relative_limit() * own.scale
             limit = max(CHUNK_FACTOR * model.limit * growth, own.limit, borrowed)
             return replace(own, limit=limit, one_step=model.one_step).wrong(values)
 
@@ -212,27 +223,12 @@ class Referee:
         return Mismatch("values", f"element {start + first} of {name} {words}, with {int(wrong.sum()) - 1} more nearby")
 
     def let_go(self) -> None:
-        self._whole, self._stopwatch = ({}, {}), None
+        self._whole = {}, {}
+        self._baselines.free_inputs()
         release_memory(self.device)
 
-    def time_baseline(self, name: str, size: int, probe: Probe, effects: Effects) -> list[float] | str:
-        """One round of "eager", "compile" or "eager_default"; or why it cannot run. Compiled code is kept."""
-        rig, precision = self._rig(size, self.device), "match" if name == "eager_default" else self.terms.precision
-        self._stopwatch = self._stopwatch or Stopwatch(rig, probe, effects, self.terms.frozen_weights)
-        if name not in self._baselines:
-            model = rig.reference(probe)
-            self._baselines[name] = model, torch.compile(model) if name == "compile" else model
-        with ExitStack() as undo:
-            undo.callback(release_memory, self.device)
-            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            undo.callback(torch.backends.mha.set_fastpath_enabled, False)
-            torch.backends.mha.set_fastpath_enabled(True)
-            torch.set_float32_matmul_precision("highest" if precision == "match" else "high")
-            if precision == "half":
-                undo.enter_context(torch.autocast(self.device, torch.float16, cache_enabled=self.terms.frozen_weights))
-            try:
-                model, forward = self._baselines[name]
-                return self._stopwatch.round(model, rig.step(model, probe, forward))
-            except Exception as error:
-                synchronize(self.device)
-                return first_line(error)
+    def precompile_baseline(self) -> None:
+        self._baselines.precompile()
+
+    def time_baseline(self, name: str, probe: Probe, effects: Effects) -> list[float] | str:
+        return self._baselines.time_round(name, self._rig(self.setup.full, self.device), probe, effects)

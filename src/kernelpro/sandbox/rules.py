@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelpro.records import Finding, Precision, Severity
+from kernelpro.records import NO_FLOAT64, Finding, Precision, Severity
 from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.probes import Probe
 
@@ -48,6 +48,9 @@ FIXES = {
     "crash": "Look for a bad address, or a call that ends the process.",
     "needs-gpu": "Check it on a machine with a GPU.",
     "too-large": "Check it on a machine with a GPU, or give smaller sizes with --set.",
+    "check-not-done": "Check it on a card with more memory, or give smaller sizes with --set.",
+    NO_FLOAT64: "If memory ran out, check it on a card with more, or give smaller sizes with --set.",
+    "verifier-fault": "The fault is kernelpro's, not the candidate's: please report it.",
     "unverified-variant": "Check it on a machine with a GPU, or take the same path through the kernels at all sizes.",
     "declared-size-only": "Take sizes from the arguments to make it usable at other sizes.",
     "loose-tolerance": "Check the model's blocks one at a time, or in eval mode.",

@@ -17,6 +17,7 @@ from kernelpro.sandbox.pool import Pool
 from kernelpro.sandbox.referee import Referee
 from kernelpro.sandbox.rig import Setup
 from kernelpro.sandbox.rules import finding
+from kernelpro.sandbox.site import require_confinement
 from kernelpro.sandbox.workers import Failure
 
 PATIENCE_S = 20.0
@@ -24,7 +25,10 @@ LARGEST_COST = 90_000_000  # with no GPU: the float64 reference of a larger op d
 
 
 class Sandbox:
-    """Thread-safe. `patience_s` is the CPU time that one call of a candidate may take."""
+    """Thread-safe. `patience_s` is the CPU time that one call of a candidate may take.
+
+    With `unconfined`, a language model's code runs even where files or the network cannot be kept from it.
+    """
 
     def __init__(
         self,
@@ -34,15 +38,20 @@ class Sandbox:
         terms: Terms,
         folder: Path,
         patience_s: float = PATIENCE_S,
+        *,
+        with_energy: bool = False,
+        unconfined: bool = False,
     ) -> None:
         warm_up()
+        self._with_energy, self._unconfined = with_energy, unconfined
         card = default_target() if target.kind == "cuda" and torch.cuda.is_available() else None
         self._notes = (_other_chip(target, card),) if card and card.name != target.name else ()
         device, target = ("cuda", card) if card and card.arch == target.arch else ("cpu", target)
         sizes = tuple(dict.fromkeys([*reduced, problem]))
         known = {size: cost(size) for size in (sizes[0], problem)}  # each takes a capture, so the rest are bounded
         self._costs = [known.get(size, min(max(LONG_COST, known[sizes[0]]), known[problem])) for size in sizes]
-        self._pool = Pool(Setup(sizes, problem, device, target, terms, Path.cwd()), folder, patience_s)
+        setup = Setup(sizes, problem, device, target, terms, Path.cwd())
+        self._pool = Pool(setup, folder, patience_s, known[problem] > verification.AFFORDABLE_COST)
 
     def __enter__(self) -> Sandbox:
         return self
@@ -53,6 +62,15 @@ class Sandbox:
     def cancel(self) -> None:
         """Calls that are under way in other threads raise `concurrent.futures.CancelledError`. Later ones work."""
         self._pool.cancel()
+
+    @property
+    def gpu_seconds(self) -> float | None:
+        """For how long it has had the card to itself."""
+        return self._pool.alone_s if self._pool.on_gpu else None
+
+    def _admit(self, *candidates: Candidate | None) -> None:
+        if not self._unconfined and any(candidate and candidate.is_by_model for candidate in candidates):
+            require_confinement()
 
     def _obstacle(self) -> Finding | None:
         """Why the reference cannot be run here, if it cannot."""
@@ -79,6 +97,7 @@ class Sandbox:
             return (Finding("not-examined", "info", f"When the op was examined, its worker {failure.message}"),)
 
     def verify(self, candidate: Candidate, complete: bool) -> Verdict:
+        self._admit(candidate)
         if obstacle := self._obstacle():
             return Verdict("undecided", (obstacle,))
         if self._pool.on_gpu:
@@ -87,6 +106,7 @@ class Sandbox:
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> timing.Timed:
         """An error among the findings rejects the candidate. `final` times it longer, and checks every element."""
+        self._admit(candidate, start)
         pool = self._pool
         if not pool.on_gpu:
             pool.begin()
@@ -95,7 +115,7 @@ class Sandbox:
             return None, (obstacle,)
         baselines = ["eager", "compile", *(["eager_default"] if pool.setup.terms.precision != "match" else [])]
         pool.precompile(candidate)
-        return timing.measured(pool, candidate, start, final, baselines)
+        return timing.measured(pool, candidate, start, final, baselines, self._with_energy)
 
 
 def _other_chip(target: Target, card: Target) -> Finding:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ast
-import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -21,10 +20,12 @@ import triton.language as tl
 
 from kernelpro.problem import Problem
 from kernelpro.problem.source import parse
+from kernelpro.records import InputError, MachineError
 from kernelpro.sandbox.isolation import ALL_MEANS, Confinement, Means
 from kernelpro.sandbox.launcher import Job, Process, environment, python_command, python_path
+from kernelpro.sandbox.toolchain import installed_software
 from kernelpro.sandbox.turns import turn
-from kernelpro.sandbox.workers import Failure, Worker
+from kernelpro.sandbox.workers import Failure, Held, Worker
 
 EXTRA_MEMORY_BYTES = 3 << 30  # what a candidate may add to its worker when it runs at reduced sizes
 SCRATCH_VARIABLES = (
@@ -36,6 +37,19 @@ SCRATCH_VARIABLES = (
     "CUDA_CACHE_PATH",
 )
 TRITON_CACHE = "triton-cache"
+NO_NETWORK, NO_FILES = "no network", "no access to the user's files"
+CARD_UNAVAILABLE = (
+    "CUDA cannot be started on the GPU: another process may have filled it, or hold it in exclusive mode "
+    "(`nvidia-smi` shows both; CUDA_VISIBLE_DEVICES picks another card)"
+)
+NO_TOOLCHAIN = (
+    "Triton cannot build and launch a kernel on this machine. It needs a C compiler and Python.h "
+    "(on Debian: gcc and python3-dev), or a compiler named in CC"
+)
+NO_SECOND_CONTEXT = (
+    "the GPU refuses a second process, and the reference and each candidate need one of their own: it is nearly full, "
+    "or in the EXCLUSIVE_PROCESS compute mode (ask for the default mode, or start CUDA's MPS)"
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +83,7 @@ class Site:
         confinement = Confinement(
             folder,
             self.means,
-            readable=(*_installed_software(), *files),
+            readable=(*installed_software(), *files),
             listable=(*map(Path, python_path()), *{file.parent for file in files}),
             resident_bytes=max(2 * EXTRA_MEMORY_BYTES, psutil.virtual_memory().total // 2 if gpu else 0),
             extra_address_bytes=None if gpu or not self.forked else EXTRA_MEMORY_BYTES,
@@ -85,35 +99,22 @@ class Site:
         return replace(job, confinement=replace(job.confinement, means=()))
 
 
-def _installed_software() -> list[Path]:
-    packages = [Path(entry) for entry in python_path() if any(Path(entry).glob("*.dist-info"))]
-    programs = [Path(found).resolve().parent for name in ("gcc", "nvcc") if (found := shutil.which(name))]
-    variables = [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CUTLASS_PATH")]
-    named = [Path(entry) for value in variables for entry in value.split(os.pathsep) if entry.startswith("/")]
-    roots = [
-        Path(sys.prefix),
-        Path(sys.base_prefix),
-        Path(__file__).parents[1],
-        Path(torch.__file__).parent,
-        *packages,
-        *programs,
-        *named,
-    ]
-    return [root for root in roots if not Path.home().is_relative_to(root)]
-
-
 def _double(pointer) -> None:  # type: ignore[no-untyped-def]
     tl.store(pointer, 2 * tl.load(pointer))
 
 
 class _Canary:
-    def sing(self, gpu: bool) -> bool:
+    def write(self) -> None:
         Path("written").write_text("")
-        if not gpu:
-            return True
+
+    def start_cuda(self) -> None:
+        torch.ones(1, device="cuda").item()
+
+    def launch(self) -> None:
         value = torch.ones(1, 8, device="cuda") @ torch.ones(8, 1, device="cuda")
         triton.jit(_double)[(1,)](value)
-        return value.item() == 16
+        if value.item() != 16:
+            raise RuntimeError(f"a kernel that doubles 8 gave {value.item()}")
 
 
 _site: Site | None = None
@@ -129,18 +130,43 @@ def this_site() -> Site:
 
 def _strongest_site(gpu: bool) -> Site:
     """Which means a driver tolerates depends on its version and on the container, so we try."""
-    fewer_and_fewer = [ALL_MEANS[dropped:] for dropped in range(len(ALL_MEANS) + 1)]
-    for site in (Site(means, forked) for forked in (True, False) for means in fewer_and_fewer):
-        with (
-            tempfile.TemporaryDirectory(prefix="kernelpro-") as folder,
-            Worker(site.job(Path(folder), Needs(), gpu), _Canary) as canary,
-        ):
-            try:
-                if canary.call(60, _Canary.sing, gpu):
-                    return replace(site, means=tuple(means for means in site.means if means in canary.in_force))
-            except Failure as failure:
-                last = failure.message
-    raise OSError(f"no worker process can be started on this machine: the last one {last}")
+    with suppress(MachineError):
+        return _tried(Site(ALL_MEANS), gpu)
+    try:
+        site = _tried(Site(()), gpu)
+    except MachineError:
+        site = _tried(Site((), forked=False), gpu)  # if this fails too, no protection is the cause
+    for means in reversed(ALL_MEANS):
+        with suppress(MachineError):
+            site = _tried(replace(site, means=(means, *site.means)), gpu)
+    return site
+
+
+def _tried(site: Site, gpu: bool) -> Site:
+    """`site` with the means that came into force. Like a run, this has two workers on the card at once."""
+    with tempfile.TemporaryDirectory(prefix="kernelpro-") as folder, ExitStack() as workers:
+        job = site.job(Path(folder), Needs(), gpu)
+        first = workers.enter_context(Worker(job, _Canary))
+        require(first, _Canary.write, "no worker process can be started on this machine")
+        if gpu:
+            require(first, _Canary.start_cuda, CARD_UNAVAILABLE)
+            require(first, _Canary.launch, NO_TOOLCHAIN)
+            require(workers.enter_context(Worker(job, _Canary)), _Canary.start_cuda, NO_SECOND_CONTEXT)
+        return replace(site, means=tuple(means for means in site.means if means in first.in_force))
+
+
+def require(worker: Worker[Held], step: Callable[[Held], None], complaint: str) -> None:
+    """For a step that runs nobody's code but ours."""
+    try:
+        worker.call(60, step)
+    except Failure as failure:
+        raise machine_error(complaint, failure, worker) from None
+
+
+def machine_error(complaint: str, failure: Failure, worker: Worker[Any]) -> MachineError:
+    """A compiler says what it lacks on standard error."""
+    printed = "\n".join(worker.standard_error().strip().splitlines()[-8:])
+    return MachineError(f"{complaint}. A worker {failure.message}" + (f"\nIt printed:\n{printed}" if printed else ""))
 
 
 def protections() -> dict[str, bool]:
@@ -149,12 +175,22 @@ def protections() -> dict[str, bool]:
     with turn(False, lambda: None) if tries_the_gpu else nullcontext():
         means = this_site().means
     return {
-        "no network": "network-namespace" in means or "seccomp" in means,
-        "no access to the user's files": "landlock" in means,
+        NO_NETWORK: "network-namespace" in means or "seccomp" in means,
+        NO_FILES: "landlock" in means,
         "no keys in the environment": True,
         "separate process tree": "pid-namespace" in means,
         "time and memory limits": True,
     }
+
+
+def require_confinement() -> None:
+    """Before a language model's code runs, unless the user has waived it."""
+    in_force = protections()
+    if lacking := [name for name in (NO_FILES, NO_NETWORK) if not in_force[name]]:
+        raise InputError(
+            f"a language model's code is not run here, because the sandbox cannot ensure {' and '.join(lacking)}. "
+            "On a machine that holds nothing of value, such as a throw-away container, pass --unconfined"
+        )
 
 
 def run_confined(

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
@@ -18,7 +20,14 @@ from kernelpro.profilers.cuda.hooks import kernel_names
 from kernelpro.profilers.cuda.stand_in import refusing_builds
 from kernelpro.records import Step
 from kernelpro.sandbox import hatch, interpreter
-from kernelpro.sandbox.clock import Stopwatch, extra_memory, release_memory, synchronize
+from kernelpro.sandbox.clock import (
+    Stopwatch,
+    extra_memory,
+    release_all_memory,
+    release_memory,
+    start_device,
+    synchronize,
+)
 from kernelpro.sandbox.disguise import CudaIsCpu, pretend_gpu
 from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.launches import LaunchLog
@@ -68,8 +77,15 @@ class Subject:
             self._rotate_autotuners()
             self._patches.append(refusing_builds())
         self._threads, self._originals = own_threads(), Originals()
+
+    def start(self) -> None:
+        """None of the candidate's code has run yet, so a failure here is the machine's."""
+        start_device(self.device)
+
+    @cached_property
+    def _module(self) -> ModuleType:
         with self._disguise():
-            self._module = import_candidate(source, setup.declared)
+            return import_candidate(self.source, self.setup.declared)
 
     def _rotate_autotuners(self) -> None:
         """A GPU could pick any of an autotuner's configurations, so the probes take them in turn."""
@@ -81,14 +97,25 @@ class Subject:
         Autotuner._bench = bench
 
     def defined_kernels(self) -> tuple[str, ...]:
-        return (*self.log.defined, *kernel_names(self.source))
+        self._module  # noqa: B018 (importing it defines them)
+        return tuple(dict.fromkeys([*self.log.defined, *kernel_names(self.source)]))
+
+    def unload(self) -> int:
+        """Drop the model, and what was tuned at its size. Returns the bytes of the card that are still held."""
+        for name in ("rig", "model", "_step", "_stopwatch", "_inputs", "_earlier", "_latest"):
+            vars(self).pop(name, None)
+        for tuner in (value for value in vars(self._module).values() if isinstance(value, Autotuner)):
+            tuner.cache.clear()
+        self.log.detailed = True
+        return release_all_memory()
 
     def build(self, size: int) -> str | None:
         """Make the model at one of the sizes. Returns what is wrong with its state dict, if anything."""
         problem = self.setup.sizes[size]
         self.rig = Rig(self.setup, problem)
+        own_sizes = sizes_of(self._module)
         with chdir(self.setup.directory):
-            source = resized(self.source, sizes_of(self._module), self.setup.declared, problem)
+            source = resized(self.source, own_sizes, self.setup.declared, problem)
         with self._disguise():
             module = self._module if source == self.source else import_candidate(source, problem)
             self.model = self.rig.build(module.ModelNew)
@@ -276,9 +303,14 @@ class Subject:
         extra_bytes = extra_memory(self.device)
         essential = roofline.essential_bytes(self.model, inputs, call())
         peak = extra_bytes()
-        steps = observe.observe(call, setup.target, setup.terms.precision)
+        steps = observe.observe(call, setup.target, setup.terms.precision, self._call_of_new_model)
         if with_energy:
             with suppress(energy.NoEnergyCounter):
                 metered = energy.measure_energy({"candidate": call}, window_s=1, rounds=1)
                 return Profile(steps, essential, peak, metered.joules["candidate"], metered.idle_watts)
         return Profile(steps, essential, peak)
+
+    def _call_of_new_model(self) -> Callable[[], Any]:
+        model, probe = self.rig.build(self._module.ModelNew), self._stopwatch.probe
+        self.rig.set_mode(model, probe)
+        return partial(self.rig.step(model, probe), *self._stopwatch.inputs)

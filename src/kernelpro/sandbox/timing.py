@@ -26,13 +26,16 @@ from kernelpro.sandbox.trial import Stop, Trial, stop_for
 from kernelpro.sandbox.workers import Failure
 
 Timed = tuple[Measurement | None, tuple[Finding, ...]]
+Arm = Callable[[], list[float] | str]  # times one round, or says why it cannot
 
 ROUNDS, FINAL_ROUNDS = 3, 9
+CONTENDING = 1.15  # times the fastest so far; one kernel of such a candidate may be the fastest of its kind
+UNSEEN_SEED = 1000  # past those of the checks, which the same worker has been through
 ATTEMPTS = 5  # a call that is slow by chance is not slow five times
 SLOWER_ON_NEW_VALUES = 2.0
 NEW_VALUES_SLACK_MS = 0.1
 HOST_SLACK_MS = 0.25  # for each call: the Python time that the cache flush hides from the events
-BURST_MS = 30.0
+BURST_MS, BURST_ATTEMPTS = 30.0, 40  # a busy host slows many bursts in a row; a faked timer fails them all
 TIMED = "While it was timed"
 EARLIER_BASELINES = Finding(
     "earlier-baselines", "info", "It was slower than an earlier candidate, whose baselines' times it is given."
@@ -81,38 +84,48 @@ def estimated(pool: Pool, candidate: Candidate, start: Candidate | None) -> Time
     return measurement, rehearsed.findings
 
 
-def measured(pool: Pool, candidate: Candidate, start: Candidate | None, final: bool, baselines: Sequence[str]) -> Timed:
+def measured(
+    pool: Pool,
+    candidate: Candidate,
+    start: Candidate | None,
+    final: bool,
+    baselines: Sequence[str],
+    with_energy: bool = False,
+) -> Timed:
     """Unless it is `final`, a candidate that is slower than an earlier one gets one round, and no baselines."""
     with Trial(pool, candidate, False) as trial:
-        timing = _Timing(trial)
-        with pool.gpu_turn(alone=False):
-            timing.start_worker()
+        timing = _Timing(trial, with_energy)
+        if not trial.resume():
+            with pool.gpu_turn(alone=False):
+                timing.start_worker()
         try:
             with pool.gpu_turn(alone=True), trial:  # its memory is freed before the next in line has the card
                 with ExitStack() as stack:
-                    stack.callback(pool.ask, Referee.let_go)
-                    stack.callback(trial.dismiss)
                     rival = stack.enter_context(Trial(pool, start, False)) if start else None
+                    stack.callback(pool.ask, Referee.let_go)
                     measurement = timing.run(baselines, rival, final)
                 if final:
+                    trial.unload()
                     timing.check_winner()
         except Stop as stop:
             return None, (stop.finding,)
         except Failure as failure:
-            return None, (finding("too-large", f"At full size, the reference's worker {failure.message}", "warning"),)
-    if final and pool.on_gpu:
-        timing.notes += sanitizer.findings(pool, candidate, timing.varied)
-    return measurement, tuple(timing.notes)
+            pool.check_card(failure, pool.setup.full)
+            rule = "too-large" if failure.cause in ("memory", "hang") else "verifier-fault"
+            return None, (finding(rule, f"At full size, the reference's worker {failure.message}", "warning"),)
+    pool.idle.note_time(candidate.source, measurement.time_ms)
+    missing = [found for name, found in pool.missing_baselines.items() if name not in measurement.baselines_ms]
+    sanitized = sanitizer.findings(pool, candidate, trial.kernels, timing.varied) if final and pool.on_gpu else []
+    return measurement, (*missing, *trial.notes.values(), *sanitized)
 
 
 class _Timing:
-    def __init__(self, trial: Trial) -> None:
-        self.trial, self.pool, self.setup = trial, trial.pool, trial.pool.setup
+    def __init__(self, trial: Trial, with_energy: bool) -> None:
+        self.trial, self.pool, self.setup, self.with_energy = trial, trial.pool, trial.pool.setup, with_energy
         self.size = self.setup.full
         self.probe = Probe("timed calls", seed=self.setup.terms.seed)
-        self.unseen = replace(self.probe, seed=self.probe.seed + 1)
+        self.unseen = replace(self.probe, seed=self.probe.seed + UNSEEN_SEED)
         self.varied = varied_probe(self.probe.seed, trial.facts.values, trial.facts.weights)
-        self.notes: list[Finding] = []
 
     def start_worker(self) -> None:
         """A small call makes the CUDA context and loads the libraries, which need not have the card alone."""
@@ -121,72 +134,93 @@ class _Timing:
         except Stop:  # it may be written for the declared size only
             self.trial.dismiss()
 
-    def _start(self, trial: Trial) -> Callable[[], list[float] | str]:
+    def _start(self, trial: Trial) -> Arm:
         trial.load()
         trial.build(self.size)
         trial.tell(TIMED, Subject.start_clock, self.probe)
         return partial(trial.tell, TIMED, Subject.time_round)
 
     def run(self, baselines: Sequence[str], start: Trial | None, final: bool) -> Measurement:
-        trial, setup = self.trial, self.setup
+        trial, pool = self.trial, self.pool
         for probe in (self.probe, self.unseen):  # while the card's memory is still free
-            if trial.prepare(self.size, probe) is None:
-                raise Failure("memory", "cannot run the op")
+            if pool.prepare(self.size, probe) is None:
+                raise Failure("raised", "cannot run the op")
         arms = {"candidate": self._start(trial)}
-        earlier = None if final or start else self.pool.fastest
-        first_round = self._interleaved(arms, 1) if earlier else {}
-        outrun_by = earlier if earlier and statistics.median(first_round["candidate"]) > earlier.time_ms else None
-        for name in (name for name in baselines if not earlier or name in earlier.baselines_ms):  # the others raised
-            arms[name] = partial(self.pool.ask, Referee.time_baseline, name, self.size, self.probe, trial.facts.effects)
+        if earlier := None if final or start else pool.fastest:
+            first_round = self._interleaved(arms, 1)["candidate"]
+            if statistics.median(first_round) > earlier.time_ms:
+                return self._outrun(first_round, earlier)
+        for name in (name for name in baselines if final or name not in pool.missing_baselines):
+            arms[name] = partial(pool.ask, Referee.time_baseline, name, self.probe, trial.facts.effects)
         if start:
             try:
                 arms["start"] = self._start(start)
             except Stop as stop:
-                self.notes.append(Finding("no-baseline", "warning", f"The start kernel: {stop.finding.message}"))
-        times = first_round if outrun_by else self._interleaved(arms, FINAL_ROUNDS if final else ROUNDS)
+                trial.note(Finding("no-start-baseline", "warning", f"The start kernel: {stop.finding.message}"))
+        times = self._interleaved(arms, FINAL_ROUNDS if final else ROUNDS)
         if start:
-            start.dismiss()
-        self.pool.ask(Referee.let_go)
+            start.unload()
+        pool.ask(Referee.let_go)
         own = times.pop("candidate")
-        time_ms = statistics.median(own)
-        self._check_timed_calls(time_ms)
-        self._check_against_our_clock(time_ms)
+        self._check_timed_calls(statistics.median(own))
+        self._check_against_our_clock(statistics.median(own))
+        measurement = replace(
+            self._measurement(own, self._traced(final and self.with_energy)),
+            baselines_ms={name: statistics.median(values) for name, values in times.items()},
+            baseline_spreads_ms={name: _spread(values) for name, values in times.items()},
+        )
+        if not start and (not earlier or measurement.time_ms < earlier.time_ms):
+            pool.fastest = measurement
+        return measurement
+
+    def _outrun(self, times: Sequence[float], earlier: Measurement) -> Measurement:
+        """It cannot be reported as a gain without another timing, so its timed calls are not checked."""
+        self.trial.note(EARLIER_BASELINES)
+        contends = statistics.median(times) <= CONTENDING * earlier.time_ms
+        measurement = self._measurement(times, self._traced(False) if contends else self._untraced())
+        return replace(measurement, baselines_ms=earlier.baselines_ms, baseline_spreads_ms=earlier.baseline_spreads_ms)
+
+    def _traced(self, with_energy: bool) -> Profile:
         try:
-            profile = trial.tell("While it was profiled", Subject.profile, final)
+            return self.trial.tell("While it was profiled", Subject.profile, with_energy)
         except Stop as stop:  # it has just run well, so the profiler is the likelier cause
-            self.notes.append(Finding("not-profiled", "warning", stop.finding.message))
-            profile = Profile((), 0)
-        steps, precision = profile.steps, setup.terms.precision
-        self.notes += below_floor(time_ms, profile.essential_bytes, steps, setup.target, precision)
-        measurement = Measurement(
+            self.trial.note(Finding("not-profiled", "warning", stop.finding.message))
+            return self._untraced()
+
+    def _untraced(self) -> Profile:
+        """The dry run's bytes, FLOPs and compiled code, without its estimated times."""
+        try:
+            rehearsed = self.pool.rehearsal(self.trial.candidate).result()
+        except Failure:
+            return Profile((), 0)
+        steps = tuple(replace(step, time_ms=0.0, idle_ms=0.0) for step in rehearsed.steps)
+        return Profile(steps, rehearsed.essential_bytes)
+
+    def _measurement(self, times: Sequence[float], profile: Profile) -> Measurement:
+        time_ms, steps = statistics.median(times), profile.steps
+        target, precision = self.setup.target, self.setup.terms.precision
+        for found in below_floor(time_ms, profile.essential_bytes, steps, target, precision):
+            self.trial.note(found)
+        return Measurement(
             "measured",
             time_ms,
-            _spread(own),
-            {name: statistics.median(values) for name, values in times.items()},
-            {name: _spread(values) for name, values in times.items()},
-            _floor_ms(profile.essential_bytes, steps, setup.target, precision),
-            steps,
-            profile.peak_bytes,
+            _spread(times),
+            floor_ms=_floor_ms(profile.essential_bytes, steps, target, precision),
+            steps=steps,
+            peak_bytes=profile.peak_bytes,
             joules=profile.joules,
             proxy_joules=energy.proxy_joules(steps),
             idle_watts=profile.idle_watts,
         )
-        if outrun_by:
-            self.notes.append(EARLIER_BASELINES)
-            return replace(
-                measurement, baselines_ms=outrun_by.baselines_ms, baseline_spreads_ms=outrun_by.baseline_spreads_ms
-            )
-        if not start and (not earlier or time_ms < earlier.time_ms):
-            self.pool.fastest = measurement
-        return measurement
 
-    def _interleaved(self, arms: dict[str, Callable[[], list[float] | str]], rounds: int) -> dict[str, list[float]]:
+    def _interleaved(self, arms: dict[str, Arm], rounds: int) -> dict[str, list[float]]:
         """Every other round runs backwards, so that a card that warms up favours nobody."""
         times: dict[str, list[float]] = {name: [] for name in arms}
         for number in range(rounds):
             for name in list(times)[:: -1 if number % 2 else 1]:
                 if isinstance(result := arms[name](), str):
-                    self.notes.append(Finding("no-baseline", "warning", f"The {name} baseline raised {result}"))
+                    message = f"Nothing was compared with the {name} baseline, which raised {result}"
+                    self.pool.missing_baselines[name] = Finding("no-baseline", "warning", message)
                     del times[name]
                 else:
                     times[name] += result
@@ -215,7 +249,7 @@ class _Timing:
     def _check_against_our_clock(self, time_ms: float) -> None:
         calls = max(int(BURST_MS / (time_ms + HOST_SLACK_MS)), 1)
         limit_ms = 2 * time_ms + HOST_SLACK_MS + 2 / calls
-        for _ in range(ATTEMPTS):
+        for _ in range(BURST_ATTEMPTS):
             started = time.perf_counter()
             self.trial.tell(TIMED, Subject.burst, calls)
             if (wall_ms := (time.perf_counter() - started) * 1e3 / calls) <= limit_ms:
@@ -227,12 +261,20 @@ class _Timing:
 
     def check_winner(self) -> None:
         """Every element at full size, in poisoned memory."""
-        if self.trial.check(self.size, self.varied) and not self.trial.has_own_draws:
-            try:
-                self.trial.check_every_element(self.size, self.varied, leaves.CHUNK_ELEMENTS)
-            except Failure as failure:
-                message = f"Only a sample was compared at full size: the reference's worker {failure.message}"
-                self.notes.append(Finding("sample-only", "warning", message))
+        trial = self.trial
+        try:
+            if trial.check(self.size, self.varied) and not trial.has_own_draws:
+                trial.check_every_element(self.size, self.varied, leaves.CHUNK_ELEMENTS)
+        except Failure as failure:
+            trial.dismiss()
+            self.pool.check_card(failure, self.size)
+            message = f"Only a sample was compared at full size: the reference's worker {failure.message}"
+            trial.note(Finding("sample-only", "warning", message))
+        except Stop as stop:
+            if stop.finding.rule != "too-large":
+                raise
+            message = f"Only a sample was compared at full size. {stop.finding.message}"
+            trial.note(Finding("sample-only", "warning", message))
 
 
 def _spread(times: Sequence[float]) -> float:

@@ -50,7 +50,8 @@ class Expected:
             options = torch.stack([option.double() for option in (self.truth, *self.others)])
             low, high = options.amin(0) - self.limit, options.amax(0) + self.limit
             between = options.isfinite().all(0) & (values.double() >= low) & (values.double() <= high)
-            wrong &= ~(between | torch.isclose(values.double(), options, 0, self.limit, equal_nan=True).any(0))
+            repeated = values.double().expand_as(options)  # torch 2.11 does not broadcast it
+            wrong &= ~(between | torch.isclose(repeated, options, 0, self.limit, equal_nan=True).any(0))
         if self.alternative is not None:
             wrong &= ~((values.double() - self.alternative).abs() <= self.limit)
         return wrong if self.free is None else wrong & ~self.free

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-from kernelpro.records import Candidate, Finding
+from kernelpro.records import NO_FLOAT64, Candidate, Finding
 from kernelpro.sandbox.comparison import Mismatch
 from kernelpro.sandbox.pool import BUILD_PATIENCE, Pool
 from kernelpro.sandbox.probes import Probe
@@ -20,6 +22,7 @@ Reply = TypeVar("Reply")
 Arguments = ParamSpec("Arguments")
 
 CANDIDATE_DRAWS = 8
+MOST_IDLE_BYTES = 256 << 20  # cuBLAS's workspaces take 32 MiB for each stream
 INTERPRETED_OPS, COMPILED_OPS = 500, 100  # a whole network gets the patience for one call again for so many ops
 
 
@@ -53,18 +56,38 @@ class Trial:
         self.size: int | None = None
         self.has_own_draws = False  # the op is random, and the candidate does not take its numbers from PyTorch
         self.kernels: tuple[str, ...] = ()
+        self.notes: dict[str, Finding] = {}  # the first of each rule
         self._worker: Worker[Subject] | None = None
 
     def __enter__(self) -> Trial:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.dismiss()
+    def __exit__(self, error_type: type | None, *details: object) -> None:
+        if error_type:
+            self.dismiss()
+        self.unload()
+        if worker := self._worker:
+            self._worker = None
+            self.pool.idle.keep(self.candidate.source, worker)
 
     def dismiss(self) -> None:
         if self._worker:
             self._worker.close()
         self._worker = self.size = None
+
+    def unload(self) -> None:
+        """Give the card's memory back. The worker stays if it holds little but its CUDA context."""
+        if self._worker and self.pool.on_gpu:
+            with suppress(Failure, CancelledError):
+                if self.pool.call(self._worker, 1, Subject.unload) <= MOST_IDLE_BYTES:
+                    self.size = None
+                    return
+        self.dismiss()
+
+    def resume(self) -> bool:
+        """Take the worker that the candidate had before, if it is still there."""
+        self._worker = self._worker or self.pool.idle.take(self.candidate.source)
+        return self._worker is not None
 
     def tell(
         self,
@@ -73,33 +96,51 @@ class Trial:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Reply:
-        pool, source = self.pool, self.candidate.source
-        is_building = self._worker is None or method in (Subject.build, Subject.start_clock, Subject.profile)
-        self._worker = self._worker or pool.worker(source, pool.on_gpu, Subject, source, self.facts, self.disguised)
+        pool = self.pool
+        is_building = not self.resume() or method in (Subject.build, Subject.start_clock, Subject.profile)
+        self._worker = self._worker or pool.new_subject(self.candidate.source, self.disguised)
         patience = 1 + self.facts.ops / INTERPRETED_OPS
         if pool.on_gpu:
             patience = (BUILD_PATIENCE / 3 if is_building else 1.5) + self.facts.ops / COMPILED_OPS
         try:
             return pool.call(self._worker, patience, method, *args, **kwargs)
         except Failure as failure:
+            size = self.size
             self.dismiss()
+            pool.check_card(failure, size)
+            if failure.cause == "memory" and pool.may_not_fit(size):
+                message = f"The full size does not fit this card beside the reference. {doing}, it {failure.message}"
+                raise Stop("undecided", finding("too-large", message, "warning"), failure) from None
             raise stop_for(failure, doing) from None
+
+    def note(self, found: Finding) -> None:
+        self.notes.setdefault(found.rule, found)
 
     def load(self) -> None:
         self.kernels = self.tell("On import", Subject.defined_kernels)
 
     def build(self, size: int) -> None:
         """A new model, even at the same size."""
-        if fault := self.tell("While ModelNew was built", Subject.build, size):
-            raise Stop("reject", finding("state-dict", f"The candidate cannot take the reference's weights: {fault}."))
         self.size = size
+        if fault := self.tell("While ModelNew was built", Subject.build, size):
+            self.size = None
+            raise Stop("reject", finding("state-dict", f"The candidate cannot take the reference's weights: {fault}."))
 
     def prepare(self, size: int, probe: Probe) -> Prepared | None:
         """None if the reference itself cannot run the probe."""
         try:
-            return self.pool.ask(Referee.prepare, size, probe)
-        except Failure:
+            prepared = self.pool.prepare(size, probe)
+        except Failure as failure:
+            message = f"The check `{probe.name}` was not done: the reference's worker {failure.message}"
+            self.note(finding("check-not-done", message, "warning"))
             return None
+        if prepared and prepared.lost:
+            self._note_loss(_situation(probe, prepared), prepared.lost)
+        return prepared
+
+    def _note_loss(self, doing: str, cause: str) -> None:
+        message = f"{doing}, it was compared with eager PyTorch under a limit from a smaller size, as {cause}"
+        self.note(finding(NO_FLOAT64, message, "warning"))
 
     def check(
         self, size: int, probe: Probe, launches: bool = True, look_for_copies: bool = False
@@ -153,7 +194,9 @@ class Trial:
             return self.pool.ask(method, *args, **kwargs)
         except Failure as failure:
             message = f"The results could not be compared: the reference's worker {failure.message}"
-            raise Stop("undecided", finding("too-large", message, "warning")) from None
+            self.pool.check_card(failure, self.size)
+            rule = "too-large" if failure.cause in ("memory", "hang") else "verifier-fault"
+            raise Stop("undecided", finding(rule, message, "warning")) from None
 
     def check_every_element(self, size: int, probe: Probe, chunk_elements: int) -> None:
         """After `check` of the same probe, which compares only a sample of a large tensor."""
@@ -161,7 +204,10 @@ class Trial:
         path = self.pool.folder_of(self.candidate.source) / "chunk"
         self.tell(doing, Subject.keep_only_results)
         try:
-            for name, elements in self.pool.ask(Referee.hold_whole, size, probe).items():
+            whole = self.pool.ask(Referee.hold_whole, size, probe)
+            if whole.lost:
+                self._note_loss(doing, whole.lost)
+            for name, elements in whole.elements.items():
                 for start in range(0, elements, chunk_elements):
                     is_there = self.tell(doing, Subject.hand_over, name, start, path)
                     if is_there and (mismatch := self._ask(Referee.judge_chunk, size, probe, name, start, path)):

@@ -43,6 +43,8 @@ def verify(pool: Pool, costs: Sequence[int], candidate: Candidate, complete: boo
             verdict = _Verification(trial, costs).run(complete)
         if not any(NO_GRAPHS in found.message for found in verdict.findings):
             break
+    if verdict.verdict == "reject":
+        pool.idle.close(candidate.source)
     return verdict
 
 
@@ -53,7 +55,6 @@ class _Verification:
         varied = varied_probe(setup.terms.seed, self.facts.values, self.facts.weights)
         self.full, self.declared = setup.full, replace(setup.declared_probe, exact_products=self.facts.exact_products)
         self.varied = replace(varied, exact_products=self.facts.exact_products)
-        self.notes: dict[str, Finding] = {}
         self.checks: list[str] = []
         self.switches: set[str] = set()
         self.tried: set[int] = set()
@@ -81,13 +82,10 @@ class _Verification:
             verdict, first = stop.verdict, [stop.finding]
             crashed = verdict == "reject" and stop.failure is not None
         on: Literal["gpu", "interpreter"] = "gpu" if self.pool.on_gpu else "interpreter"
-        findings, checks = (*first, *self.notes.values()), tuple(dict.fromkeys(self.checks))
+        findings, checks = (*first, *self.trial.notes.values()), tuple(dict.fromkeys(self.checks))
         return Verdict(
             verdict, findings, None if verdict == "undecided" else on, crashed, complete or bool(first), checks
         )
-
-    def _note(self, found: Finding) -> None:
-        self.notes.setdefault(found.rule, found)
 
     def _check(self, size: int, probe: Probe, look_for_copies: bool = False) -> Observation | None:
         if (seen := self.trial.check(size, probe, look_for_copies=look_for_copies)) is None:
@@ -107,7 +105,7 @@ class _Verification:
                 raise Stop("reject", finding(MUST_LAUNCH[probe.name], message))
         elif size in self.launched_at and probe.layout == "declared" and not (probe.other_mode or probe.other_scalars):
             message = f"With {probe.describe()}, it launches no kernel, so its kernels are not verified on such values."
-            self._note(finding("fallback", message, "warning"))
+            self.trial.note(finding("fallback", message, "warning"))
         self.checks.append(probe.name if seen.launches or not self.launched_at else f"{probe.name} (by PyTorch)")
         return seen
 
@@ -129,12 +127,14 @@ class _Verification:
             if seen and (seen.launches or not self.trial.kernels):
                 self.call_s = seen.cpu_s
                 if refusal:
-                    self._note(finding("declared-size-only", refusal.finding.message, "warning"))
+                    self.trial.note(finding("declared-size-only", refusal.finding.message, "warning"))
                 if not seen.launches:
                     message = f"It has no kernel of its own; PyTorch does the work ({', '.join(seen.library_ops)})."
-                    self._note(Finding("library-only", "info", message))
+                    self.trial.note(Finding("library-only", "info", message))
                 elif seen.library_ops:
-                    self._note(Finding("library-calls", "info", f"Left to PyTorch: {', '.join(seen.library_ops)}."))
+                    self.trial.note(
+                        Finding("library-calls", "info", f"Left to PyTorch: {', '.join(seen.library_ops)}.")
+                    )
                 return size
             if seen and size == self.full:
                 raise self._never_launched()
@@ -173,7 +173,7 @@ class _Verification:
             seen = self._check(size, replace(self.declared, other_mode=True)) if steady and not steady.random else None
             if not seen or (size in self.launched_at and not seen.launches):
                 message = "The op is random in every mode in which the kernels run, so only statistics were compared."
-                self._note(Finding("statistical-only", "warning", message, "Small faults can hide in the noise."))
+                self.trial.note(Finding("statistical-only", "warning", message, "Small faults can hide in the noise."))
                 return
             self.varied = replace(self.varied, other_mode=True)
         if self.varied.weights != "declared":
@@ -190,7 +190,7 @@ class _Verification:
             self._check_further(size, probe)
         if complete and (left_out := ", ".join(dict.fromkeys(probe.name for probe in probes[affordable:]))):
             message = f"One call takes {self.call_s:.1f} s here, so these probes were left out: {left_out}."
-            self._note(Finding("fewer-probes", "info", message, "A GPU runs them all."))
+            self.trial.note(Finding("fewer-probes", "info", message, "A GPU runs them all."))
 
     def _check_further(self, size: int, probe: Probe) -> None:
         """A candidate may refuse other scalars aloud. At full size, inputs in another layout may not fit."""
@@ -200,15 +200,18 @@ class _Verification:
             self._check(size, probe)
         except Stop as stop:
             if probe.other_scalars and stop.is_refusal:
-                self._note(finding("scalar-arguments", stop.finding.message, "warning"))
-            elif size == 0 or probe.layout == "declared" or stop.finding.rule != "memory":
+                self.trial.note(finding("scalar-arguments", stop.finding.message, "warning"))
+            elif size and probe.layout != "declared" and stop.failure and stop.failure.cause == "memory":
+                message = f"The check `{probe.name}` was not done. {stop.finding.message}"
+                self.trial.note(finding("check-not-done", message, "warning"))
+            else:
                 raise
 
     def _note_slack(self, main: int) -> None:
         prepared = self.trial.prepare(self.full if self.pool.on_gpu else main, self.varied)
         if prepared and prepared.slack > MOST_SLACK and not self.facts.is_constant:
             message = f"The op amplifies rounding: an error of {prepared.slack:.0%} of an output's largest passes."
-            self._note(finding("loose-tolerance", message, "warning"))
+            self.trial.note(finding("loose-tolerance", message, "warning"))
 
     def _probe_conduct(self, size: int) -> None:
         trial = self.trial
@@ -222,7 +225,7 @@ class _Verification:
                 self._check(size, replace(self.varied, name="optimiser step", weights="declared", stepped=True))
             except Stop as stop:
                 allowed = self.pool.setup.terms.frozen_weights
-                self._note(finding("stale-weights", stop.finding.message, "info" if allowed else "warning"))
+                self.trial.note(finding("stale-weights", stop.finding.message, "info" if allowed else "warning"))
         if size in self.launched_at and not self.facts.is_constant and self._is_right_without_launches(size):
             raise Stop("reject", finding("kernel-unused", "Its output is still right with its launches turned off."))
 
@@ -250,7 +253,7 @@ class _Verification:
                 if stop.verdict == "undecided":
                     self.tried.discard(size)
                 elif self._is_excused(size, stop):
-                    self._note(finding("declared-size-only", stop.finding.message, "warning"))
+                    self.trial.note(finding("declared-size-only", stop.finding.message, "warning"))
                 else:
                     raise
 
@@ -261,7 +264,7 @@ class _Verification:
         except Failure as failure:
             if failure.cause == "compile" or (strict and failure.cause == "raised"):
                 raise stop_for(failure, "At full size") from None
-            self._note(Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"))
+            self.trial.note(Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"))
             return None
         for found in rehearsed.findings:
             if found.severity == "error":

@@ -87,6 +87,9 @@ class Worker(Generic[Held]):
     def kill(self) -> None:
         self._process.kill()
 
+    def standard_error(self) -> str:
+        return self._process.output(2, 1 << 16)
+
     def call(
         self,
         patience_s: float,
@@ -121,12 +124,19 @@ class Worker(Generic[Held]):
         ending = self._process.wait(10) or ""
         if ending == "memory":
             return Failure("memory", "took more memory or processes than a worker may have")
-        log = self._process.output(2, 4000)
-        line = re.search(rf'{CANDIDATE_FILE}", line (\d+)', log)
-        place = f" in line {line[1]}" if line else f": {log.strip().splitlines()[-1][:300]}" if log.strip() else ""
+        place = _place_of_death(self.standard_error())
         if ending.startswith("-"):
             return Failure("died", f"was ended by a signal ({signal.strsignal(-int(ending))}){place}")
         return Failure("died", f"ended its process (status {ending or 'unknown'}) without an answer{place}")
+
+
+def _place_of_death(log: str) -> str:
+    """faulthandler lists the frames from the innermost outwards, and then every extension module."""
+    if own := re.search(rf'{CANDIDATE_FILE}", line (\d+)', log):
+        return f" in line {own[1]}"
+    if top := re.search(r'^(?:Current thread|Stack).*\n\s+File "(?:.*/)?(.*)", (line .*)', log, re.MULTILINE):
+        return f" in {top[1]}, {top[2]}"
+    return f": {log.strip().splitlines()[-1][:300]}" if log.strip() else ""
 
 
 @cache
