@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from unittest.mock import patch
 
+from kernelpro.problem.patches import SharedPatch
 from kernelpro.records import InputError
 
 PATIENCE_S = 60.0
+_NO_ARGUMENTS = SharedPatch(lambda: patch.object(sys, "argv", sys.argv[:1]))  # so argparse gives an op its defaults
 
 
 class _Hang(BaseException):
@@ -36,7 +40,7 @@ def blaming(path: Path, doing: str, patience_s: float | None = None) -> Iterator
     """Run the user's code; `doing` completes "... raised", as in "get_inputs()"."""
     patience_s = patience_s or PATIENCE_S
     try:
-        with _alarm(patience_s):
+        with _alarm(patience_s), _NO_ARGUMENTS:
             yield
     except InputError:
         raise

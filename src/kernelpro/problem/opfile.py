@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import hashlib
-import importlib.util
 import linecache
 import random
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -22,11 +22,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.blame import blaming
+from kernelpro.problem.devices import call_layers_on_cpu, cuda_on_cpu
+from kernelpro.problem.imports import Folder, LocalModule, read_python
 from kernelpro.problem.source import names_bound, needed_by, parse, with_model, with_values
-from kernelpro.problem.unallocated import as_fake, large_tensors_fake
+from kernelpro.problem.unallocated import as_fake, with_large_tensors_fake
 from kernelpro.records import InputError
-
-MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -52,22 +52,30 @@ class Problem:
     @property
     def digest(self) -> str:
         """Identifies the op by its code and that of the files beside it that it imports, not by comments or path."""
-        trees = [parse(self.source), *map(parse, self.siblings().values())]
-        return hashlib.sha256("".join(map(ast.unparse, trees)).encode()).hexdigest()
+        texts = [self.source, *(module.text for module in self._imported())]
+        return hashlib.sha256("".join(ast.unparse(parse(text)) for text in texts).encode()).hexdigest()
+
+    def _imported(self) -> list[LocalModule]:
+        return [module for module in Folder(self.path.parent).imported_by(self.source) if module.path != self.path]
+
+    def files(self) -> dict[Path, str]:
+        """The text of each of the user's files that the op imports, directly or not."""
+        return {module.path: module.text for module in self._imported()}
 
     def siblings(self) -> dict[str, str]:
-        """The text of each module beside the op file that it imports, directly or not."""
-        found: dict[str, str] = {}
-        pending = [self.source]
-        while pending:
-            for node in ast.walk(parse(pending.pop())):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else names:
-                    path = self.path.parent / f"{name.replace('.', '/')}.py"
-                    if name not in found and path != self.path and path.is_file():
-                        found[name] = read_python(path)
-                        pending.append(found[name])
-        return found
+        """Those of `files` that a kernel file copies from, by module name. A package that it can import is not one."""
+        folder = Folder(self.path.parent)
+        return {
+            module.name: folder.with_absolute_imports(module.text, module.package)
+            for module in self._imported()
+            if module.path.name != "__init__.py" or folder.is_relative(module.name)
+        }
+
+    @property
+    def absolute_source(self) -> str:
+        """The source, with its relative imports naming the modules as `siblings` does."""
+        folder = Folder(self.path.parent)
+        return folder.with_absolute_imports(self.source, folder.package)
 
     def module(self) -> ModuleType:
         return _run_file(self.path, self.source)
@@ -91,12 +99,12 @@ class Problem:
         """The reference, or `model_class` built from the same arguments and seed; errors of the latter pass through."""
         reference_class = self.module().Model
         _seed_everything(seed)
-        arguments = self.init_inputs()
+        with self._placing(device):
+            arguments = self.init_inputs()
         blame: AbstractContextManager[None] = nullcontext() if model_class else blaming(self.path, "Model()")
-        with blame:
+        with blame, self._placing(device):
             if model_class and self.is_narrowed:
-                with large_tensors_fake(FakeTensorMode(allow_non_fake_inputs=True)):
-                    model = model_class(*arguments)
+                model = with_large_tensors_fake(lambda: model_class(*arguments))
                 _transplant(self.model(seed=seed), model)
             else:
                 model = (model_class or reference_class)(*arguments)
@@ -106,7 +114,7 @@ class Problem:
         """Fresh values from `get_inputs()`, drawn on `device` if it can be, since 17 GB take a CPU a long time."""
         generate = self.module().get_inputs
         _seed_everything(seed)
-        with blaming(self.path, "get_inputs()"):
+        with blaming(self.path, "get_inputs()"), self._placing(device):
             try:
                 with nullcontext() if device == "cpu" else torch.device(device):
                     inputs = _as_list(generate())
@@ -122,10 +130,13 @@ class Problem:
         """The model and its inputs as fake tensors, which have sizes, strides and types but no memory."""
         self.module()
         fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        with large_tensors_fake(fake_mode):
-            model, inputs = self.model(model_class=model_class), self.inputs()
+        model = with_large_tensors_fake(lambda: self.model(model_class=model_class), fake_mode)
+        inputs = with_large_tensors_fake(self.inputs, fake_mode)
         _map_state(model, lambda tensor: as_fake(tensor, fake_mode, device))
         return Instance(model, tree_map_only(torch.Tensor, lambda t: as_fake(t, fake_mode, device), inputs), fake_mode)
+
+    def _placing(self, device: str) -> AbstractContextManager[None]:
+        return cuda_on_cpu() if device == "cpu" and _names_cuda(self.path, self.source) else nullcontext()
 
 
 def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False) -> Problem:
@@ -141,45 +152,42 @@ def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backw
     return problem
 
 
-def read_python(path: Path) -> str:
-    """The text of a Python file that is known to parse."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a Python file")
-        source = importlib.util.decode_source(path.read_bytes())
-        compile(source, str(path), "exec", dont_inherit=True)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (SyntaxError, ValueError) as error:
-        if line := getattr(error, "lineno", None):
-            raise InputError(f"{path.name}, line {line}: syntax error: {getattr(error, 'msg', '')}") from None
-        raise InputError(f"{path.name} is not Python text in UTF-8: {error}") from None
-    return source
-
-
 @lru_cache(maxsize=16)
 def _run_file(path: Path, source: str) -> ModuleType:
     module = ModuleType("kernelpro_op_" + hashlib.sha256(f"{path}{source}".encode()).hexdigest()[:12])
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and Dynamo look a class's module up there
     linecache.cache[str(path)] = (len(source), None, source.splitlines(keepends=True), str(path))
+    folder = Folder(path.parent)
+    folder.install()
+    module.__package__ = folder.package
     for name in _sibling_names(path, source):  # another folder's file of the same name may have been imported
         loaded = getattr(sys.modules.get(name), "__file__", None)
-        if loaded and not Path(loaded).is_relative_to(path.parent):
+        if loaded and not folder.is_relative(name) and not Path(loaded).is_relative_to(path.parent):
             del sys.modules[name]
+    lacks_gpu = _names_cuda(path, source) and not torch.cuda.is_available()
     sys.path.insert(0, str(path.parent))
     try:
-        with blaming(path, "running the file"), redirect_stdout(sys.stderr):
+        placing = cuda_on_cpu() if lacks_gpu else nullcontext()
+        with blaming(path, "running the file"), redirect_stdout(sys.stderr), placing:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(str(path.parent))
+    if lacks_gpu:
+        call_layers_on_cpu([module, *filter(None, map(sys.modules.get, _sibling_names(path, source)))])
     return module
 
 
 @lru_cache(maxsize=16)
+def _names_cuda(path: Path, source: str) -> bool:
+    texts = (source, *Problem(path, source).files().values())
+    return any(re.search(r"cuda|pin_memory|device=\d|\.to\(\d", ast.unparse(parse(text))) for text in texts)
+
+
+@lru_cache(maxsize=16)
 def _differentiated_inputs(problem: Problem) -> frozenset[int]:
-    with large_tensors_fake(FakeTensorMode(allow_non_fake_inputs=True)), torch.enable_grad():
-        leaves = enumerate(tree_leaves(problem.inputs()))
+    with torch.enable_grad():
+        leaves = enumerate(tree_leaves(with_large_tensors_fake(problem.inputs)))
     floats = {place: x for place, x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()}
     return frozenset([place for place, x in floats.items() if x.requires_grad] or floats)
 
@@ -191,7 +199,7 @@ def _read_by_model(source: str) -> set[str]:
 
 @lru_cache(maxsize=16)
 def _sibling_names(path: Path, source: str) -> list[str]:
-    return list(Problem(path, source).siblings())
+    return [module.name for module in Problem(path, source)._imported()]
 
 
 def _as_list(arguments: Any) -> list[Any]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+from unittest.mock import patch
 
+import psutil
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import swap_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelpro.problem.patches import SharedPatch
+from kernelpro.records import InputError
+
 REAL_ELEMENTS = 1 << 16
+Built = TypeVar("Built")
 
 
 class _LargeTensorsAreFake(TorchDispatchMode):
@@ -20,6 +26,7 @@ class _LargeTensorsAreFake(TorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
         self.fake_mode = fake_mode
+        self.fake_bytes = 0  # what the tensors made from real ones, or from nothing, would take
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,7 +42,9 @@ class _LargeTensorsAreFake(TorchDispatchMode):
         if _largest_result(func, args, kwargs) <= REAL_ELEMENTS:
             return func(*args, **kwargs)
         with self.fake_mode:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        self.fake_bytes += sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
 
 
 def _largest_result(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
@@ -49,10 +58,28 @@ def _largest_result(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
     return max((leaf.numel() for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)), default=0)
 
 
-@contextmanager
-def large_tensors_fake(fake_mode: FakeTensorMode) -> Iterator[None]:
-    with _LargeTensorsAreFake(fake_mode):
-        yield
+def with_large_tensors_fake(build: Callable[[], Built], fake_mode: FakeTensorMode | None = None) -> Built:
+    """What `build` gives. If it fails on fake tensors, as when it reads a large one, it is run on real ones."""
+    mode = _LargeTensorsAreFake(fake_mode or FakeTensorMode(allow_non_fake_inputs=True))
+    try:
+        with mode, _CONVERTING:
+            return build()
+    except Exception as error:
+        is_hang = isinstance(error, InputError) and error.__cause__ is None
+        if is_hang or not 0 < mode.fake_bytes < psutil.virtual_memory().available // 2:
+            raise
+    return build()
+
+
+def _swap_tensors(parameter: torch.Tensor, converted: torch.Tensor) -> None:
+    """`Module.to` swaps a fake parameter, which PyTorch refuses since the fake mode has weak references to it."""
+    if isinstance(parameter, FakeTensor):
+        parameter.data = converted
+    else:
+        swap_tensors(parameter, converted)
+
+
+_CONVERTING = SharedPatch(lambda: patch.object(torch.utils, "swap_tensors", _swap_tensors))
 
 
 def as_fake(tensor: torch.Tensor, fake_mode: FakeTensorMode, device: str) -> torch.Tensor:
