@@ -61,11 +61,11 @@ class Needs:
 
     @staticmethod
     def of(problem: Problem) -> Needs:
-        siblings = problem.siblings()
-        nodes = (node for text in (problem.source, *siblings.values()) for node in ast.walk(parse(text)))
+        files = problem.files()
+        nodes = (node for text in (problem.source, *files.values()) for node in ast.walk(parse(text)))
         constants = [node.value for node in nodes if isinstance(node, ast.Constant)]
         return Needs(
-            (problem.path, *(problem.path.parent / f"{name.replace('.', '/')}.py" for name in siblings)),
+            (problem.path, *files),
             frozenset(value for value in constants if isinstance(value, str) and value.isidentifier()),
         )
 
