@@ -20,7 +20,7 @@ class Carried:
 def carried_source(problem: Problem) -> Carried:
     """What the op imports from files beside it is copied in as well."""
     carried = Carried()
-    _carry(problem.source, ["Model"], problem.siblings(), carried, set())
+    _carry(problem.absolute_source, ["Model"], problem.siblings(), carried, set())
     carried.definitions = list(dict.fromkeys(carried.definitions))
     return carried
 
