@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import re
 import threading
 from collections.abc import Iterable, Mapping
 from types import CodeType
@@ -50,11 +51,32 @@ def names_bound(statement: ast.stmt) -> set[str]:
 def needed_by(tree: ast.Module, roots: Iterable[str]) -> list[ast.stmt]:
     """The top-level statements that the names in `roots` depend on, in file order."""
     statements = [statement for statement in tree.body if not _is_main_block(statement)]
-    wanted, kept = set(roots), set()
-    while more := [s for s in statements if s not in kept and names_bound(s) & (wanted | {"*"})]:
+    wanted, kept, changes = set(roots), set(), _names_changed(statements)
+    while more := [s for s in statements if s not in kept and changes[s] & (wanted | {"*"})]:
         kept.update(more)
         wanted.update(*map(names_used, more))
     return [statement for statement in statements if statement in kept]
+
+
+def _names_changed(statements: list[ast.stmt]) -> dict[ast.stmt, set[str]]:
+    """What each binds, and the variables that it calls for the effect alone, as in `parser.add_argument(...)`."""
+    functions = {s.name for s in statements if isinstance(s, ast.FunctionDef)}
+    owners: dict[str, set[str]] = {}  # each variable, with those whose methods made it: a group is its parser's
+
+    def receivers(call: ast.expr) -> set[str]:
+        if not isinstance(call, ast.Call):
+            return set()
+        given = call.args if getattr(call.func, "id", None) in functions else [call.func]
+        return {name for x in given for name in owners.get(re.split(r"\W", ast.unparse(x))[0], ())}
+
+    changes = {}
+    for statement in statements:
+        changes[statement] = bound = names_bound(statement)
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            owners |= {name: {name, *receivers(statement.value)} for name in bound}
+        elif not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            bound.update(*(receivers(x.value) for x in ast.walk(statement) if isinstance(x, ast.Expr)))
+    return changes
 
 
 def _is_main_block(statement: ast.stmt) -> bool:
