@@ -11,7 +11,10 @@ from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
 from kernelpro.problem.capture import capture
+from kernelpro.problem.carry import carried_source
 from kernelpro.records import InputError, Terms
+from kernelpro.sandbox.rehearsal import Rehearsal
+from kernelpro.sandbox.rig import Setup
 
 OP = """
 import copy
@@ -98,6 +101,42 @@ def test_an_op_that_names_cuda_is_built_and_run_without_it(op, parts):
         assert torch.equal(model(x), model.layer(x))
     assert problem.unallocated("cuda").inputs[0].is_cuda
     assert "linear" in [x.name for x in capture(problem).graphs[0].ops]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"layer": "nn.Linear(512, 512, device='cuda')", "inputs": "torch.randn(8, 512, device='cuda')"},
+        {"top": "SHIFT = torch.ones(512).cuda()", "after": "self.shift = SHIFT; self.to('cuda:0')"},
+    ],
+    ids=str,
+)
+def test_an_op_that_names_cuda_has_a_dry_run(op, parts, tmp_path, monkeypatch):
+    problem = op(forward="self.layer(x.cuda()).relu() + torch.arange(512, device='cuda')", **parts)
+    monkeypatch.chdir(tmp_path)
+    target = load_target("h100")
+    rehearsal = Rehearsal(Setup([problem], problem, "cpu", target, Terms(), tmp_path))
+    assert len(rehearsal.reference("match").steps) == 4
+    (step,) = rehearsal.candidate(Compiler(problem, (problem,), target, Terms()).seeds()[0].source).steps
+    assert step.generated and step.flops
+
+
+def test_calls_that_change_a_variable_are_carried_with_it(op):
+    top = """import argparse
+parser = argparse.ArgumentParser()
+group = parser.add_argument_group("sizes")
+group.add_argument("--scale", default=0.5)
+def add_more(parser):
+    parser.add_argument("--shift", default=3)
+add_more(parser)
+args, _ = parser.parse_known_args([])
+print(args)
+torch.manual_seed(0)"""
+    carried = carried_source(op(top, forward="x * args.scale + args.shift"))
+    source, scope = "\n".join([*carried.imports, *carried.definitions]), {}
+    exec(source, scope)
+    assert scope["Model"]()(torch.tensor(2.0)) == 4
+    assert "print" not in source and "manual_seed" not in source
 
 
 def test_argparse_gives_the_op_its_defaults(op, monkeypatch):

@@ -13,6 +13,7 @@ from unittest.mock import MagicMock, patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -42,9 +43,25 @@ def _idle_device_guard() -> Iterator[None]:
     guards = (ctypes.c_void_p * (_META + 1)).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
     previous, guards[_CUDA] = guards[_CUDA], guards[_META]
     try:
-        yield
+        with _FirstCard():
+            yield
     finally:
         guards[_CUDA] = previous
+
+
+class _FirstCard(TorchFunctionMode):
+    """`.cuda()` and `.to("cuda")` ask the guard for the current card, and the meta device's would answer "meta"."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def numbered(given: Any) -> Any:
+            return "cuda:0" if isinstance(given, str | torch.device) and str(given) == "cuda" else given
+
+        kwargs = kwargs or {}
+        if function is torch.Tensor.cuda:
+            return args[0].to("cuda:0", memory_format=kwargs.get("memory_format", torch.preserve_format))
+        if function is torch.Tensor.to:
+            return function(*map(numbered, args), **{name: numbered(given) for name, given in kwargs.items()})
+        return function(*args, **kwargs)
 
 
 def gpu_target(target: Target) -> GPUTarget:
