@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -11,8 +14,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 import triton
+from torch.utils._python_dispatch import _disable_current_modes
 from triton._C.libtriton import ir
-from triton.compiler import ASTSource, make_backend
+from triton._utils import type_canonicalisation_dict
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -21,6 +27,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from kernelpro.hardware import Target
 from kernelpro.profilers.stand_in import gpu_target
 
+FIRST_VALUE = 9  # of a launcher's arguments: after the grid, the stream, the function, two of metadata and two hooks
 AUTOTUNE_TRIALS = 6  # configurations compiled for one autotuned launch; each costs about a second
 
 
@@ -111,6 +118,56 @@ def compiling_only(
         yield
 
 
+@dataclass(frozen=True)
+class DirectLaunch:
+    """A call of a compiled kernel's launcher that does not come from `kernel[grid](...)`."""
+
+    compiled: Any
+    grid: tuple[int, int, int]
+    values: tuple[Any, ...]  # one for each of the kernel's parameters; a pointer may be a plain address
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.compiled.src.signature, self.values, strict=False))
+
+
+@contextmanager
+def direct_launches(hook: Callable[[DirectLaunch, Callable[[], None]], None]) -> Iterator[None]:
+    """`hook` gets each, and a function that runs it, also if the launcher was looked up long before."""
+    state = threading.local()
+    real_run, real_call = JITFunction.run, CudaLauncher.__call__
+
+    def run(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
+        outer, state.is_indirect = getattr(state, "is_indirect", False), True
+        try:
+            compiled = real_run(kernel, *args, **kwargs)
+        finally:
+            state.is_indirect = outer
+        if isinstance(launcher := getattr(compiled, "_run", None), CudaLauncher):
+            launcher.kernel = weakref.ref(compiled)
+        return compiled
+
+    def call(launcher: Any, *args: Any) -> None:
+        compiled = None if getattr(state, "is_indirect", False) or 0 in args[:3] else _kernel_of(launcher)
+        if compiled is None:
+            return real_call(launcher, *args)
+        return hook(DirectLaunch(compiled, args[:3], args[FIRST_VALUE:]), lambda: real_call(launcher, *args))
+
+    with patch.object(JITFunction, "run", run), patch.object(CudaLauncher, "__call__", call):
+        yield
+
+
+def _kernel_of(launcher: Any) -> Any:
+    """None for a kernel of Inductor's, which is a library call like any other."""
+    if not hasattr(launcher, "kernel"):  # Triton keeps no way back from a launcher
+        launcher.kernel = lambda: None
+        for compiled in (x for x in gc.get_objects() if type(x) is CompiledKernel):
+            module = getattr(getattr(compiled.src, "fn", None), "__module__", "torch.")
+            if isinstance(compiled._run, CudaLauncher) and not module.startswith("torch."):
+                compiled._run.kernel = weakref.ref(compiled)
+    return launcher.kernel()
+
+
 @contextmanager
 def watching(on_launch: Callable[[Launch], None]) -> Iterator[None]:
     """Launches run as usual, on the GPU, and are reported too."""
@@ -118,15 +175,46 @@ def watching(on_launch: Callable[[Launch], None]) -> Iterator[None]:
     def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         compiled = real_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if compiled is not None and not warmup:
-            bound, specialization, _ = _bind(kernel, make_backend(compiled.metadata.target), args, kwargs)
-            launch = _launch(kernel, grid, bound, specialization, _code_of(compiled))
-            if launch.programs:
-                on_launch(launch)
+            report(kernel, compiled, grid, args, kwargs)
         return compiled
 
-    real_run = JITFunction.run
-    with patch.object(JITFunction, "run", run):
+    def direct(launch: DirectLaunch, onward: Callable[[], None]) -> None:
+        onward()
+        kinds = launch.compiled.src.signature
+        arguments = [_pointed_to(x, kinds[name]) for name, x in launch.arguments.items()]
+        report(launch.compiled.src.fn, launch.compiled, launch.grid, arguments, {})
+
+    def report(kernel: JITFunction, compiled: Any, grid: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        bound, specialization, _ = _bind(kernel, make_backend(compiled.metadata.target), args, kwargs)
+        launch = _launch(kernel, grid, bound, specialization, _code_of(compiled))
+        if launch.programs:
+            on_launch(launch)
+
+    def listener(metadata: Any) -> None:
+        """While there is one, kernel files leave their replays aside, and so pass tensors and not addresses."""
+
+    real_run, listeners = JITFunction.run, triton.knobs.runtime.launch_enter_hook
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(JITFunction, "run", run))
+        stack.enter_context(direct_launches(direct))
+        if hasattr(listeners, "add"):
+            listeners.add(listener)
+            stack.callback(listeners.remove, listener)
         yield
+
+
+def _pointed_to(value: Any, kind: Any) -> Any:
+    """For a plain address: a tensor with no memory, as long as the rest of the allocation there."""
+    if not (isinstance(value, int) and isinstance(kind, str) and kind.startswith("*")):
+        return value
+    dtypes = (x for x in vars(torch).values() if isinstance(x, torch.dtype))
+    names = {type_canonicalisation_dict.get(str(x).removeprefix("torch.")): x for x in dtypes}
+    dtype, size = names.get(kind.lstrip("*k"), torch.uint8), 0
+    for segment in torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else ():
+        for block in segment["blocks"]:
+            size = max(size, block["address"] + block["size"] - value) if block["address"] <= value else size
+    with _disable_current_modes():
+        return torch.empty((size or 1 << 40) // dtype.itemsize, dtype=dtype, device="meta")
 
 
 def _bind(kernel: JITFunction, backend: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from kernelpro.profilers.calls import tensors_in
 from kernelpro.profilers.cuda.hooks import CudaLaunch, listening
+from kernelpro.profilers.launches import DirectLaunch, direct_launches
 from kernelpro.sandbox.arithmetic import is_real
 from kernelpro.sandbox.interpreter import IllegalAccess
 from kernelpro.sandbox.patching import patch
@@ -47,6 +47,7 @@ class LaunchLog:
         self.looks_for_copies = False
         self.before_launch: Callable[[], None] = lambda: None
         self._capturing = False
+        self._copying: set[JITFunction] = set()
         self._graphs: dict[int, list[Launched]] = {}
 
     def launch(self, launched: Launched, run: Callable[[], Any]) -> Any:
@@ -67,12 +68,12 @@ class LaunchLog:
         for owner, name, hook in (
             (JITFunction, "__init__", self._define),
             (JITFunction, "run", self._run),
-            (CompiledKernel, "__getitem__", self._compiled_launcher),
             (torch.cuda.CUDAGraph, "capture_begin", self._begin_capture),
             (torch.cuda.CUDAGraph, "capture_end", self._end_capture),
             (torch.cuda.CUDAGraph, "replay", self._replay),
         ):
             patch(undo, owner, name, _hooked(hook, getattr(owner, name)))
+        undo.enter_context(direct_launches(self._direct))
         return undo
 
     def _define(self, construct: Run, kernel: JITFunction, function: Any, *args: Any, **kwargs: Any) -> None:
@@ -89,9 +90,22 @@ class LaunchLog:
         arguments = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}
         arguments |= dict(zip(kernel.arg_names, args, strict=False))
         arguments |= {name: kwargs[name] for name in kernel.arg_names if name in kwargs}
-        integers = frozenset(value for value in arguments.values() if type(value) is int and abs(value) < 2**63)
         copies = self.looks_for_copies and not self._capturing and _only_copies(partial(run, kernel), args, kwargs)
-        return self.launch(Launched(kernel.__name__, _switches(kernel, arguments), integers, copies), launch)
+        self._copying.update([kernel] if copies else [])
+        launched = Launched(kernel.__name__, _switches(kernel, arguments), _integers(arguments.values()), copies)
+        return self.launch(launched, launch)
+
+    def _direct(self, launch: DirectLaunch, run: Callable[[], None]) -> None:
+        source = launch.compiled.src
+        if not self.detailed:
+            self.launch(Launched(source.fn.__name__), run)
+            return
+        arguments = launch.arguments
+        integers = _integers(x for name, x in arguments.items() if not str(source.signature[name]).startswith("*"))
+        # Whatever is passed for a compile-time constant, the kernel has the value that it was compiled with.
+        arguments |= {source.fn.arg_names[path[0]]: x for path, x in source.constants.items() if len(path) == 1}
+        copies = self.looks_for_copies and source.fn in self._copying
+        self.launch(Launched(source.fn.__name__, _switches(source.fn, arguments), integers, copies), run)
 
     def _cuda(self, launch: CudaLaunch, run: Callable[[], None]) -> None:
         """Each build of a kernel is a switch of its own. CuPy has its own current stream, which may not be torch's."""
@@ -106,10 +120,6 @@ class LaunchLog:
         with torch.cuda.stream(stream):
             self.launch(Launched(launch.name, frozenset([build]), integers), run)
 
-    def _compiled_launcher(self, launcher_for: Run, kernel: CompiledKernel, grid: Any) -> Run:
-        launcher = launcher_for(kernel, grid)
-        return lambda *args, **kwargs: self.launch(Launched(kernel.name), partial(launcher, *args, **kwargs))
-
     def _begin_capture(self, begin: Run, graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
         self._graphs[id(graph)], self.launches, self._capturing = self.launches, [], True
@@ -123,6 +133,10 @@ class LaunchLog:
         replay(graph)
         self.replays += 1
         self.launches.extend(self._graphs.get(id(graph), ()))
+
+
+def _integers(values: Iterable[Any]) -> frozenset[int]:
+    return frozenset(value for value in values if type(value) is int and abs(value) < 2**63)
 
 
 def _hooked(hook: Run, original: Run) -> Run:
