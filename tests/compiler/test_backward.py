@@ -67,7 +67,7 @@ def test_a_weights_gradient_takes_no_pass_of_its_own_and_sizes_stay_free(compile
     compiled = compile_text(RMS_NORM, backward=True)
     (steps,) = compiled.builder.steps(Structure())
     assert [len(kernel.outputs) for kernel in steps.order] == [2, 2, 1]  # y and rstd; dx and partial sums; dw
-    assert "save_for_backward(x_dense, rsqrt, weight)" in compiled.source().replace("weight, rsqrt", "rsqrt, weight")
+    assert ", [x_dense, rsqrt, weight], [" in compiled.source().replace("weight, rsqrt", "rsqrt, weight")
     compiled.check(inputs=[torch.randn(1, 3, 32)])
     compiled.check(inputs=[torch.randn(70, 5, 32).transpose(0, 1)])
 

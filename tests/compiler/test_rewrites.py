@@ -10,6 +10,7 @@ import torch
 from kernelpro.compiler.fusion import live_tensors, returned
 from kernelpro.compiler.ir import Apply, Constant, Dot, Load, Position, Reduce, Scalar, Within
 from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.runtime import without_support
 
 ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 ARITHMETIC |= {"neg": operator.neg, "cast": float}
@@ -123,7 +124,7 @@ def test_a_sum_stays_after_a_product_where_moving_it_is_wrong_or_saves_nothing(c
 )
 def test_three_fp16_products_are_as_exact_as_float32_in_every_row(compile_op, forward, inputs):
     compiled, plan = compile_op(forward, inputs), Plan(Structure(halves=True))
-    assert "tl.float16" in compiled.source(plan) and "tf32" not in compiled.source(plan)
+    assert "tl.float16" in compiled.source(plan) and "tf32" not in without_support(compiled.source(plan))
     (reference, new), (x, y) = compiled.models(plan), compiled.problem.inputs()
     x[..., 3, :] = 0
     truth = reference(x.double(), y.double())

@@ -164,6 +164,6 @@ def test_relative_imports_are_run_carried_and_part_of_the_digest(op, tmp_path):
     assert len(problem.files()) == 5
     source = Compiler(problem, (problem,), load_target("h100"), Terms()).seeds()[0].source
     assert "HALF = 0.5" in source and "SHIFT = 3" in source
-    assert "from ." not in source and "kernelpro_folder" not in source
+    assert "my-project" not in source and "kernelpro_folder" not in source
     (tmp_path / "my-project/shared/scales.py").write_text("HALF = 0.25")
     assert problem.digest != before

@@ -29,7 +29,18 @@ def _for_ascend(text: str) -> str:
     return TRITON.completed("\n\n\n".join([*(x for name, x in ascend.HELPERS.items() if f"{name}(" in text), text]))
 
 
-TRITON_ASCEND = Language(completed=_for_ascend, imports={"libdevice.": ascend.IMPORT_LIBDEVICE})
+TRITON_ASCEND = Language(
+    completed=_for_ascend,
+    respelled=lambda support, code: ascend.respelled(support),
+    imports={"libdevice": ascend.IMPORT_LIBDEVICE},
+    launches_directly=False,
+)
+
+
+def _changes_more_than_weights(steps: Steps) -> bool:
+    """A CUDA graph would change its own copy of an input, and would assign an attribute only once."""
+    program = steps.program
+    return bool(program.assigned) or any(x.replaces and x.text in program.graph.inputs for x in program.tensors)
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ class Builder:
         """None if the plan generates nothing."""
         parts = [steps for steps in self.steps(plan.structure) if steps.kernels or plan.structure.cuda_graph]
         parts = [steps for steps in parts if steps.program.graph.inputs or steps.program.graph.weights]
-        if not parts:
+        if not parts or (plan.structure.cuda_graph and any(map(_changes_more_than_weights, parts))):
             return None
         kernels = self.kernels(plan.structure)
         schedules = {key: plan.schedules.get(key) or self.first_schedule(kernel) for key, kernel in kernels.items()}

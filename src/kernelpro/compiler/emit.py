@@ -6,44 +6,39 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib.resources import files
 from inspect import Parameter
 from typing import Any
 
+from kernelpro.compiler import runtime
 from kernelpro.compiler.describe import formula
 from kernelpro.compiler.forward import Forward, Functions
 from kernelpro.compiler.guard import write_guard
-from kernelpro.compiler.host import SizeNames, parameter_names
-from kernelpro.compiler.naming import indented
+from kernelpro.compiler.host import SizeNames, parameter_names, variables_of
+from kernelpro.compiler.naming import Names, indented
 from kernelpro.compiler.plan import Schedule
+from kernelpro.compiler.settings_table import settings_table
 from kernelpro.compiler.steps import Steps
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.training import write_training
 from kernelpro.compiler.triton_ops import HELPERS
 from kernelpro.problem import Problem
-from kernelpro.problem.capture import attribute_text
 from kernelpro.problem.carry import carried_source
-from kernelpro.problem.graph import Graph
+from kernelpro.problem.graph import Graph, variable_for
+from kernelpro.problem.source import names_used, parse, renamed
 
+MODULES = "contextlib ctypes cupy enum functools hashlib inspect itertools math numpy operator os pathlib re sys torch"
 IMPORTS = {
-    **{f"{x}.": f"import {x}" for x in ("ctypes", "cupy", "hashlib", "importlib.metadata", "numpy", "os", "pathlib")},
-    **{"re.search(": "import re", "types.SimpleNamespace(": "import types"},
-    "find_nvidia_header_directory,": "from cuda.pathfinder import find_nvidia_header_directory",
-    "functools.": "import functools",
-    "itertools.": "import itertools",
-    "weakref.": "import weakref",
-    "Hashable)": "from collections.abc import Hashable",
-    "tree_map_only(": "from torch.utils._pytree import tree_map_only",
-    "TensorDescriptor(": "from triton.tools.tensor_descriptor import TensorDescriptor",
-    "math.": "import math",
-    "contextlib.": "import contextlib",
-    "warnings.": "import warnings",
-    "torch.": "import torch",
-    "triton.": "import triton",
-    "tl.": "import triton.language as tl",
-    "libdevice.": "from triton.language.extra import libdevice",
+    **{name: f"import {name}" for name in (*MODULES.split(), "triton", "types", "warnings", "weakref")},
+    "collections": "import collections.abc",
+    "importlib": "import importlib.metadata",
+    "find_nvidia_header_directory": "from cuda.pathfinder import find_nvidia_header_directory",
+    "tree_leaves": "from torch.utils._pytree import tree_leaves",
+    "tree_map_only": "from torch.utils._pytree import tree_map_only",
+    "WeakIdKeyDictionary": "from torch.utils.weak import WeakIdKeyDictionary",
+    "TensorDescriptor": "from triton.tools.tensor_descriptor import TensorDescriptor",
+    "tl": "import triton.language as tl",
+    "libdevice": "from triton.language.extra import libdevice",
 }
-LOCALS = ("grid", "rows", "cols", "tasks", "tensors", "reason", "fits", "ctx")
 FREEZING = """frozen = None  # what the kernels have worked out from the weights
 
 def _apply(self, *args, **kwargs):
@@ -54,12 +49,6 @@ def _load_from_state_dict(self, *args, **kwargs):
     self.frozen = None
     return super()._load_from_state_dict(*args, **kwargs)
 """
-
-
-def _runtime() -> dict[str, str]:
-    """The definitions of `runtime.py.txt`, by name."""
-    text = files(__package__).joinpath("runtime.py.txt").read_text()
-    return {re.findall(r"(?:def|class) (\w+)", block)[0]: block.strip() for block in text.split("\n\n\n")}
 
 
 @dataclass(frozen=True)
@@ -81,7 +70,9 @@ class Language:
     forward: type[Forward] = Forward
     words: tuple[str, ...] = ()  # the names that its launch code takes
     completed: Callable[[str], str] = _with_helpers  # adds the definitions that the file's code needs
+    respelled: Callable[[str, str], str] = lambda support, code: support  # the support code, for a file with this code
     imports: Mapping[str, str] = field(default_factory=dict)  # in place of those in `IMPORTS`
+    launches_directly: bool = True  # its launches can be recorded, and replayed through Triton's compiled launcher
 
 
 TRITON = Language()
@@ -97,12 +88,15 @@ def emit(
 ) -> Emitted:
     carried = carried_source(problem)
     known = {name: value for name, value in vars(problem.module()).items() if type(value) is int}
-    functions = Functions(set(carried.names))
+    functions = Functions(
+        {*carried.names, *runtime.definitions(), *(x for steps in parts for x in variables_of(steps.program.graph))}
+    )
     launched: dict[Kernel, str] = {}
     blocks, methods, patches = [], [], []
     for steps in parts:
         graph = steps.program.graph
-        size_name = SizeNames(steps.program, known, [*graph.sources, *LOCALS, *_runtime(), *HELPERS, *language.words])
+        taken = [*graph.sources, *IMPORTS, *runtime.definitions(), *HELPERS, *language.words]
+        size_name = SizeNames(steps.program, known, taken)
         forward = language.forward(steps, size_name, functions, schedule_of, formula)
         if (
             len(steps.order) - len(steps.backward) == 1
@@ -110,36 +104,54 @@ def emit(
             and re.fullmatch(r"[a-z][a-z0-9_]{2,}", problem.name)
         ):
             forward.title = problem.name
-        blocks += _functions(forward, pins[graph.path])
+        blocks += _functions(forward, pins[graph.path], language)
         launched |= forward.launched
-        entry = _entry(graph, forward.externals[0].text, graphed)
+        entry = _entry(forward, "record_graph" if graphed else "record_launches" * language.launches_directly)
         if graph.path:
             blocks.append("\n".join(entry))
-            layer = attribute_text(graph.path)
-            patches.append(f"{layer}.forward = functools.partial({_prefix(graph)}forward, {layer})")
+            kind = graph.settings["original()"]["is"]
+            patches.append(f'replace_forward(self, "{graph.path}", "{kind}", {_prefix(graph)}forward)')
         else:
             methods = [*(FREEZING.split("\n") if steps.once else []), *entry]
     if patches:
-        methods = ["def __init__(self, *args, **kwargs):", "    super().__init__(*args, **kwargs)", *indented(patches)]
+        methods = [
+            "def __init__(self, /, *args, **kwargs):",
+            "    super().__init__(*args, **kwargs)",
+            *indented(patches),
+        ]
     last = "\n".join(["class ModelNew(Model):", *indented(methods)])
-    used = "\n".join([*blocks, last])
-    runtime = [text for name, text in _runtime().items() if re.search(rf"(?<![.\w]){name}[(.]", used)]
-    ours = language.completed("\n\n\n".join([*functions.sources, *blocks, *runtime]))
-    for clash in carried.names & set(re.findall(r"^(?:def |class )?(\w+)(?:[(:]| =)", ours, re.MULTILINE)):
-        ours, last = (re.sub(rf"(?<![.\w]){clash}\b", f"{clash}_", text) for text in (ours, last))
-    imports = [line for use, line in IMPORTS.items() if re.search(rf"(?<![.\w]){re.escape(use)}", ours + last)]
-    imports = sorted(dict.fromkeys(imports + carried.imports), key=_import_order)
-    others = {IMPORTS[use]: line for use, line in language.imports.items()}
-    imports = [others.get(line, line) for line in imports]
-    source = (
-        "\n\n\n".join([f"{_header(problem, language)}\n\n" + "\n".join(imports), ours, *carried.definitions, last])
-        + "\n"
+    ours = language.completed("\n\n\n".join([*functions.sources, *blocks]))
+    support = "\n\n\n".join(runtime.needed(_globals_read(f"{ours}\n{last}")))
+    support = language.respelled(support, ours)
+    read, supporting = _globals_read(f"{ours}\n{last}"), _globals_read(support)
+    imports = {name: language.imports.get(name, line) for name, line in IMPORTS.items() if name in read | supporting}
+    defined = set(re.findall(r"^(?:def |class )?(\w+)(?:[(:]| =)", f"{ours}\n{support}", re.MULTILINE))
+    others = {name for name, line in imports.items() if not carried.binds_as(name, line)}
+    new_names = {name: f"{name}_" for name in carried.names & (defined | others)}
+    ours, last, support = (renamed(text, new_names) for text in (ours, last, support))
+    lines = {name: _imported_as(line, name, new_names.get(name)) for name, line in imports.items()}
+    first = sorted({*(lines[name] for name in read & lines.keys()), *carried.imports}, key=_import_order)
+    later = sorted((lines[name] for name in supporting & lines.keys()), key=_import_order)
+    opening, closing = "\n".join([_header(problem, language), "", *first]), "\n".join([runtime.HEADING, *later])
+    return Emitted("\n\n\n".join([opening, ours, *carried.definitions, last, closing, support]) + "\n", launched)
+
+
+def _globals_read(source: str) -> set[str]:
+    return set().union(*map(names_used, parse(source).body))
+
+
+def _imported_as(line: str, name: str, new_name: str | None) -> str:
+    if not new_name:
+        return line
+    if line.startswith(f"import {name}."):
+        return f"import {name} as {new_name}"
+    return re.sub(
+        rf"(?<!from) {name}$", f" {new_name}" if " as " in line else f" {name} as {new_name}", line, flags=re.M
     )
-    return Emitted(source, launched)
 
 
 def _import_order(line: str) -> tuple[bool, bool, bool, str]:
-    module = line.split()[1]
+    module = line.removeprefix("try:").split()[1]
     return (
         module != "__future__",
         module.partition(".")[0] not in sys.stdlib_module_names,
@@ -163,45 +175,51 @@ def _prefix(graph: Graph) -> str:
 
 
 def _parameters(graph: Graph) -> str:
-    return ", ".join(["self", *(parameter.name for parameter in parameter_names(graph.parameters))])
+    return ", ".join(["self", *variables_of(graph)])
 
 
-def _functions(forward: Forward, pins: dict[Any, Any]) -> list[str]:
+def _functions(forward: Forward, pins: dict[Any, Any], language: Language) -> list[str]:
     prefix, names = _prefix(forward.program.graph), _parameters(forward.program.graph)
-    class_name, table = f"{prefix.title().replace('_', '')}Kernels", f"{prefix.upper()}SETTINGS"
-    training = write_training(forward, class_name) if forward.program.gradients else None
+    table = f"{prefix.upper()}SETTINGS"
+    training = write_training(forward, prefix, language.launches_directly) if forward.program.gradients else None
     body = training.body if training else forward.body()
     guard = write_guard(forward, pins, table)
     docstring = '"""Why the kernels were not made for a call like this, or None if they were."""'
     return [
-        *([training.function] if training else []),
+        *(training.definitions if training else []),
         "\n".join([f"def {prefix}run_kernels({names}):", *indented(body)]),
-        "\n".join([f"{table} = {{", *indented(guard.settings), "}"]),
+        *settings_table(table, guard.settings),
         "\n".join([f"def {prefix}obstacle({names}):", *indented([docstring, *guard.lines])]),
     ]
 
 
 def _passed_on(parameter: Parameter) -> str:
     stars = "*" * (parameter.kind == Parameter.VAR_POSITIONAL) + "**" * (parameter.kind == Parameter.VAR_KEYWORD)
-    return f"{parameter.name}={parameter.name}" if parameter.kind == Parameter.KEYWORD_ONLY else stars + parameter.name
+    return f"{parameter.name}=" * (parameter.kind == Parameter.KEYWORD_ONLY) + stars + variable_for(parameter.name)
 
 
-def _entry(graph: Graph, tensor: str, graphed: bool) -> list[str]:
-    prefix, names = _prefix(graph), _parameters(graph)
-    passed = list(map(_passed_on, parameter_names(graph.parameters)))
+def _entry(forward: Forward, record: str) -> list[str]:
+    """`record` names the function that makes a replay, if any."""
+    graph = forward.program.graph
+    prefix, variables, parameters = _prefix(graph), variables_of(graph), parameter_names(graph.parameters)
+    passed = list(map(_passed_on, parameters))
     original = (
         f"type(self).forward({', '.join(['self', *passed])})" if graph.path else f"super().forward({', '.join(passed)})"
     )
-    inputs = f"[{names.partition(', ')[2]}]"
-    replay = [f"    if replay := Replay.find(self, {inputs}):", f"        return replay({inputs})"]
-    record = [f"result = run_kernels({names})", f"Replay.record(run_kernels, self, {inputs})", "return result"]
-    parameters = re.sub(r"(?<![\w'])(inf|nan)\b", r"math.\1", graph.parameters)
-    return [
-        f"def {prefix}forward({', '.join(filter(None, ['self', parameters]))}):",
-        *(replay if graphed else []),
-        f"    if reason := {prefix}obstacle({names}):",
-        "        warn_uncovered(reason)",
-        f"        return {original}",
-        f"    with on_device({tensor}):",
-        *indented(record if graphed else [f"return {prefix}run_kernels({names})"], 2),
+    running = [f"{prefix}run_kernels", forward.externals[0].text, *([record] if record and not graph.gradients else [])]
+    body = [
+        f"call = Call({', '.join(['self', f'{prefix.upper()}SETTINGS', *variables])})",
+        f"if reason := call.check({prefix}obstacle{', writes=True' * bool(forward.written)}):",
+        "    warn_uncovered(reason)",
+        f"    return {original}",
+        f"return call.run({', '.join(running)})",
     ]
+    names = [parameter.name for parameter in parameters]
+    this, signature = Names(names).fresh("self_") if "self" in names else "self", graph.parameters
+    signature = renamed(signature, {x: f"math.{x}" for x in ("inf", "nan") if x not in names})
+    header = f"def {prefix}forward({', '.join(filter(None, [this, signature]))}):"
+    if names == variables:
+        return [header, *indented(body)]
+    inner = f"{prefix}forward_renamed"
+    call = f"{inner}({', '.join([this, *names])})" if graph.path else f"{this}.{inner}({', '.join(names)})"
+    return [header, f"    return {call}", "", f"def {inner}({_parameters(graph)}):", *indented(body)]

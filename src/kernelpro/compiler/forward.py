@@ -12,16 +12,16 @@ import torch
 
 from kernelpro.compiler.fusion import returned
 from kernelpro.compiler.host import ForwardText, SizeNames
-from kernelpro.compiler.index import ONE, Atom, Poly, Symbol, total
-from kernelpro.compiler.ir import Call, Scalar, Tensor
+from kernelpro.compiler.index import ONE, Atom, Poly, Symbol
+from kernelpro.compiler.ir import Call, Scalar
 from kernelpro.compiler.naming import bracketed, call_lines, indented, unbracketed
+from kernelpro.compiler.offsets import NARROW_LIMIT, largest_integers, widened
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.schedule import is_read_again, shaped
 from kernelpro.compiler.steps import Step, Steps, reads, writes
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.triton_kernel import KernelSource, write_kernel
 
-NARROW_LIMIT = 2**31 - 2**22  # elements that 32-bit offsets reach, with room for the lanes past the end
 MOST_SPECIALISED = 24
 PRODUCTS_PER_BYTE = 64  # multiply-adds that take as long as moving a byte, roughly, in TF32 on Hopper
 WORTH_FREEING = 1 << 24  # bytes
@@ -77,12 +77,6 @@ def _heaviest(kernels: list[Kernel]) -> set[str]:
     return {key for key, _ in work.most_common(MOST_SPECIALISED)}
 
 
-def reach(tensor: Tensor) -> Poly:
-    if tensor.strides is None:
-        return tensor.numel
-    return total(size * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-
-
 class Forward:
     def __init__(
         self,
@@ -96,10 +90,10 @@ class Forward:
         self.functions, self.schedule_of, self.formula_of = functions, schedule_of, formula_of
         self.text = ForwardText(self.program, size_name, lambda x: torch.float16 if x in steps.halved else x.dtype)
         self.externals = [x for x in self.program.tensors if x.text and not x.replaces]
+        self.written = list({x.text: x for x in self.program.tensors if x.replaces and x.text}.values())
         self.launched: dict[Kernel, str] = {}
         self.title = ""  # for a kernel that is the whole op
-        self.limits: dict[Poly, int] = {}  # what the schedules and 32-bit offsets can take
-        self.narrow: set[Poly] = set()
+        self.limits: dict[Poly, int] = {}  # what the schedules can take
         self.compiled_in = self._compiled_in()
         self.specialised = _heaviest(steps.kernels)
         self.waiting = [c for c in self.program.sizes.conditions if self.program.sizes.origins(c)]
@@ -133,17 +127,16 @@ class Forward:
         text.lines.append(f"device = {self.externals[0].text}.device")
         for tensor in self.externals:
             text.read_shape(tensor.text, tensor)
-        changed = list({x.text: x for x in self.program.tensors if x.replaces and x.text}.values())
-        for tensor in changed:
+        for tensor in self.written:
             text.pointer(tensor)
         self._frozen_part()
         self.write_steps(steps.order[: len(steps.order) - len(steps.backward)])
-        for tensor in changed:
+        for tensor in self.written:
             if dense := text.dense.get(tensor.text):
                 text.lines += [f"if {dense} is not {tensor.text}:", f"    {tensor.text}.copy_({dense})"]
-        if in_place := [memory.text for memory in steps.homes.values() if memory.text in self.program.graph.inputs]:
+        if in_place := list(dict.fromkeys(memory.text for memory in steps.homes.values() if memory.text)):
             text.lines.append("if not torch.compiler.is_compiling():  # it finds out by itself what a kernel writes")
-            text.lines += indented(call_lines("torch.autograd.graph.increment_version([", in_place, "])"))
+            text.lines += indented(call_lines("note_writes(", in_place, indent=8))
 
     def write_steps(self, some: list[Step]) -> None:
         """Large intermediates are freed after their last use, as eager PyTorch frees them."""
@@ -193,22 +186,31 @@ class Forward:
     def _launch(self, given: Kernel) -> None:
         text, schedule = self.text, self._unlimited(given, self.schedule_of(given))
         kernel = shaped(given, schedule)
-        reaches = [reach(self.steps.homes.get(x, x)) for x in (*kernel.inputs, *kernel.outputs)] + [kernel.row.extent]
-        is_wide = any(size.hint >= NARROW_LIMIT for size in reaches)
-        self.narrow.update(() if is_wide else reaches)
+        is_wide, growing = self._width(kernel, [axis.extent for axis in (kernel.row, kernel.col) if axis])
+        if kernel.col and any(loop.kind.startswith("arg") for loop in kernel.across):  # its places have 32 bits
+            self.limits.setdefault(kernel.col.extent, NARROW_LIMIT)
         source = write_kernel(kernel, schedule, self.steps, self.size_name, is_wide)
         for tensor in writes(kernel):
             if tensor not in self.steps.homes:
                 text.allocate(tensor)
-        parameters, arguments = self._arguments(source, schedule, is_wide, given.key in self.specialised)
+        body, wide = source.body, f"is_wide({', '.join(map(text.size, growing))})" * bool(growing)
+        if wide and source.matrices:
+            text.lines.append(f"wide = {wide}")
+            wide = "wide"
+        parameters, arguments = self._arguments(source, schedule, is_wide, given.key in self.specialised, wide)
+        if wide:
+            sizes = [name for number, name in source.numbers.items() if not isinstance(number, Scalar)]
+            body = widened(body, sizes, parameters)
+            parameters.append("WIDE: tl.constexpr")
         if schedule.programs:
             for names in (parameters, arguments):
                 names.insert(len(source.pointers), "tasks")
         self.launched[given] = name = self.functions.define(
-            self._name_for(given), parameters, self.formula_of(given), source.body
+            self._name_for(given), parameters, self.formula_of(given), body
         )
         rows, cols = self._tile(kernel, schedule)
         blocks = [f"{block}={value}" for block, value in zip(source.blocks, (rows, cols, schedule.depth), strict=False)]
+        blocks += [f"WIDE={wide}"] if wide else []
         options = [f"num_warps={schedule.warps}", *([f"num_stages={schedule.stages}"] if kernel.dots else [])]
         programs = self._programs(kernel, rows, cols)
         if schedule.programs:
@@ -216,6 +218,12 @@ class Forward:
             programs = f"min(tasks, {schedule.programs})"
         text.lines.append(f"grid = ({programs},)")
         text.lines += call_lines(f"{name}[grid](", [*arguments, *blocks, *options])
+
+    def _width(self, kernel: Kernel, extents: list[Poly]) -> tuple[bool, list[Poly]]:
+        """Whether the example needs 64-bit offsets; and if not, the sizes by which another call might."""
+        sizes = largest_integers(kernel, self.steps, extents)
+        is_wide = any(size.hint >= NARROW_LIMIT for size in sizes)
+        return is_wide, [] if is_wide else [size for size in sizes if not size.is_constant]
 
     def _unlimited(self, kernel: Kernel, schedule: Schedule) -> Schedule:
         """A resident row limits its length. Along a batch that must not be, and there a loop costs no more."""
@@ -232,13 +240,14 @@ class Forward:
         return "_".join(gradients[:2]) or f"{kernel.name}_backward"
 
     def _arguments(
-        self, source: KernelSource, schedule: Schedule, is_wide: bool, is_specialised: bool
+        self, source: KernelSource, schedule: Schedule, is_wide: bool, is_specialised: bool, wide: str
     ) -> tuple[list[str], list[str]]:
         text = self.text
         rows = [(name, text.pointer(tensor)) for tensor, name in source.pointers.items()]
         for name, matrix in source.matrices.items():
             block = [schedule.rows if matrix.is_left else schedule.cols, schedule.depth]
-            rows.append((name, f"describe({text.pointer(matrix.tensor)}, {text.size(matrix.width)}, {block})"))
+            described = f"describe({text.pointer(matrix.tensor)}, {text.size(matrix.width)}, {block})"
+            rows.append((name, f"None if {wide} else {described}" if wide else described))  # TMA's indices have 32 bits
         numbers = []
         for number, name in source.numbers.items():
             if isinstance(number, Scalar):

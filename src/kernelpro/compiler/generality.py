@@ -1,7 +1,7 @@
-"""Find the sizes and scalars for which a graph is not known to hold at other values.
+"""Pin the sizes and scalars at whose other values the graph turns out to be another.
 
-A number can leave the capture's sight (through `range`, `int` or NumPy) and come back as a literal. So a kernel file
-accepts other values only of those numbers that have been changed without changing the graph.
+Capture follows each number through Python, and pins those that it loses sight of. It cannot see into PyTorch's C++,
+where a derivative's formula may work a constant out of a size. A second capture at other values shows such a constant.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ def _readings(graph: Graph) -> dict[str, Any]:
 def unproven(problem: Problem, reduced: tuple[Problem, ...], program: Program) -> dict[Any, Any]:
     """Each such number, with the one value that it may have."""
     graph, full = program.graph, captured(problem)
+    if graph.path and not graph.gradients:  # a submodule's arguments cannot be changed from outside
+        return {}
     here = _readings(graph)
     seen = [
         g for other in reduced if other != problem for g in captured(other, like=problem).graphs if g.path == graph.path

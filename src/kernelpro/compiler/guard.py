@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.compiler.forward import NARROW_LIMIT, Forward
-from kernelpro.compiler.host import HostText
+from kernelpro.compiler.forward import Forward
+from kernelpro.compiler.host import HostText, variables_of
 from kernelpro.compiler.index import Poly
 from kernelpro.compiler.ir import Call, Scalar
 from kernelpro.compiler.lower.library import literal
 from kernelpro.compiler.naming import call_lines
+from kernelpro.compiler.offsets import NARROW_LIMIT
 from kernelpro.compiler.sizes import Condition
-from kernelpro.problem.capture import attribute_text
-from kernelpro.problem.graph import Graph
+from kernelpro.problem.graph import Free, Graph, Op
+from kernelpro.problem.scalars import Term
 
 # In float32, autocast changes only these. Ops that come from a decomposition might hide one, so the list is generous.
 NARROWED_BY_AUTOCAST = re.compile(r"conv|linear|mm|mv|matmul|dot|einsum|attention|prelu|addr|cell|outer|inner|chain")
@@ -26,7 +28,7 @@ NARROWED_BY_AUTOCAST = re.compile(r"conv|linear|mm|mv|matmul|dot|einsum|attentio
 @dataclass(frozen=True)
 class Guard:
     lines: list[str]
-    settings: list[str]  # the rows of the table of layers, and of the attributes that must keep their values
+    settings: dict[Any, Any]  # as `problem.matching` reads them
 
 
 def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
@@ -34,8 +36,11 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
     graph = forward.program.graph
     text = HostText(forward.program, forward.size_name)
     text.texts = forward.text.texts
-    mismatches = {f"not has_settings(self, {table})": "a layer, a hook, a setting or the mode is another"}
-    for mismatch, reason in (mismatches | _other_arguments(graph)).items():
+    text.lines += [
+        f"if setting := changed_setting(self, {json.dumps(table)}):",
+        '    return f"self{setting} is not as it was"',
+    ]
+    for mismatch, reason in (_modes(graph) | _other_arguments(graph)).items():
         text.lines += [f"if {mismatch}:", f"    return {json.dumps(reason)}"]
     text.lines += call_lines("tensors = [", [f"({x.text}, {x.dtype}, {len(x.shape)})" for x in forward.externals], "]")
     text.lines += [*call_lines("if reason := launch_obstacle(", _launch_terms(forward), "):"), "    return reason"]
@@ -43,7 +48,7 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
     unread = [x for x in forward.externals if not text.read_shape(x.text, x) and x.shape]
     clauses, conditions = _about_symbols(text)
     conditions += [*forward.program.sizes.conditions, *((number, "==", value) for number, value in pins.items())]
-    conditions += [(size, "<=", most) for size, most in _limits(forward) if not size.is_constant]
+    conditions += [(size, "<=", most) for size, most in forward.limits.items() if not size.is_constant]
     pinned = {}
     for condition in (x for x in conditions if not forward.program.sizes.origins(x)):
         if attribute := _pinned_attribute(condition, graph):
@@ -51,7 +56,8 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
         else:
             clauses.append(text.condition(condition).replace(str(NARROW_LIMIT), "2**31 - 2**22"))
     clauses += [f"{x.text}.shape == {text.sizes(x.shape)}" for x in unread]
-    return Guard(text.lines + _all_of(clauses), _settings(graph, pinned))
+    clauses += graph.clauses
+    return Guard(text.lines + _all_of(clauses, forward), _settings(forward, pinned))
 
 
 def _launch_terms(forward: Forward) -> list[str]:
@@ -61,9 +67,36 @@ def _launch_terms(forward: Forward) -> list[str]:
         terms.append(f"constants=[{', '.join(text for text in floats if text not in graph.gradients)}]")
     in_full = all(value.dtype not in (torch.float16, torch.bfloat16) for op in graph.ops for value in op.tensors())
     is_ours = not any(isinstance(step, Call) and step.name not in ("copy_", "randint") for step in forward.steps.order)
-    if in_full and is_ours and not any(NARROWED_BY_AUTOCAST.search(op.name) for op in graph.ops):
+    if (
+        in_full
+        and is_ours
+        and not graph.asks_for_autocast
+        and not any(NARROWED_BY_AUTOCAST.search(op.name) for op in graph.ops)
+    ):
         terms.append("under_autocast=True")
     return terms
+
+
+def _modes(graph: Graph) -> dict[str, str]:
+    tests = {"has_global_hooks()": "there are hooks for all modules"} if "'hooks()'" in repr(graph.settings) else {}
+    if any(x.dtype == graph.default_dtype for op in graph.ops if _takes_default_dtype(op) for x in op.results):
+        tests[f"torch.get_default_dtype() != {graph.default_dtype}"] = "the default dtype is another"
+    return tests
+
+
+def _takes_default_dtype(op: Op) -> bool:
+    return op.name == "tensor" or not (
+        op.arguments.get("dtype") or any(x.dtype.is_floating_point for x in op.tensors())
+    )
+
+
+def _takes_ints_for_floats(graph: Graph) -> bool:
+    """An int in place of a float gives the same result, unless it meets an integer tensor or decides a type."""
+    scaled = [
+        op for op in graph.ops if any(isinstance(x, Term) and type(x.value) is float for x in op.arguments.values())
+    ]
+    are_floats = all(op.tensors() and all(x.dtype.is_floating_point for x in op.tensors()) for op in scaled)
+    return are_floats and not graph.asks_for_types and not any(isinstance(x, Term) for x in tree_leaves(graph.result))
 
 
 def _other_arguments(graph: Graph) -> dict[str, str]:
@@ -75,9 +108,11 @@ def _other_arguments(graph: Graph) -> dict[str, str]:
         for given, value in graph.fixed.items()
     }
     for given, term in graph.sources.items():
-        if not given.startswith("self.") and given.partition("[")[0] in re.findall(r"\w+", graph.parameters):
-            test = "not in (int, float)" if isinstance(term.value, float) else "is not int"
-            tests[f"type({given}) {test}"] = f"{given} is not a Python {type(term.value).__name__}"
+        if not given.startswith("self.") and given.partition("[")[0] in variables_of(graph):
+            test = f"type({given}) is not int"
+            if isinstance(term.value, float):
+                test = f"not isinstance({given}, float)" + f" and {test}" * _takes_ints_for_floats(graph)
+            tests[test] = f"{given} is not a Python {type(term.value).__name__}"
     return tests
 
 
@@ -97,46 +132,35 @@ def _about_symbols(text: HostText) -> tuple[list[str], list[Condition]]:
     return clauses, conditions
 
 
-def _limits(forward: Forward) -> list[tuple[Poly, int]]:
-    """Those of the schedules, and 32 bits for a few large tensors that between them grow with every size."""
-    sizes = forward.program.sizes
-    narrow: list[tuple[Poly, int]] = []
-    covered = {*forward.text.texts, *forward.compiled_in}
-    for size in sorted(forward.narrow, key=lambda size: (-size.hint, len(size.atoms))):
-        if not sizes.origins((size, "<=", NARROW_LIMIT)) and not (narrow and covered.issuperset(sizes.needs(size))):
-            covered.update(sizes.needs(size))
-            narrow.append((size, NARROW_LIMIT))
-    return [*forward.limits.items(), *narrow]
-
-
 def _pinned_attribute(condition: Condition, graph: Graph) -> str | None:
     left, op, right = condition
-    if not isinstance(left, Scalar) or isinstance(right, Poly | Scalar) or left.template not in graph.sources:
+    if not isinstance(left, Scalar) or isinstance(right, Scalar) or left.template not in graph.sources:
         return None
-    is_attribute = left.template.startswith("self.") and not left.template.endswith("]")
-    return left.template if is_attribute and (op == "==" or type(graph.sources[left.template].value) is bool) else None
+    if isinstance(right, Poly) and not right.is_constant:
+        return None
+    is_pinned = op == "==" or type(graph.sources[left.template].value) is bool
+    return left.template if left.template.startswith("self.") and is_pinned else None
 
 
-def _all_of(clauses: list[str]) -> list[str]:
+def _all_of(clauses: list[str], forward: Forward) -> list[str]:
+    written = [x.text for x in forward.written]
+    opening = call_lines("if overlaps([", written, "], [row[0] for row in tensors]):")
+    ending = [*opening, '    return "a tensor that it writes shares memory"'] * bool(written) + ["return None"]
     if not clauses:
-        return ["return None"]
+        return ending
     first, *others = dict.fromkeys(clauses)
     lines = ["fits = (", f"    {first}", *(f"    and {clause}" for clause in others), ")"]
     line = " and ".join([f"fits = {first}", *others])
     return [
         *([line] if len(line) < 100 else lines),
-        'return None if fits else "a size or a scalar is out of their range"',
+        "if not fits:",
+        '    return "a size or a scalar is out of their range"',
+        *ending,
     ]
 
 
-def _settings(graph: Graph, pinned: dict[str, Any]) -> list[str]:
-    rows = {path: dict(layer.attributes) for path, layer in graph.settings.items()}
-    prefixes = sorted(((attribute_text(path) + ".", path) for path in rows), key=lambda pair: -len(pair[0]))
-    for text, value in pinned.items():
-        prefix, path = next(pair for pair in prefixes if text.startswith(pair[0]))
-        rows[path][text.removeprefix(prefix)] = value
-    lines = []
-    for path, layer in graph.settings.items():
-        items = [f'"{name}": {literal(value)}' for name, value in rows[path].items()]
-        lines += call_lines(f'"{path}": ("{layer.kind}", {layer.hooks}, {{', items, "}),")
-    return lines
+def _settings(forward: Forward, pinned: dict[str, Any]) -> dict[Any, Any]:
+    graph = forward.program.graph
+    kinds = {"<float>": "<number>"} if _takes_ints_for_floats(graph) else {}
+    settings = tree_map_only(Free, lambda x: pinned.get(x.source, kinds.get(x.kind, x.kind)), graph.settings)
+    return settings | ({"frozen": "<any>"} if forward.steps.once else {})

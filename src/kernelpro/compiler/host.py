@@ -15,12 +15,18 @@ from kernelpro.compiler.lower.context import Program
 from kernelpro.compiler.lower.library import literal
 from kernelpro.compiler.naming import Names, bracketed, call_lines, division_text, sum_text, unbracketed
 from kernelpro.compiler.sizes import Condition
+from kernelpro.problem.graph import RESERVED, Graph, variable_for
 
 
 def parameter_names(parameters: str) -> list[inspect.Parameter]:
     return list(
         inspect.signature(eval(f"lambda {parameters}: None", {"torch": torch, "inf": 0, "nan": 0})).parameters.values()
     )
+
+
+def variables_of(graph: Graph) -> list[str]:
+    """Those that hold the forward's arguments."""
+    return [variable_for(parameter.name) for parameter in parameter_names(graph.parameters)]
 
 
 def _is_read_by_name(tensor: Tensor) -> bool:
@@ -32,7 +38,7 @@ class SizeNames:
     """Sizes take the names that the op file has for their values, where it has any."""
 
     def __init__(self, program: Program, known: dict[str, int], taken: Iterable[str]) -> None:
-        self.names = Names([*taken, "device", *(p.name for p in parameter_names(program.graph.parameters))])
+        self.names = Names([*taken, *variables_of(program.graph), *RESERVED])
         self.names.taken.update(x.name for x in program.tensors if _is_read_by_name(x))
         self.free = {name: value for name, value in known.items() if name not in self.names.taken}
         self.wishes: dict[Atom, str] = {}

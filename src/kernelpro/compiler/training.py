@@ -17,6 +17,7 @@ from kernelpro.compiler.tiling import Kernel
 from kernelpro.problem.graph import Value
 from kernelpro.problem.source import parse
 
+PASSES_ON = '"""Returns the outputs, and the tensors and the numbers that the backward pass needs."""'
 FIRST_ORDER_ONLY = [
     "if torch.is_grad_enabled():",
     '    raise RuntimeError("The kernels give no second derivatives: for create_graph=True, use the original model.")',
@@ -25,7 +26,7 @@ FIRST_ORDER_ONLY = [
 
 @dataclass(frozen=True)
 class Training:
-    function: str  # the class
+    definitions: list[str]  # the two passes, and the class
     body: list[str]  # of the function that applies it
 
 
@@ -36,14 +37,13 @@ class _Name(str):
         return str(self)
 
 
-def write_training(forward: Forward, class_name: str) -> Training:
+def write_training(forward: Forward, prefix: str, is_cached: bool) -> Training:
+    class_name = f"{prefix.title().replace('_', '')}Kernels"
     text, program = forward.text, forward.program
     forward.write_forward_pass()
     _read_sizes_of_backward(forward)
     first, text.lines = text.lines, []
     returned = [_returned(forward, tensor) for tensor in program.outputs.values()]
-    if constant := [x for value, x in zip(program.outputs, returned, strict=True) if _is_constant(forward, value)]:
-        first += call_lines("ctx.mark_non_differentiable(", constant)
 
     used = {x.base for x in program.gradients.values()} | {x for step in forward.steps.backward for x in reads(step)}
     handed = {value: text.name(x) for value, x in program.cotangents.items()}
@@ -53,23 +53,38 @@ def write_training(forward: Forward, class_name: str) -> Training:
 
     parameters = _parameters(forward, [*first, *text.lines, *returned, *gradients.values()])
     second = text.lines + _returning([gradients.get(source, "None") for source in parameters])
-    first, second, last = (_with_parameters(lines, parameters) for lines in (first, second, _returning(returned)))
+    first, second, returned = (_with_parameters(lines, parameters) for lines in (first, second, returned))
     carried = _read_before_written(second, {*parameters.values(), *_written(first)})
     tensors = {*text.variables.values(), *text.dense.values(), *(parameters.get(x.text) for x in forward.externals)}
     saved, others = [x for x in carried if x in tensors], [x for x in carried if x not in tensors]
-    first += call_lines("ctx.save_for_backward(", saved, indent=8) if saved else []
-    first += call_lines("ctx.numbers = [", others, "]", indent=8) if others else []
-    opening = call_lines("[", saved, "] = ctx.saved_tensors", indent=8) if saved else []
-    opening += call_lines("[", others, "] = ctx.numbers", indent=8) if others else []
-
+    first += _returning([f"[{', '.join(names)}]" for names in (returned, saved, others)])
     grads = [handed.get(value) or f"_{number}" for number, value in enumerate(program.outputs)]
-    methods = [
-        *_static_method("forward", list(parameters.values()), [*first, *last]),
-        "",
-        *_static_method("backward", grads, [*FIRST_ORDER_ONLY, *opening, *second]),
+
+    def calling(function: str, arguments: str) -> str:
+        return f"cached_call({prefix}{function}, {arguments})" if is_cached else f"{prefix}{function}({arguments})"
+
+    constant = [f"outputs[{number}]" for number, value in enumerate(program.outputs) if _is_constant(forward, value)]
+    forward_method = [
+        f"outputs, saved, ctx.numbers = {calling('forward_pass', '*inputs')}",
+        "ctx.save_for_backward(*saved)",
+        *(call_lines("ctx.mark_non_differentiable(", constant, indent=8) if constant else []),
+        "return outputs[0]" if len(returned) == 1 else "return tuple(outputs)",
     ]
-    function = "\n".join([f"class {class_name}(torch.autograd.Function):", *indented(methods)])
-    return Training(function, _applying(forward, class_name, list(parameters)))
+    backward_method = [
+        *FIRST_ORDER_ONLY,
+        f"return {calling('backward_pass', '*grads, *ctx.saved_tensors, *ctx.numbers')}",
+    ]
+    methods = [
+        *_static_method("forward", ["*inputs"], forward_method),
+        "",
+        *_static_method("backward", ["*grads"], backward_method),
+    ]
+    definitions = [
+        [*call_lines(f"def {prefix}forward_pass(", list(parameters.values()), "):", 0), *indented([PASSES_ON, *first])],
+        [*call_lines(f"def {prefix}backward_pass(", [*grads, *saved, *others], "):", 0), *indented(second)],
+        [f"class {class_name}(torch.autograd.Function):", *indented(methods)],
+    ]
+    return Training(list(map("\n".join, definitions)), _applying(forward, class_name, list(parameters)))
 
 
 def _read_sizes_of_backward(forward: Forward) -> None:

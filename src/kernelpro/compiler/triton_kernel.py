@@ -252,7 +252,7 @@ class Writer(KernelText):
         return self.value(value) if dtype == torch.float32 else self.typed(value)
 
     def _place(self, loop: Reduce) -> str:
-        return self.atom(loop.over[0]) + ".to(tl.int32)" * self.is_wide
+        return f"{self.atom(loop.over[0])}.to(tl.int32)"
 
     def _best(self, loop: Reduce, values: str, places: str) -> list[str]:
         best, place = (self.names.fresh(name) for name in FIELDS[loop.kind])

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kernelpro.problem.scalars import term_of, value_of
+
 Gradients = dict[str, Any] | None
 Rule = TypeVar("Rule", bound=Callable[..., Gradients])
 DERIVATIVES: dict[str, Callable[..., Gradients]] = {}
@@ -39,7 +41,7 @@ def summed_to(grad: Tensor, like: Tensor) -> Tensor:
 
 
 def _is_unit(x: Tensor, dim: int) -> bool:
-    return int(x.shape[dim]) == 1
+    return bool(value_of(term_of(x.shape[dim])) == 1)
 
 
 def _wide(x: Tensor) -> Tensor:

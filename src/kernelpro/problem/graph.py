@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -12,6 +13,29 @@ import torch
 from kernelpro.problem.scalars import Term, value_of
 
 SMALLEST_SIZE = 8  # smaller integers are structure (strides, windows, axes): never resized, never symbolic
+
+
+# The names that the Python of a kernel file uses beside the forward's arguments.
+RESERVED = {
+    *("self", "torch", "triton", "tl", "libdevice", "math", "numpy", "super", "type", "isinstance", "id", "len"),
+    *("bool", "int", "float", "list", "min", "max", "abs", "device", "grid", "rows", "cols", "tasks", "tensors"),
+    *("reason", "fits", "setting", "call", "arguments", "vec", "cdiv", "ceil_div", "power_of_two", "describe"),
+    *("with_tf32", "note_writes", "overlaps", "changed_setting", "launch_obstacle", "has_global_hooks", "is_wide"),
+    *("wide", "index_type", "index_t"),
+    *("launch", "launch_gemm", "launch_with_tail", "widest_pack", "run_kernels", "obstacle", "warn_uncovered"),
+    *("record_launches", "record_graph", "Call", "Kernels", "SETTINGS", "WIDE", "BLOCK", "BLOCK_ROWS", "BLOCK_COLS"),
+    *("BLOCK_K", "num_warps", "num_stages", "warmup", "debug"),
+}
+
+
+def variable_for(parameter: str) -> str:
+    """What a graph's sources call an argument of the forward."""
+    is_like_a_result = re.fullmatch(r"\w+_\d+", parameter) and hasattr(torch, parameter.rpartition("_")[0])
+    return f"{parameter}_arg" if is_like_a_result or re.sub("(_arg)+$", "", parameter) in RESERVED else parameter
+
+
+class Uncapturable(Exception):
+    """The forward does something that no fixed graph can stand for."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +72,11 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Layer:
-    kind: str  # the name of its class
-    hooks: int
-    attributes: dict[str, Any]  # those that were read
+class Free:
+    """Among the settings: a number that the kernels take as an argument, unless lowering needs its value."""
+
+    source: str
+    kind: str
 
 
 @dataclass(frozen=True)
@@ -63,7 +88,7 @@ class Graph:
     inputs: dict[str, Value]
     weights: dict[str, Value]  # parameters, buffers and other tensors that outlive the call
     fixed: dict[str, Any]  # arguments that must be the same again, such as None or a flag
-    settings: dict[str, Layer]  # by path
+    settings: dict[Any, Any]  # all else that it read, as `matching.mismatch` takes it
     sources: dict[str, Term]  # the numbers that may vary
     branches: tuple[Term, ...]
     ops: tuple[Op, ...]
@@ -72,6 +97,10 @@ class Graph:
     tracks_gradients: bool = True  # False if it does all its work under `no_grad`
     names: dict[int, str] = field(default_factory=dict, compare=False)  # of values, from the user's variables
     gradients: dict[str, Value | None] = field(default_factory=dict)  # of inputs and weights, in a joint graph
+    clauses: tuple[str, ...] = ()  # Python that must be true of its tensors: which are tied, say, or contiguous
+    asks_for_autocast: bool = False
+    asks_for_types: bool = False  # it may treat an int otherwise than a float
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
 def functional_twin(op: Op, target: Value) -> Op | None:

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelpro.problem.derivatives import DERIVATIVES, summed_to
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
-from kernelpro.problem.recorder import Recorder, Uncapturable, recording
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Uncapturable, Value, functional_twin
+from kernelpro.problem.recorder import Recorder, recording
 from kernelpro.problem.scalars import Term, following, traced, value_of
 
 PARTS = {"slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind"}  # views of a part of a tensor

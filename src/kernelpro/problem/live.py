@@ -26,9 +26,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.blame import first_line
-from kernelpro.problem.capture import Capture, capture_instance, is_configuration
+from kernelpro.problem.capture import Capture, capture_instance
 from kernelpro.problem.graph import SMALLEST_SIZE
 from kernelpro.problem.opfile import Instance, Problem
+from kernelpro.problem.tracer import is_configuration
 from kernelpro.records import InputError
 
 SAMPLE_ELEMENTS = 1 << 16

@@ -71,12 +71,6 @@ class Problem:
             if module.path.name != "__init__.py" or folder.is_relative(module.name)
         }
 
-    @property
-    def absolute_source(self) -> str:
-        """The source, with its relative imports naming the modules as `siblings` does."""
-        folder = Folder(self.path.parent)
-        return folder.with_absolute_imports(self.source, folder.package)
-
     def module(self) -> ModuleType:
         return _run_file(self.path, self.source)
 
@@ -99,10 +93,10 @@ class Problem:
         """The reference, or `model_class` built from the same arguments and seed; errors of the latter pass through."""
         reference_class = self.module().Model
         _seed_everything(seed)
-        with self._placing(device):
+        with self.placing(device):
             arguments = self.init_inputs()
         blame: AbstractContextManager[None] = nullcontext() if model_class else blaming(self.path, "Model()")
-        with blame, self._placing(device):
+        with blame, self.placing(device):
             if model_class and self.is_narrowed:
                 model = with_large_tensors_fake(lambda: model_class(*arguments))
                 _transplant(self.model(seed=seed), model)
@@ -114,7 +108,7 @@ class Problem:
         """Fresh values from `get_inputs()`, drawn on `device` if it can be, since 17 GB take a CPU a long time."""
         generate = self.module().get_inputs
         _seed_everything(seed)
-        with blaming(self.path, "get_inputs()"), self._placing(device):
+        with blaming(self.path, "get_inputs()"), self.placing(device):
             try:
                 with nullcontext() if device == "cpu" else torch.device(device):
                     inputs = _as_list(generate())
@@ -135,7 +129,7 @@ class Problem:
         _map_state(model, lambda tensor: as_fake(tensor, fake_mode, device))
         return Instance(model, tree_map_only(torch.Tensor, lambda t: as_fake(t, fake_mode, device), inputs), fake_mode)
 
-    def _placing(self, device: str) -> AbstractContextManager[None]:
+    def placing(self, device: str) -> AbstractContextManager[None]:
         return cuda_on_cpu() if device == "cpu" and _names_cuda(self.path, self.source) else nullcontext()
 
 

@@ -10,7 +10,7 @@ import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -27,20 +27,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from kernelpro.problem.graph import Op, Value, size_facts
+from kernelpro.problem import devices
+from kernelpro.problem.execution import is_users
+from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
 
 aten = torch.ops.aten
 READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+# What the guard checks of every tensor, or what no computation depends on.
+GUARDED = {"dtype", "device", "layout", "ndim", "dim", "ndimension", "element_size", "itemsize", "result_type", "type"}
+GUARDED |= {f"is_{x}" for x in ("floating_point", "complex", "signed", "sparse", "nested", "quantized", "meta", "mps")}
+GUARDED |= {"__hash__", "__repr__", "__format__", "__bool__", "__int__", "__float__", "__index__", *READS_VALUES}
+RETURN_THEIR_INPUT = {f"{kind}dropout" for kind in ("", "feature_", "alpha_", "feature_alpha_")}  # if they are off
 MAX_OPS = 20_000
+_IN_BETWEEN = (__name__, devices.__name__, "torch._tensor", "torch.overrides", "torch.utils._device")
 _NOT_THE_OPS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
 
 # It logs a traceback for every size mismatch before raising it, and resizing tries many sizes that do not fit.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
-
-
-class Uncapturable(Exception):
-    """The forward does something that no fixed graph can stand for."""
 
 
 class Recorder(TorchDispatchMode):
@@ -57,6 +61,10 @@ class Recorder(TorchDispatchMode):
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
         self.passed: list[Any] = []  # the numbers, and lists of them, given to the torch function now running
         self.placed: set[Term] = set()
+        self.asked: list[tuple[str, Value, Any]] = []  # facts about tensors that the user's code read, as Python text
+        self.measured: dict[int, dict[str, None]] = defaultdict(dict)  # the same for tensors outside the graph, by id
+        self.requires_grad: dict[Value, bool] | None = None  # the answers for inputs and weights
+        self.failures: list[str] = []
 
     def declare(self, tensor: torch.Tensor) -> Value:
         shape = tuple(tensor.shape)
@@ -118,6 +126,12 @@ class Recorder(TorchDispatchMode):
         writes = tuple(self.value(leaf).id for leaf in tree_leaves(written) if leaf is not None)
         if len(results) != len(tree_leaves(result)) and result is not None:
             raise Uncapturable(f"{self.line()}: {name} returns something other than tensors")
+        if name in RETURN_THEIR_INPUT and not (value_of(arguments["train"]) and value_of(arguments["p"])):
+            is_off = arguments["p" if value_of(arguments["train"]) else "train"]
+            holds("==", is_off, value_of(is_off))
+            return args[0]
+        if name == "squeeze":
+            _note_squeezed(arguments)
         values = tuple(map(self.declare, results))
         sequence = isinstance(result, list | tuple)
         facts, line = size_facts(name, arguments), self.line()
@@ -169,22 +183,59 @@ class _Formulas(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(getattr(func, "__self__", None), "__name__", "") if func.__name__ == "__get__" else func.__name__
-        if name in ("shape", "size", "numel") and id(args[0]) in self.recorder.values:
-            return self._sizes(name, *args, **kwargs)
-        if name in ("tolist", "numpy", "__array__", "data_ptr", "stride"):
-            raise Uncapturable(f"{self.recorder.line()}: it calls {name}() on a tensor")
+        try:
+            return self._run(name, func, args, kwargs)
+        except (RuntimeError, IndexError, ValueError) as error:  # at other sizes it might not have been raised
+            self.recorder.failures.append(f"{self.recorder.line()}: it goes on after a {type(error).__name__}")
+            raise
+
+    def _run(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder = self.recorder
+        tensor = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        if tensor is not None and name in ("shape", "size", "numel", "nelement", "nbytes", "__len__"):
+            if id(tensor) in recorder.values:
+                return self._sizes(name, *args, **kwargs)
+            recorder.measured[id(tensor)]["shape"] = None
+            return func(*args, **kwargs)
+        if name in ("tolist", "numpy", "__array__", "data_ptr", "stride", "register_hook", "retain_grad"):
+            raise Uncapturable(f"{recorder.line()}: it calls {name}() on a tensor")
         if name in ("__getitem__", "__setitem__"):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
-        return self._call(func, args, kwargs)
+        result = self._call(func, args, kwargs)
+        is_answer = not isinstance(result, torch.Tensor | tuple | list) and (
+            result is not None or name in ("grad", "grad_fn", "_base", "__set__")
+        )
+        if tensor is None or not is_answer:
+            return result
+        if id(tensor) not in recorder.values:
+            recorder.measured[id(tensor)].update(
+                {} if name in ("device", "__hash__") else {"dtype": None, "ndim": None}
+            )
+        return result if name in GUARDED or not _is_called_by_user() else self._answer(name, tensor, kwargs, result)
+
+    def _answer(self, name: str, tensor: torch.Tensor, kwargs: dict[str, Any], result: Any) -> Any:
+        """The user's code asks something about a tensor that the guard would not check by itself."""
+        recorder, value = self.recorder, self.recorder.value(tensor)
+        if name in ("is_cuda", "is_cpu", "get_device"):
+            recorder.asked.append(("is_cpu", value, tensor.is_cpu))
+        elif name == "is_contiguous":
+            recorder.asked.append((f"is_contiguous({', '.join(f'{k}={x}' for k, x in kwargs.items())})", value, result))
+        elif name == "requires_grad" and recorder.requires_grad is not None:
+            recorder.asked.append((name, value, result := recorder.requires_grad.get(value, False)))
+        else:
+            raise Uncapturable(f"{recorder.line()}: it uses {name.strip('_')} of a tensor")
+        return result
 
     def _sizes(self, name: str, tensor: torch.Tensor, dim: int | None = None) -> Any:
         value = self.recorder.value(tensor)
         sizes = [traced(Term("dim", (value.id, axis), size)) for axis, size in enumerate(value.shape)]
-        if name == "numel":
-            total = 1
+        if name in ("numel", "nelement", "nbytes"):
+            total = value.dtype.itemsize if name == "nbytes" else 1
             for size in sizes:
                 total = size * total
             return total
+        if name == "__len__":
+            return sizes[0] if sizes else len(tensor)
         return torch.Size(sizes) if dim is None else sizes[dim]
 
     def _slice_first(self, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
@@ -219,6 +270,22 @@ class _Formulas(TorchFunctionMode):
         return result
 
 
+def _is_called_by_user() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") in _IN_BETWEEN:
+        frame = frame.f_back
+    return bool(frame and is_users(frame.f_globals.get("__name__")))
+
+
+def _note_squeezed(arguments: dict[str, Any]) -> None:
+    """Which dimensions `squeeze` drops depends on their sizes."""
+    tensor = arguments["self"]
+    named = [dim % max(len(tensor.shape), 1) for dim in tree_leaves(value_of(arguments.get("dim", ())))]
+    for dim, size in enumerate(tensor.shape):
+        if size != 1 and (dim in named or "dim" not in arguments):
+            holds("!=", Term("dim", (tensor.id, dim), size), 1)
+
+
 def _is_the_ops(file: str, folder: str) -> bool:
     return file.rpartition("/")[0] == folder or not file.startswith(_NOT_THE_OPS)
 
@@ -248,9 +315,18 @@ def _frozen(default: Any) -> Any:
     return tuple(default) if isinstance(default, list) else default
 
 
+def _passes_on_training(*tensors: Any) -> bool:
+    """Dropout and batch norm hand that flag to C++, which takes no traced bool. They work nothing out from a size."""
+    return any(isinstance(x, Traced) and isinstance(x, bool) for x in sys._getframe(1).f_locals.values())
+
+
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
-    # Attention layers compute with sizes inside one overridable function; this lets the modes see into it.
-    see_inside = patch.object(torch.nn.functional, "has_torch_function", lambda tensors: False)
-    with torch.inference_mode(), torch.enable_grad(), recorder.fake_mode, see_inside, recorder, _Formulas(recorder):
-        yield
+    """PyTorch's Python functions compute with sizes too, so they are followed line by line and not as one call."""
+    with ExitStack() as stack:
+        for module in (torch.nn.functional, torch.functional):
+            for name in (name for name in vars(module) if name.startswith("has_torch_function")):
+                is_one_call = _passes_on_training if name != "has_torch_function" else lambda tensors: False
+                stack.enter_context(patch.object(module, name, is_one_call))
+        with torch.inference_mode(), torch.enable_grad(), recorder.fake_mode, recorder, _Formulas(recorder):
+            yield

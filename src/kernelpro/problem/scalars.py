@@ -2,6 +2,7 @@
 
 A forward computes with sizes, scalar arguments and attributes before it hands them to PyTorch. Following that
 arithmetic turns each literal of a captured graph back into a formula, so one kernel file serves many sizes.
+A number that goes anywhere else, such as into `range` or NumPy, is pinned to the value that it has.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import dis
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -18,6 +20,11 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest.mock import patch
+
+import numpy
+import sympy
+import torch
+from torch.fx.experimental.sym_node import SymNode
 
 Number = int | float
 
@@ -41,32 +48,67 @@ def value_of(argument: Any) -> Any:
     return argument.value if isinstance(argument, Term) else argument
 
 
-class TracedInt(int):
-    term: Term
+class _Traced:
+    """Neither an `int` nor a `float`, so Python can take its value only through a method, and that pins it.
+
+    It passes for one in `isinstance`, and PyTorch takes it wherever it takes its own symbolic numbers.
+    """
+
+    def __init__(self, term: Term) -> None:
+        self.term = term
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.term.value)
+
+    def pinned(self) -> Any:
+        holds("==", self.term, self.term.value)
+        return self.term.value
+
+    @property
+    def node(self) -> SymNode:
+        """For the methods that it inherits from PyTorch, and for C++."""
+        value = self.pinned()
+        return SymNode(sympy.sympify(value + 0), None, type(value + 0), value, constant=value)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self.term.value, name)
+        return getattr(self.pinned(), name)
+
+    def __hash__(self) -> int:
+        if "TypeError" in sys._getframe(1).f_code.co_names:  # as einops does, it has a way for sizes with no hash
+            raise TypeError("a traced number has no hash")
+        return hash(self.pinned())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return numpy.array(self.pinned(), *args, **kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
 
 
-class TracedFloat(float):
-    term: Term
+class TracedInt(_Traced, torch.SymInt):
+    def __index__(self) -> int:
+        return int(self.pinned())
 
 
-class _Literal(float):
-    """A float written in the user's code. A plain one would take `1.0 / n` without asking `n`."""
+class TracedFloat(_Traced, torch.SymFloat):
+    pass
 
 
 Traced = TracedInt | TracedFloat
+_PLAIN = (bool, int, float, numpy.float64, TracedInt, TracedFloat)
 _branches: ContextVar[list[Term]] = ContextVar("branches")
 
 
 def traced(term: Term) -> Any:
     if not isinstance(term.value, Number):
         return term.value
-    number = TracedFloat(term.value) if isinstance(term.value, float) else TracedInt(term.value)
-    number.term = term
-    return number
+    return TracedFloat(term) if isinstance(term.value, float) else TracedInt(term)
 
 
 def term_of(number: Any) -> Any:
-    return number.term if isinstance(number, Traced) else float(number) if isinstance(number, _Literal) else number
+    return number.term if isinstance(number, Traced) else number
 
 
 def holds(op: str, left: Any, right: Any) -> None:
@@ -76,7 +118,7 @@ def holds(op: str, left: Any, right: Any) -> None:
 
 
 def _apply(op: str, function: Callable[..., Any], *numbers: Any) -> Any:
-    terms = tuple(map(term_of, numbers))
+    terms = tuple(float(x) if type(x) is numpy.float64 else term_of(x) for x in numbers)
     values = value_of(terms)
     if op == "//" and all(isinstance(value, int) for value in values) and values[1] and values[0] % values[1] == 0:
         op = "exact"
@@ -87,6 +129,8 @@ def _arithmetic(op: str, function: Callable[..., Any], reflected: bool) -> Calla
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, Number):
             return NotImplemented
+        if type(other) not in _PLAIN:  # such as a member of an IntEnum, which has no literal
+            return function(other, self.pinned()) if reflected else function(self.pinned(), other)
         return _apply(op, function, other, self) if reflected else _apply(op, function, self, other)
 
     return method
@@ -96,8 +140,11 @@ def _comparison(op: str, opposite: str, function: Callable[[Any, Any], bool]) ->
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, Number):
             return NotImplemented
-        outcome = function(self.term.value, value_of(term_of(other)))
-        holds(op if outcome else opposite, self.term, term_of(other))
+        if type(other) not in _PLAIN:
+            return function(self.pinned(), other)
+        other = float(other) if type(other) is numpy.float64 else term_of(other)
+        outcome = function(self.term.value, value_of(other))
+        holds(op if outcome else opposite, self.term, other)
         return outcome
 
     return method
@@ -116,31 +163,28 @@ COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "ge": ">=", "gt": ">", "le": "
 OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 MATH = ("sqrt", "log", "log2", "exp", "pow", "ceil", "floor", "sin", "cos")
 
-for _class, _plain in ((TracedInt, int), (TracedFloat, float)):
-    _methods: dict[str, Any] = {
-        "neg": lambda self: -1 * self,
-        "abs": _function("abs", abs),
-        "bool": lambda self: self != 0,
-        "hash": _plain.__hash__,
-    }
-    for _name, _symbol in ARITHMETIC.items():
-        _methods[_name] = _arithmetic(_symbol, getattr(operator, _name), reflected=False)
-        _methods[f"r{_name}"] = _arithmetic(_symbol, getattr(operator, _name), reflected=True)
-    for _name, _symbol in COMPARISONS.items():
-        _methods[_name] = _comparison(_symbol, OPPOSITES[_symbol], getattr(operator, _name))
-    for _name, _method in _methods.items():
-        setattr(_class, f"__{_name}__", _method)
+PINNING = ["int", "float", "complex", "str", "repr", "format", "reduce_ex"]
+PINNING += ["round", "trunc", "floor", "ceil", "invert", "divmod", "rdivmod"]
+PINNING += [f"{side}{name}" for name in ("and", "or", "xor", "lshift", "rshift") for side in ("", "r")]
 
 
-def _deferring(op: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: _Literal, other: Any) -> Any:
-        return _apply(op, function, self, other) if isinstance(other, Traced) else function(float(self), other)
+def _pinning(name: str) -> Callable[..., Any]:
+    def method(self: Any, *others: Any) -> Any:
+        plain = [x.pinned() if isinstance(x, Traced) else x for x in (self, *others)]
+        return complex(plain[0]) if name == "complex" else getattr(plain[0], f"__{name}__")(*plain[1:])
 
     return method
 
 
+_methods: dict[str, Any] = {name: _pinning(name) for name in PINNING}
+_methods |= {"neg": lambda x: -1 * x, "pos": lambda x: x, "abs": _function("abs", abs), "bool": lambda x: x != 0}
 for _name, _symbol in ARITHMETIC.items():
-    setattr(_Literal, f"__{_name}__", _deferring(_symbol, getattr(operator, _name)))
+    _methods[_name] = _arithmetic(_symbol, getattr(operator, _name), reflected=False)
+    _methods[f"r{_name}"] = _arithmetic(_symbol, getattr(operator, _name), reflected=True)
+for _name, _symbol in COMPARISONS.items():
+    _methods[_name] = _comparison(_symbol, OPPOSITES[_symbol], getattr(operator, _name))
+for _name, _method in _methods.items():
+    setattr(_Traced, f"__{_name}__", _method)
 
 
 def _conversion(kind: type) -> Callable[..., Any]:
@@ -153,15 +197,20 @@ def _conversion(kind: type) -> Callable[..., Any]:
     return convert
 
 
-_CONVERSIONS: dict[str, Any] = {f"<{kind.__name__}>": _conversion(kind) for kind in (int, float)}
+def _length(sized: Any) -> Any:
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.ndim else len(sized)
+
+
+def _type(*given: Any) -> Any:
+    return given[0].__class__ if len(given) == 1 and isinstance(given[0], Traced) else type(*given)
+
+
+_CONVERSIONS = {"<int>": _conversion(int), "<float>": _conversion(float), "<len>": _length, "<type>": _type}
 
 
 def _followed(code: CodeType, names: Container[str]) -> CodeType:
-    """Python strips what `__int__` returns of its class, so code that only ever calls `int` calls ours instead."""
-    constants = [
-        _Literal(x) if type(x) is float else _followed(x, names) if isinstance(x, CodeType) else x
-        for x in code.co_consts
-    ]
+    """`int`, `float` and `len` return only plain numbers, so code that only ever calls them calls ours instead."""
+    constants = [_followed(x, names) if isinstance(x, CodeType) else x for x in code.co_consts]
     uses = (use for use in dis.get_instructions(code) if use.opcode in dis.hasname)
     kept = {use.argval for use in uses if use.opname != "LOAD_GLOBAL" or "NULL" not in use.argrepr}  # NULL marks a call
     renamed = [f"<{x}>" if f"<{x}>" in _CONVERSIONS and x not in kept and x not in names else x for x in code.co_names]
@@ -181,7 +230,8 @@ def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[
 
 @contextmanager
 def following(branches: list[Term], functions: Iterable[FunctionType]) -> Iterator[None]:
-    """Follow numbers through `math`, and the float literals and conversions of `functions`; collect comparisons."""
+    """Follow numbers through `math`, and the conversions of `functions`; collect comparisons."""
+    conversions: dict[str, Any] = _CONVERSIONS
     followers: dict[str, Any] = {name: _function(f"math.{name}", getattr(math, name)) for name in MATH}
     with ExitStack() as undo:
         undo.callback(_branches.reset, _branches.set(branches))
@@ -192,5 +242,5 @@ def following(branches: list[Term], functions: Iterable[FunctionType]) -> Iterat
                 undo.callback(names.__setitem__, name, names[name])
                 names[name] = followers[name]
         undo.enter_context(patch.multiple(math, **followers))
-        undo.enter_context(patch.multiple(builtins, create=True, **_CONVERSIONS))
+        undo.enter_context(patch.multiple(builtins, create=True, **conversions))
         yield

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import dis
+import io
 import re
 import threading
+import tokenize
 from collections.abc import Iterable, Mapping
 from types import CodeType
+from typing import Any
 
 from kernelpro.records import InputError
 
@@ -50,7 +53,7 @@ def names_bound(statement: ast.stmt) -> set[str]:
 
 def needed_by(tree: ast.Module, roots: Iterable[str]) -> list[ast.stmt]:
     """The top-level statements that the names in `roots` depend on, in file order."""
-    statements = [statement for statement in tree.body if not _is_main_block(statement)]
+    statements = [statement for statement in tree.body if not is_main_block(statement)]
     wanted, kept, changes = set(roots), set(), _names_changed(statements)
     while more := [s for s in statements if s not in kept and changes[s] & (wanted | {"*"})]:
         kept.update(more)
@@ -79,11 +82,13 @@ def _names_changed(statements: list[ast.stmt]) -> dict[ast.stmt, set[str]]:
     return changes
 
 
-def _is_main_block(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+def is_main_block(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.If) or statement.orelse:
+        return False
+    return "__name__" in (test := ast.unparse(statement.test)) and not re.search(r"!=|\bnot\b", test)
 
 
-def splice(source: str, edits: Mapping[ast.expr, str]) -> str:
+def splice(source: str, edits: Mapping[Any, str]) -> str:
     lines = [line.encode() for line in source.split("\n")]  # ast counts columns in UTF-8 bytes
     for node in sorted(edits, key=lambda node: (node.lineno, node.col_offset), reverse=True):
         first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
@@ -91,6 +96,17 @@ def splice(source: str, edits: Mapping[ast.expr, str]) -> str:
         joined = lines[first][: node.col_offset] + text.encode() + lines[last][node.end_col_offset :]
         lines[first : last + 1] = joined.split(b"\n")
     return b"\n".join(lines).decode()
+
+
+def renamed(source: str, names: Mapping[str, str]) -> str:
+    """`source` with other names for these variables. Attributes and strings stay as they are."""
+    lines = source.split("\n")
+    tokens = list(tokenize.generate_tokens(io.StringIO(source).readline)) if names else []
+    for before, token in reversed(list(zip([None, *tokens], tokens, strict=False))):
+        if token.type == tokenize.NAME and token.string in names and not (before and before.string == "."):
+            (row, start), (_, end) = token.start, token.end
+            lines[row - 1] = lines[row - 1][:start] + names[token.string] + lines[row - 1][end:]
+    return "\n".join(lines)
 
 
 def with_values(source: str, values: Mapping[str, str], filename: str) -> str:
@@ -139,6 +155,9 @@ def with_model(source: str, filename: str) -> str:
     if isinstance(ops[0], ast.ClassDef):
         return f"{source.rstrip()}\n\n\nclass Model({ops[0].name}):\n    pass\n"
     parameters = ops[0].args
+    if any(isinstance(x, ast.arg) and x.arg in ("self", ops[0].name) for x in ast.walk(parameters)):
+        model = f"class Model(torch.nn.Module):\n    forward = staticmethod({ops[0].name})"
+        return f"{source.rstrip()}\n\n\nimport torch\n\n\n{model}\n"
     passed = [argument.arg for argument in parameters.posonlyargs + parameters.args]
     passed += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
     passed += [f"{argument.arg}={argument.arg}" for argument in parameters.kwonlyargs]

@@ -12,10 +12,11 @@ from kernelpro.compiler.cuda.kernel import Writer
 from kernelpro.compiler.cuda.ops import RESERVED, TYPES, held_as
 from kernelpro.compiler.cuda.product import Operand, operands, with_one_batch_axis
 from kernelpro.compiler.cuda.schedule import HELD_VALUES, is_strided, threads_in_row
-from kernelpro.compiler.forward import NARROW_LIMIT, Forward, reach
+from kernelpro.compiler.forward import Forward
 from kernelpro.compiler.index import ONE, ZERO
 from kernelpro.compiler.ir import Scalar, compute_type
 from kernelpro.compiler.naming import bracketed, call_lines
+from kernelpro.compiler.offsets import NARROW_LIMIT
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.tiling import Kernel
 
@@ -31,11 +32,12 @@ class CudaForward(Forward):
         text, schedule = self.text, self.schedule_of(given)
         kernel = with_one_batch_axis(given) if given.dots else packs.shaped(given)
         width = kernel.col.extent if kernel.col else ONE
-        reaches = [reach(self.steps.homes.get(x, x)) for x in (*kernel.inputs, *kernel.outputs)]
-        reaches += [kernel.row.extent, width] if kernel.across else [kernel.row.extent * width]
-        is_wide = max(size.hint for size in reaches) >= NARROW_LIMIT
-        self.narrow.update(() if is_wide else reaches)
+        extents = [kernel.row.extent, width] if kernel.across else [kernel.row.extent * width]
+        is_wide, growing = self._width(kernel, extents)
         writer = Writer(kernel, schedule, self.steps, self.size_name, is_wide)
+        if growing:
+            writer.index_type, writer.block_index = "Index", "Index(blockIdx.x)"
+            text.lines += call_lines("index_t = index_type(", list(map(text.size, growing)))
         body = writer.body()
         for tensor in kernel.outputs:
             if tensor not in self.steps.homes:
@@ -44,6 +46,9 @@ class CudaForward(Forward):
         self.launched[given] = name = self._define(given, writer, parameters, body, set(constants))
         constants["VEC"] = self._pack_size(writer)
         if matrices := kernel.dots and operands(kernel, self.steps):
+            self.limits |= {
+                size: NARROW_LIMIT for matrix in matrices for size in matrix.shape if size not in self.limits
+            }
             call, first = "launch_gemm(", list(map(self._operand, matrices))
             constants |= {"TILE_M": str(schedule.rows), "TILE_N": str(schedule.cols), "STAGES": str(schedule.stages)}
         elif writer.has_tail:
@@ -51,6 +56,7 @@ class CudaForward(Forward):
             constants["THREADS"] = str(32 * schedule.warps)
         else:
             call, first = "launch(", self._grid(kernel, schedule, constants)
+        constants |= {"Index": "index_t"} if growing else {}
         text.lines += call_lines("arguments = [", arguments, "]")
         text.lines += call_lines(call, [name, *first, "arguments", *(f"{key}={x}" for key, x in constants.items())])
 
@@ -65,7 +71,11 @@ class CudaForward(Forward):
             arguments.append(text.pointer(tensor))
         for number, name in writer.numbers.items():
             if not isinstance(number, Scalar) and self._is_constant(number) and not is_wide:
-                constants[name] = text.atom(number)
+                constants[name] = f"index_t({text.atom(number)})" if writer.index_type == "Index" else text.atom(number)
+                continue
+            if not isinstance(number, Scalar) and writer.index_type == "Index":
+                parameters.append(f"Index {name}")
+                arguments.append(f"index_t({text.atom(number)})")
                 continue
             dtype = compute_type(number.type) if isinstance(number, Scalar) else torch.int64 if is_wide else torch.int32
             value = text.number(number) if isinstance(number, Scalar) else text.atom(number)
@@ -79,7 +89,10 @@ class CudaForward(Forward):
         bounds = "128 + 2 * TILE_M, 1" if kernel.dots else "THREADS * ROWS" if kernel.across else "THREADS"
         parameters = [*GEMM_PARAMETERS * bool(kernel.dots), *parameters]
         parameters += ["long long first", "long long stop"] * writer.has_tail
-        own, numbers = writer.names.taken - RESERVED - fixed - {"if", "for", "return", "continue"}, dict[str, str]()
+        own, numbers = (
+            writer.names.taken - RESERVED - fixed - {"Index", "if", "for", "return", "continue"},
+            dict[str, str](),
+        )
 
         def numbered(word: re.Match[str]) -> str:
             return numbers.setdefault(word[0], f"v{len(numbers)}") if word[0] in own else word[0]

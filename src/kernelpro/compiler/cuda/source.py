@@ -10,6 +10,7 @@ from kernelpro.compiler.cuda.ops import HEADERS
 from kernelpro.compiler.emit import Language
 
 _ANY_DEVICE = "first.is_cuda or triton.knobs.runtime.interpret"
+_TRITONS_HOOK = "triton.knobs.runtime.launch_enter_hook"
 _HOPPER = "first.is_cuda and torch.cuda.get_device_capability(first.device) == (9, 0)"
 
 
@@ -49,10 +50,14 @@ def _completed(text: str) -> str:
     includes = "\n".join(f"#include <{header}>" for use, header in HEADERS.items() if use in kernels)
     device = "\n\n".join(filter(None, [includes, *_needed(_DEVICE, kernels, r"\b")]))
     code = [f'DEVICE_CODE = r"""\n{device}\n"""'] if kernels else []
-    if has_gemm := "launch_gemm(" in text:
+    if "launch_gemm(" in text:
         code.append(f'GEMM_CODE = r"""\n{gemm_source()}"""')
-    text = text.replace(_ANY_DEVICE, _HOPPER if has_gemm else "first.is_cuda")
     return "\n\n\n".join([text, *_needed(_HOST, text, r"\("), *code])
 
 
-CUDA = Language("CUDA", CudaForward, (*_HOST, "arguments", "vec", "cupy", "numpy"), _completed)
+def _respelled(support: str, code: str) -> str:
+    support = support.replace(_ANY_DEVICE, _HOPPER if "launch_gemm(" in code else "first.is_cuda")
+    return support.replace("triton.knobs.runtime.interpret or ", "").replace(_TRITONS_HOOK, "None")
+
+
+CUDA = Language("CUDA", CudaForward, (*_HOST, "arguments", "vec"), _completed, _respelled, launches_directly=False)
