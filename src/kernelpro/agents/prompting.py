@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelpro.agents.ranking import outcome
 from kernelpro.agents.settings import Settings
+from kernelpro.compiler.runtime import without_support
 from kernelpro.hardware import Target
 from kernelpro.records import Finding
 
@@ -59,6 +60,6 @@ def _prompts() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    prompts.filters.update(fenced=fenced, finding=finding_line, figure="{:.4g}".format)
+    prompts.filters.update(fenced=fenced, without_support=without_support, finding=finding_line, figure="{:.4g}".format)
     prompts.globals.update(outcome=outcome)
     return prompts

@@ -6,6 +6,8 @@ import re
 
 from markdown_it import MarkdownIt
 
+from kernelpro.compiler.runtime import with_support, without_support
+
 DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew\s*=)", re.MULTILINE)
 THINKING = re.compile(r"\A.*</think>", re.DOTALL)  # local reasoning models draft code in it
 EDIT = re.compile(r"^<{5,} SEARCH *\n(.*?)^={5,} *\n(.*?)^>{5,} REPLACE", re.MULTILINE | re.DOTALL)
@@ -19,11 +21,12 @@ class Unusable(Exception):
 def file_in(reply: str, shown: str) -> str:
     """`shown` is the file to which edits apply."""
     if edits := EDIT.findall(_said(reply)):
+        source = without_support(shown)
         for old, new in edits:
-            shown = _edited(shown, old, new)
-        return shown
+            source = _edited(source, old, new)
+        return with_support(source, shown)
     if files := [block for block in code_in(reply) if DEFINES_CANDIDATE.search(block)]:
-        return files[-1]
+        return with_support(files[-1], shown)
     raise Unusable("the reply holds no code that defines ModelNew")
 
 
