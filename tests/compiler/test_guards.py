@@ -1,0 +1,206 @@
+"""What a forward read at capture is an argument of the kernels or is checked, and capture leaves no trace."""
+
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from kernelpro.problem.capture import capture_instance
+from kernelpro.problem.live import live_op
+from kernelpro.problem.opfile import Instance, Problem
+from kernelpro.sandbox import interpreter
+
+
+def outcome(model, *inputs, **keywords):
+    """Its result, and whether the kernels gave it."""
+    with torch.no_grad(), interpreter.install(), warnings.catch_warnings(record=True, action="always") as said:
+        result = model(*inputs, **keywords)
+    return result, not any("do not cover" in str(x.message) for x in said)
+
+
+@pytest.mark.parametrize(
+    ("forward", "shapes"),
+    [
+        ("sum(x[:, i * 8 : i * 8 + 8].square().sum(1) for i in range(x.shape[1] // 8))", [(2, 64), (8, 39)]),
+        ("x * len(str(x.shape[1]))", [(8, 100), (8, 9)]),
+        ("x * (x.shape[1] >> 4) + x.shape[0].bit_length()", [(8, 64), (40, 32)]),
+        ("x * [1, 2, 3][x.shape[0] % 3]", [(9, 32), (16, 32)]),
+        ("x * math.gcd(x.shape[1], 24) + math.log10(x.numel())", [(8, 33), (8, 64)]),
+        ("x * max(x.shape) + sorted(x.shape)[0]", [(40, 32), (3, 9)]),
+        ("x * (x.shape == (8, 32))", [(9, 32)]),
+        ("x * x.shape.numel() + x.shape[1:].numel()", [(9, 33)]),
+        ("sum(row.tanh() for row in x)", [(9, 32)]),
+        ("sum(x.unbind(0)) + sum(x.chunk(3))[0] if len(x) == 9 else sum(x.split(4)).sum(0)", [(16, 32), (12, 32)]),
+        ("x[:, :40].tanh() * 2", [(8, 64)]),
+        ("x[:6, -20:].tanh() * 2", [(4, 16)]),
+        ("x.squeeze().tanh().sum(0)", [(1, 32)]),
+        ("F.interpolate(x[None], scale_factor=1.5, recompute_scale_factor=True, mode='linear') * 2", [(8, 33)]),
+        ("F.local_response_norm(x[None], 3)", [(9, 33)]),
+        ("F.adaptive_avg_pool2d(x[None], (None, 4)) * 2", [(9, 32), (8, 34)]),
+        ("x * torch.tensor(x.shape).sum()", [(9, 33)]),
+        ("x + x.new_ones(x.shape[1]).cumsum(0) / x.nbytes", [(9, 33)]),
+    ],
+)
+def test_a_size_that_python_used_is_free_only_where_the_result_is_right(compile_text, forward, shapes):
+    text = f"""
+        class Inner(nn.Module):
+            def forward(self, x):
+                return {forward}
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.inner, self.norm = Inner(), nn.Softmax(-1)
+
+            def forward(self, x):
+                return self.norm(self.inner(x if x.sum() < 1e9 else -x) / 1000) * 1000
+
+        def get_inputs():
+            return [torch.randn(8, 32)]
+    """
+    reference, new = compile_text(text).models()  # a submodule's sizes are never tried at a second value
+    assert outcome(new, torch.randn(8, 32))[1]
+    for shape in [(8, 32), *shapes]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(outcome(new.inner, x)[0], reference.inner(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["device", "self_", "torch", "grid", "call", "cdiv", "tl", "out", "type", "x_ptr"])
+def test_an_argument_may_have_any_name(compile_text, name):
+    compiled = compile_text(f"""
+        def op(x, {name}, rows=2.0):
+            return (x * {name}).tanh().sum(1) * rows
+
+        def get_inputs():
+            return [torch.randn(8, 32), torch.randn(8, 32)]
+    """)
+    reference, new = compiled.models()
+    x, keywords = torch.randn(9, 32), {name: torch.randn(9, 32), "rows": 3.0}
+    got, ran_kernels = outcome(new, x, **keywords)
+    assert ran_kernels
+    torch.testing.assert_close(got, reference(x, **keywords))
+
+
+@pytest.mark.parametrize(
+    ("views", "is_covered"),
+    [
+        (lambda m: (m[:8, :16], m[:8, :16]), False),
+        (lambda m: (m[:8, :16], m[4:12, :16]), False),
+        (lambda m: (m[:8, :16], m[:16, :8].T), False),
+        (lambda m: (m[:8, :16], m[:1, :16].expand(8, 16)), False),
+        (lambda m: (m[:8, :16], m[:8, 16:]), True),
+        (lambda m: (m[:8, :16], m[8:, :16]), True),
+    ],
+)
+def test_arguments_that_share_memory(compile_op, views, is_covered):
+    reference, new = compile_op("x.mul_(0.5); x + y", "R(8, 16), R(8, 16)").models()
+    ours, theirs = (memory := torch.randn(16, 32)), memory.clone()
+    got, ran_kernels = outcome(new, *views(ours))
+    torch.testing.assert_close((got, ours), (reference(*views(theirs)), theirs))
+    assert ran_kernels == is_covered
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "large"),
+    [
+        ("(x[:, None] * y).relu()", "R(64).half(), R(64).half()", [(2**16 + 64,), (2**15,)]),
+        ("(x @ x.mT).relu()", "R(2, 64, 32).half()", [(32, 10240, 32)]),
+    ],
+)
+def test_outputs_past_two_billion_elements_get_wide_offsets(compile_op, monkeypatch, forward, inputs, large):
+    """The memory is hardly touched: of each grid, only the last program runs. A store out of bounds would raise."""
+    _, new = compile_op(forward, inputs).models()
+    is_wide, launch = [], interpreter._launch
+    last_only = SimpleNamespace(product=lambda *ranges: [tuple(x[-1] for x in ranges)])
+    monkeypatch.setattr(interpreter, "itertools", last_only)
+    monkeypatch.setattr(interpreter, "_launch", lambda *call: is_wide.append(call[3]["WIDE"]) or launch(*call))
+    result, ran_kernels = outcome(new, *(torch.ones(shape, dtype=torch.half) for shape in large))
+    assert ran_kernels and any(is_wide)
+    assert result.view(-1)[-1] == (32 if result.ndim == 3 else 1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.act = nn.LayerNorm(32), nn.GELU()
+
+    def forward(self, x):
+        return self.act(self.norm(x)).tanh()
+
+
+def test_capture_runs_no_hook():
+    block, seen = Block(), []
+    block.norm.register_forward_hook(lambda layer, args, out: seen.append(out))
+    with nn.modules.module.register_module_forward_pre_hook(lambda layer, args: seen.append(args)):
+        live_op(block, [torch.randn(8, 32)])
+    assert not seen
+
+
+def test_a_hook_keeps_firing_around_the_kernels(compile_text):
+    reference, new = compile_text("""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.seen = nn.LayerNorm(32), []
+                self.norm.register_forward_hook(lambda layer, args, out: self.seen.append(out) or out * 2)
+
+            def forward(self, x):
+                return self.norm(x).tanh()
+
+        def get_inputs():
+            return [torch.randn(8, 32)]
+    """).models()
+    x = torch.randn(8, 32)
+    for _ in range(2):
+        got, ran_kernels = outcome(new, x)
+        torch.testing.assert_close(got, reference(x))
+    assert ran_kernels and "forward" in vars(new.norm)
+    torch.testing.assert_close(new.seen, reference.seen)
+
+
+LOG, COUNT = [], 0
+
+
+def count_call():
+    global COUNT
+    COUNT += 1
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda m, x: m.history.append(x),
+        lambda m, x: m.cache.update(last=x),
+        lambda m, x: setattr(m, "calls", m.calls + 1),
+        lambda m, x: setattr(Block, "last", x),
+        lambda m, x: LOG.append(x.shape),
+        lambda m, x: count_call(),
+        lambda m, x: m.register_buffer("last", x),
+    ],
+)
+def test_a_forward_that_changes_python_objects_is_not_replaced_and_capture_changes_none(effect):
+    class Logged(Block):
+        def forward(self, x):
+            effect(self, x)
+            return super().forward(x)
+
+    block = Logged()
+    block.history, block.cache, block.calls = [], {}, 0
+    op = live_op(block, [torch.randn(8, 32)])
+    assert (block.history, block.cache, block.calls, LOG, COUNT) == ([], {}, 0, [], 0)
+    assert not hasattr(block, "last") and not hasattr(op.model, "last")
+    assert whole_graph_of(block) is None
+
+
+def whole_graph_of(module):
+    seen = capture_instance(Problem(Path("/op.py"), "class Model: pass"), Instance(module, [torch.randn(8, 32)]))
+    return next((graph for graph in seen.graphs if not graph.path), None)
+
+
+def test_a_split_by_a_tensors_values_is_an_obstacle_and_no_error(compile_op):
+    forward = "torch.stack([part.tanh().mean(0) for part in x.split(y.tolist())])"
+    compiled = compile_op(forward, "R(40000, 2048), torch.bincount(I(0, 4, (40000,)), minlength=4)")
+    assert "op.py, line 12" in compiled.builder.obstacles[0]
