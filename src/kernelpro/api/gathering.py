@@ -23,7 +23,7 @@ from kernelpro.records import InputError, Measurement, Precision
 from kernelpro.sandbox.launcher import python_command
 from kernelpro.sandbox.site import CARD_UNAVAILABLE, Needs, require, this_site
 from kernelpro.sandbox.turns import turn
-from kernelpro.sandbox.workers import WALL_PER_CPU_SECOND, Failure, Worker
+from kernelpro.sandbox.workers import SILENT_PATIENCE, Failure, Worker
 from kernelpro.tools import diagnosis
 
 TIMEOUT_S = 1200
@@ -107,7 +107,7 @@ class _Session:
             with Worker(confined, profiled.Profiled, self.job) as worker:
                 if gpu:
                     require(worker, profiled.Profiled.start, CARD_UNAVAILABLE)
-                return worker.call(TIMEOUT_S / WALL_PER_CPU_SECOND, method)
+                return worker.call(TIMEOUT_S / SILENT_PATIENCE, method)
         except Failure as failure:
             blamed = "" if failure.cause == "bad-op" else f"{self.job.candidate or self.job.problem.path.name} "
             raise InputError(blamed + failure.message) from None

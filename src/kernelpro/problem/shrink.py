@@ -85,6 +85,14 @@ def reduced_problems(problem: Problem) -> tuple[Problem, ...]:
     return tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))) or (search.resized(small),)
 
 
+@lru_cache(maxsize=4)
+def smallest_problem(problem: Problem) -> Problem:
+    """For a candidate that is slow to interpret even at the first reduced size."""
+    search = _Search(problem)
+    least = search.shrunk({size: size.value for size in search.sizes()}, 0)
+    return search.runnable(search.odd(least)) or problem
+
+
 class _Search:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from kernelpro.problem.layouts import Layout, laid_out
 from kernelpro.problem.opfile import Problem
 
 GRADIENTS = "gradient"
@@ -29,6 +30,7 @@ class Stepper:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.seed = problem, 0
+        self.layout: Layout = "declared"
         self._types: dict[int, torch.dtype] = {}  # of each output, as the first model to be called gave it
         self._drawn: dict[int, tuple[Any, torch.Tensor]] = {}
         self._differentiated = problem.differentiated_inputs() if problem.backward else frozenset()
@@ -61,11 +63,12 @@ class Stepper:
     def _seed_for(self, place: int, output: torch.Tensor) -> torch.Tensor:
         if isinstance(output, FakeTensor):
             return torch.empty(output.shape, dtype=output.dtype, device=output.device)
-        key = self.seed, output.shape, output.dtype
+        key = self.seed, self.layout, output.shape, output.dtype
         if self._drawn.get(place, [None])[0] != key:
             with _disable_current_modes():
                 # With the inputs' own seed it would equal an input, and a norm's gradient would then vanish.
                 generator = torch.Generator(output.device).manual_seed(hash((self.seed, place)) % 2**32)
                 drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32, device=output.device)
-                self._drawn[place] = key, drawn.to(self._types.setdefault(place, output.dtype)).to(output.dtype)
+                drawn = drawn.to(self._types.setdefault(place, output.dtype)).to(output.dtype)
+                self._drawn[place] = key, laid_out(drawn, self.layout)
         return self._drawn[place][1]

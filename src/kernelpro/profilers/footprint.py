@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 import numpy
 import torch
 
 from kernelpro.profilers import ttir
 from kernelpro.profilers.calls import storage_id
-from kernelpro.profilers.indexing import Integers, Place, Points, places
+from kernelpro.profilers.indexing import ARGUMENT_SHIFT, Integers, Place, Points, places
 from kernelpro.profilers.launches import Launch
 
 SECTOR = 32
@@ -20,7 +23,7 @@ SAMPLES = 8
 _MOST_PROGRAMS = 1 << 17  # looked at to see which of them read the same tiles
 
 Kind = Literal["load", "store", "atomic"]
-_ACCESSES: dict[str, tuple[Kind, int | None]] = {  # and which operand is the mask
+ACCESSES: dict[str, tuple[Kind, int | None]] = {  # and which operand is the mask
     "tt.load": ("load", 1),
     "tt.store": ("store", 2),
     "tt.atomic_rmw": ("atomic", 2),
@@ -99,7 +102,7 @@ def footprint(launch: Launch) -> Footprint:
     accesses, dots, executions, layouts = [], [], {}, ttir.layouts(launch.ttgir)
     for place in places(function.body):
         executions[place.op] = float(counts[place.inside].mean())
-        if place.op.name in _ACCESSES and executions[place.op]:
+        if place.op.name in ACCESSES and executions[place.op]:
             on_line = layouts.get((place.op.name == "tt.load", place.op.line, place.op.operands[0].type), set())
             accesses.append(_access(place, points, start, counts[place.inside], on_line))
         elif place.op.name in ("tt.dot", "tt.dot_scaled"):
@@ -113,23 +116,52 @@ def overflowing_lines(launch: Launch) -> tuple[int, ...]:
     x, y, _ = launch.grid
     corners = numpy.array([0, x - 1, x * y - 1, launch.programs // 2, launch.programs - 1] * 2)
     progress = numpy.repeat([[0, 1 - 1e-12]], len(corners) // 2, axis=1)
-    exact, wrapped = (Points(launch, function, corners, progress, wrap=wrap) for wrap in (False, True))
+    points = partial(Points, launch, function, corners, progress)
+    exact, wrapped = points(), points(wrap=True)
     lines = set()
     for place in places(function.body):
-        if place.op.name in _ACCESSES and not place.op.operands[0].type.descriptor:
+        if place.op.name in ACCESSES and not place.op.operands[0].type.descriptor:
             address = place.op.operands[0]
-            differs = (exact[address] != wrapped[address]) & (_mask(place.op, exact) | _mask(place.op, wrapped))
-            reached = exact.executions(place).reshape(-1, *(1,) * (differs.ndim - 1)) > 0
-            if address not in exact.guessed and (differs & reached).any():
-                lines.add(place.op.line or 0)
+            tensor = exact.tensor(exact[address])
+            if address not in exact.guessed:
+                wraps = _wraps(place, exact, wrapped)
+            else:
+                wraps = tensor is not None and _wraps_at_a_loaded_index(place, points, tensor)
+            lines.update([place.op.line or 0] if wraps else [])
     return tuple(sorted(lines))
+
+
+def _wraps(place: Place, exact: Points, wrapped: Points, within: Any = True) -> bool:
+    address = place.op.operands[0]
+    differs = (exact[address] != wrapped[address]) & (active_lanes(place.op, exact) | active_lanes(place.op, wrapped))
+    reached = exact.executions(place).reshape(-1, *(1,) * (differs.ndim - 1)) > 0
+    return bool((differs & reached & within).any())
+
+
+def _wraps_at_a_loaded_index(place: Place, points: Callable[..., Points], tensor: torch.Tensor) -> bool:
+    """With every loaded integer as large as it can be while the first program's address stays inside `tensor`."""
+    size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.element_size()
+    address = place.op.operands[0]
+    if size <= 2**31 * address.type.element_bytes:
+        return False
+
+    def is_outside(loaded: int) -> bool:
+        return int(points(first_lane=True, loaded=loaded)[address].flat[0]) % (1 << ARGUMENT_SHIFT) >= size
+
+    beyond = next((1 << bits for bits in range(40) if is_outside(1 << bits)), 1 << 40)
+    largest = bisect.bisect_left(range(beyond), True, key=is_outside) - 1
+    for loaded in (largest, *(1 << bits for bits in range(largest.bit_length()))):  # a mask may turn the largest away
+        exact = points(loaded=loaded)
+        if _wraps(place, exact, points(loaded=loaded, wrap=True), exact[address] % (1 << ARGUMENT_SHIFT) < size):
+            return True
+    return False
 
 
 def sharing(access: Access, launch: Launch, function: ttir.Function, together: int) -> tuple[float, float]:
     """How many programs start on the same tile: among those that run `together`, and in the whole grid."""
     programs = numpy.arange(min(launch.programs, _MOST_PROGRAMS))
     points = Points(launch, function, programs, numpy.zeros((1, 1)), first_lane=True)
-    starts = numpy.broadcast_to(_start(access.place.op, points), programs.shape)
+    starts = numpy.broadcast_to(tile_start(access.place.op, points), programs.shape)
     near = starts[:together]
     return len(near) / len(numpy.unique(near)), len(starts) / len(numpy.unique(starts))
 
@@ -142,13 +174,19 @@ def by_storage(accesses: tuple[Access, ...], *kinds: Kind) -> list[list[Access]]
     return list(groups.values())
 
 
-def _mask(op: ttir.Op, points: Points) -> numpy.ndarray:
-    position = _ACCESSES[op.name][1]
+def active_lanes(op: ttir.Op, points: Points, exact_only: bool = False) -> numpy.ndarray:
+    position = ACCESSES[op.name][1]
     masked = position is not None and position < len(op.operands)
-    return points[op.operands[position or 0]] != 0 if masked else numpy.ones(1, bool)
+    terms, active = [op.operands[position or 0]] if masked else [], numpy.ones(1, bool)
+    while terms:
+        if not exact_only or points.is_exact(terms[-1]):
+            active = active & (points[terms.pop()] != 0)
+        elif (place := points.origin.get(terms.pop())) and place.op.name == "arith.andi":
+            terms += place.op.operands
+    return active
 
 
-def _start(op: ttir.Op, points: Points) -> Integers:
+def tile_start(op: ttir.Op, points: Points) -> Integers:
     """A number for each point that tells the tile it accesses from all others."""
     address = points[op.operands[0]]
     start = address.reshape(len(address), -1)[:, 0]
@@ -162,13 +200,13 @@ def _access(
     place: Place, points: Points, start: Points, executions: numpy.ndarray, layouts: set[ttir.Layout]
 ) -> Access:
     op = place.op
-    kind, tile = _ACCESSES[op.name][0], op.operands[0].type
+    kind, tile = ACCESSES[op.name][0], op.operands[0].type
     addresses, size = points[op.operands[0]], tile.element_bytes
-    tensor, first, mean = points.tensor(addresses), int(_start(op, start)[0]), float(executions.mean())
+    tensor, first, mean = points.tensor(addresses), int(tile_start(op, start)[0]), float(executions.mean())
     if tile.descriptor:
         moved = mean * tile.elements * size
         return Access(kind, place, tensor, tile, mean, moved, moved, moved, first, math.inf, None)
-    active = numpy.where(_mask(op, points), addresses, -1)
+    active = numpy.where(active_lanes(op, points), addresses, -1)
     ordered = numpy.sort(active.reshape(len(active), -1), axis=1)
     unmasked = float(((ordered >= 0).sum(axis=1) * executions).mean()) * size * tile.elements / ordered.shape[1]
     asked = float((_distinct(ordered) * executions).mean()) * size
@@ -220,7 +258,7 @@ def _dot(place: Place, executions: float, origin: dict[ttir.Value, Place]) -> Do
     for value, k_is_last in zip(place.op.operands, (True, False), strict=False):
         while value in origin and origin[value].op.name in ("tt.trans", "tt.reshape"):
             value, k_is_last = origin[value].op.operands[0], k_is_last != (origin[value].op.name == "tt.trans")
-        if value in origin and origin[value].op.name in _ACCESSES:
+        if value in origin and origin[value].op.name in ACCESSES:
             loads[origin[value].op] = len(value.type.shape) - (1 if k_is_last else 2)
         else:
             computed += value.type.elements

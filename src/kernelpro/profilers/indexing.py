@@ -79,7 +79,8 @@ def places(ops: tuple[Op, ...], inside: tuple[tuple[Op, Region], ...] = ()) -> I
 class Points:
     """`programs` are positions in launch order. `progress[depth]` is how far through loops of that depth each point is.
 
-    Values read from memory are random, and listed in `guessed`; a comparison with one holds.
+    Values read from memory are random, and listed in `guessed`; a comparison with one holds. With `loaded`, every
+    integer that is read from memory has that value.
     """
 
     def __init__(
@@ -90,10 +91,12 @@ class Points:
         progress: NDArray[numpy.float64],
         first_lane: bool = False,
         wrap: bool = False,
+        loaded: int | None = None,
     ) -> None:
         self.launch, self.function, self.programs, self.progress = launch, function, programs, progress
         self.first_lane = first_lane  # evaluate one element of each tile
         self.wrap = wrap  # let 32-bit integers overflow, as they do on the GPU
+        self.loaded = loaded
         self.guessed: set[Value] = set()
         self.origin: dict[Value, Place] = {}
         for place in places(function.body):
@@ -123,12 +126,54 @@ class Points:
         position = ((int(address.flat[0]) + (1 << ARGUMENT_SHIFT - 1)) >> ARGUMENT_SHIFT) - 1
         return tensor_of(self.launch.values[position]) if 0 <= position < len(self.launch.values) else None
 
+    def sources(self, value: Value, pointers_only: bool = False) -> set[Value]:
+        """All that `value` is computed from, back to arguments and loads."""
+        found, pending = set(), [value]
+        while pending:
+            current = pending.pop()
+            if current in found or (pointers_only and not (current.type.pointer or current.type.descriptor)):
+                continue
+            found.add(current)
+            if (place := self.origin.get(current)) is None:
+                continue
+            op = place.op
+            if op.name == "scf.if":
+                pending += [op.operands[0], *(x.ops[-1].operands[op.results.index(current)] for x in op.regions)]
+            elif op.name == "scf.for":
+                pending += [*op.operands[:3], *_first_and_following(op, current)]
+            elif _is_arithmetic(op) or op.name == "scf.while":
+                pending += op.operands
+        return found
+
+    def is_exact(self, value: Value) -> bool:
+        """Whether it depends on no data, and on no carried value but those that move by a constant step."""
+        for source in self.sources(value):
+            if (place := self.origin.get(source)) is None:
+                if source not in self.function.arguments or source not in self.known:
+                    return False
+            elif place.op.name == "scf.for":
+                if not self._has_constant_step(place.op, source):
+                    return False
+            elif place.op.name != "scf.if" and not _is_arithmetic(place.op):
+                return False
+        return True
+
+    def _has_constant_step(self, loop: Op, value: Value) -> bool:
+        counter, *carried = loop.regions[0].arguments
+        if value is counter:
+            return True
+        own = carried[loop.results.index(value)] if value in loop.results else value
+        place = self.origin.get(_first_and_following(loop, value)[1])
+        if not place or place.op.name not in ("arith.addi", "tt.addptr") or place.op.operands[0] is not own:
+            return False
+        return self.sources(place.op.operands[1]).isdisjoint(loop.regions[0].arguments)
+
     def trips(self, loop: Op) -> Integers:
         if loop.name != "scf.for":
             return numpy.array([GUESSED_TRIPS])
         start, stop, step = (self[operand] for operand in loop.operands[:3])
         if self.guessed.intersection(loop.operands[:3]):
-            return numpy.array([GUESSED_TRIPS])
+            return numpy.array([GUESSED_TRIPS if self.loaded is None else 1])
         return numpy.maximum(0, -_divide(start - stop, step))
 
     def executions(self, place: Place) -> NDArray[numpy.float64]:
@@ -158,7 +203,7 @@ class Points:
             return self._guess(value)
         if self.guessed.intersection(op.operands):
             self.guessed.add(value)
-            if op.name == "arith.cmpi":
+            if op.name == "arith.cmpi" and self.loaded is None:
                 return _with_rank(numpy.ones(1, numpy.int64), value)
         result = self._arithmetic(op, value, [self.known[operand] for operand in op.operands])
         if self.wrap and value.type.element == "i32" and not value.type.pointer:
@@ -210,7 +255,7 @@ class Points:
             self.guessed.update([value] if self.guessed.intersection(loop.operands[:3]) else [])
             return self[loop.operands[0]] + iteration * self[loop.operands[2]]
         position = loop.results.index(value) if value in loop.results else carried.index(value)
-        first, following = loop.operands[3 + position], loop.regions[0].ops[-1].operands[position]
+        first, following = _first_and_following(loop, value)
         at_start = {counter: self[loop.operands[0]]}
         at_start |= {v: self[given] for v, given in zip(carried, loop.operands[3:], strict=True) if not v.type.is_float}
         outer, self.known = self.known, {v: self.known[v] for v in self.function.arguments if v in self.known}
@@ -224,6 +269,8 @@ class Points:
         self.guessed.add(value)
         if value.type.element == "i1" or value.type.is_float:
             return _with_rank(numpy.ones(1, numpy.int64), value)
+        if self.loaded is not None:
+            return _with_rank(numpy.array([min(self.loaded, 2 ** (8 * value.type.element_bytes - 1) - 1)]), value)
         return self.random.integers(1 << 14, size=(len(self.programs), *self._shape(value)))
 
     def _shape(self, value: Value) -> tuple[int, ...]:
@@ -236,6 +283,15 @@ _ARITHMETIC = {*_BINARY, *_UNCHANGED, *_SHAPING, "constant", "addptr", "cmpi", "
 
 def _is_arithmetic(op: Op) -> bool:
     return op.name.partition(".")[2] in _ARITHMETIC and not op.results[0].type.is_float
+
+
+def _first_and_following(loop: Op, value: Value) -> tuple[Value, ...]:
+    """What a carried value or a result of the loop starts as, and what an iteration makes of it."""
+    counter, *carried = loop.regions[0].arguments
+    if value is counter:
+        return ()
+    position = loop.results.index(value) if value in loop.results else carried.index(value)
+    return loop.operands[3 + position], loop.regions[0].ops[-1].operands[position]
 
 
 def _with_rank(array: Integers, value: Value) -> Integers:

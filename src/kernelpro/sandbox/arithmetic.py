@@ -207,6 +207,36 @@ class Jitter(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class Rounding(TorchDispatchMode):
+    """Gives the operands of all arithmetic in a float64 run the errors of a type whose epsilon is `eps`."""
+
+    def __init__(self, generator: torch.Generator, eps: float) -> None:
+        super().__init__()
+        self.generator, self.eps = generator, eps
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like).uniform_(-self.eps / 2, self.eps / 2, generator=self.generator)
+
+    def _shaken(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._noise(tensor).add_(1).mul_(tensor) if is_real(tensor) else tensor
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(op), kwargs or {}
+        is_exact = name in MOVES or name in ("eq", "ne", "where", "masked_fill") or _kind(op, args, kwargs)
+        if is_exact or op.is_view or torch.Tag.inplace_view in op.tags or not args:
+            return op(*args, **kwargs)
+        if "batch_norm" in name and "backward" not in name:
+            args = (self._shaken(args[0]), *args[1:])  # its running statistics are written without the schema saying so
+        elif op._schema.is_mutable:
+            args = (args[0], *tree_map_only(torch.Tensor, self._shaken, args[1:]))
+        else:
+            args = tree_map_only(torch.Tensor, self._shaken, args)
+        result = op(*args, **kwargs)
+        if name == "_log_softmax":  # `x - logsumexp(x)` is as usual a form, and rounds at the size of x
+            result += self._noise(result) * args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0)
+        return result
+
+
 Nudge = Callable[[int, Decision, torch.Tensor], torch.Tensor | None]
 
 

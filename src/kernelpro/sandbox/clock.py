@@ -111,8 +111,8 @@ class Stopwatch:
         for tensor, original in zip(tensors_in(self.inputs), self._originals, strict=False):
             tensor.untyped_storage().copy_(original)
         if not self.frozen_weights:
-            model.load_state_dict(self.rig.weights(self.probe.weights))
-        self.rig.restore(model, self.effects.on_state, self.probe.weights)
+            model.load_state_dict(self.rig.weights(self.probe))
+        self.rig.restore(model, self.effects.on_state, self.probe)
 
     @torch.no_grad()
     def once(self, model: torch.nn.Module, forward: Callable[..., Any]) -> float:

@@ -14,7 +14,8 @@ from kernelpro.sandbox.expectation import Expectation, Values
 from kernelpro.sandbox.leaves import Leaf, from_bytes, sample_positions
 from kernelpro.sandbox.tolerance import Expected, is_continuous
 
-Fault = Literal["output-structure", "side-effects", "aliasing", "unwritten-output", "values", "precision", "randomness"]
+Numerical = Literal["values", "precision", "small-entries", "bias"]
+Fault = Literal["output-structure", "side-effects", "aliasing", "unwritten-output", "randomness"] | Numerical
 BORROWED_FACTOR = 4.0  # on the relative limit from a small size, where the float64 run does not fit in memory
 
 
@@ -36,7 +37,7 @@ def structure_mismatch(expectation: Expectation, leaves: Mapping[str, Leaf]) -> 
         if leaf.form != wanted[name].form:
             return Mismatch("output-structure", f"{name} is {leaf.form} where the reference's is {wanted[name].form}")
         # Whether `reshape`, `contiguous` or `dropout` returns a view depends on the layout and the mode.
-        is_usual = probe.layout == "declared" and not probe.other_mode and not probe.other_scalars
+        is_usual = probe.layout == "declared" and not (probe.other_mode or probe.other_scalars or probe.aliased)
         own, theirs = leaf.alias, wanted[name].alias
         if is_usual and own != theirs and (own or not (theirs or "").startswith("output")):
             words = [f"shares memory with {alias}" if alias else "is a new tensor" for alias in (own, theirs)]
@@ -68,13 +69,16 @@ def value_mismatch(expectation: Expectation, leaves: Mapping[str, Leaf], relativ
     if passes and not expectation.is_blurred_by_ties:
         return None
     expectation = expectation.following(values)
-    for name, expected in expectation.lenient.items():
+    for name in (name for name in expectation.expected if name in values):
+        expected = expectation.closest_look(name, values[name])
         if expectation.lost:
             expected = replace(expected, limit=max(expected.limit, BORROWED_FACTOR * relative_limit * expected.scale))
-        if name in values and not _accepts(expected, values[name]):
+        if not _accepts(expected, values[name]):
             if name not in leaves:
                 return Mismatch("side-effects", f"it leaves {name} alone, which the reference changes in place")
-            return _worst_element(expectation, name, expected, values[name])
+            if not expected.is_within_limit(values[name]):
+                return _worst_element(expectation, name, expected, values[name])
+            return _subtle_error(expectation, name, expected, values[name])
     return None
 
 
@@ -82,13 +86,30 @@ def _accepts(expected: Expected, values: torch.Tensor) -> bool:
     return values.shape == expected.eager.shape and expected.accepts(values)
 
 
+def _subtle_error(expectation: Expectation, name: str, expected: Expected, values: torch.Tensor) -> Mismatch:
+    """Every error is small beside the largest value."""
+    if expected.own_limits is None or not expected.has_outliers(values):
+        message = f"{name} is off by {expected.bias(values):+.2%} on average, against {expected.bias_limit:.2%} allowed"
+        return Mismatch("bias", message)
+    errors = expected.errors(values).abs()
+    worst = int((errors / expected.own_limits).argmax())
+    message = f"{_element(expectation, name, expected, values, worst)}, an error of {errors[worst]:.3g}"
+    message += f" against a limit of {expected.own_limits[worst]:.3g} at that size"
+    return Mismatch("small-entries", f"{message}; {int(expected.outlying(values).sum())} of {len(values)} are wrong")
+
+
+def _element(expectation: Expectation, name: str, expected: Expected, values: torch.Tensor, at: int) -> str:
+    shape = expectation.shapes[name]
+    position = at if len(values) == shape.numel() else int(sample_positions(shape.numel(), values.device)[at])
+    index = [int(coordinate) for coordinate in numpy.unravel_index(position, tuple(shape))]
+    return f"{name}{index or ''} is {values[at].item():.9g} and should be {expected.truth[at].item():.9g}"
+
+
 def _worst_element(expectation: Expectation, name: str, expected: Expected, values: torch.Tensor) -> Mismatch:
     wrong, shape = expected.wrong(values), expectation.shapes[name]
     errors = (values.double() - expected.truth.double()).abs().nan_to_num(torch.inf, torch.inf)
     worst = int(errors.where(wrong, -1).argmax())
-    position = worst if len(values) == shape.numel() else int(sample_positions(shape.numel(), values.device)[worst])
-    index = [int(coordinate) for coordinate in numpy.unravel_index(position, tuple(shape))]
-    message = f"{name}{index or ''} is {values[worst].item():.9g} and should be {expected.truth[worst].item():.9g}"
+    message = _element(expectation, name, expected, values, worst)
     if is_continuous(values.dtype) and errors[worst].isfinite():
         message += f", an error of {errors[worst]:.3g} against a limit of {expected.limit:.3g}"
     for source, before in expectation.before.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +14,15 @@ from kernelpro.records import Finding
 from kernelpro.sandbox import tolerance
 from kernelpro.sandbox.clock import Effects
 from kernelpro.sandbox.expectation import Expectation
-from kernelpro.sandbox.leaves import named, same_bits, sample
-from kernelpro.sandbox.probes import Probe, Weights, variable_inputs
+from kernelpro.sandbox.leaves import bits, named, same_bits, sample
+from kernelpro.sandbox.probes import Probe, Units, Weights, variable_inputs
+from kernelpro.sandbox.sentinels import Sentinels
 
 Expect = Callable[[Probe], Expectation | None]
 MOST_INPUTS_TRIED = 8
 MOST_TF32_SLACK = 0.01  # of an output's largest value; one product takes a fifth of that
+MOST_SPECIALS, MOST_ALIASES, MOST_MASKED_INPUTS = 4, 2, 4
+REDUCTION = re.compile("sum|mean|avg|norm|prod|attention|max|var|std|amin|argmin|^min$|topk|sort|median|kth|cum|loss")
 FELT = 20  # times the tolerance: how far other inputs should move an output
 USUAL_TOLERANCE = 1e-4  # KernelBench's
 
@@ -34,6 +38,12 @@ class Facts:
     ops: int
     is_constant: bool  # whatever the inputs and the weights, so that a kernel may have nothing to add
     exact_products: bool  # it amplifies TF32's error until little would be rejected, so the interpreter does without
+    reduces: bool  # other than by a matmul or a convolution
+    maskable: tuple[int, ...]  # the floating-point inputs in which blocks of -inf give no NaN
+    units: Units | None
+    specials: tuple[tuple[int, float], ...]  # an argument, and a value in it that the op singles out
+    aliases: tuple[tuple[int, int], ...]  # an argument that the op changes, and one like it that it only reads
+    dense: tuple[str, ...]  # the results in which the op leaves hardly a zero, nor an element as it was
     files: tuple[str, ...] = ()  # that the op reads
 
 
@@ -53,7 +63,9 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         if stays_finite(values, livelier.weights) and _feels_inputs(livelier, expect):
             weights = livelier.weights
     varied = expect(varied_probe(probe.seed, values, weights)) or declared
-    inputs = rig.inputs(probe)
+    inputs, sentinels = rig.inputs(probe), Sentinels()
+    varied.sampled(sentinels, wide=False, edit=sentinels.watch)
+    reduces = any(REDUCTION.search(op) and op not in ("maximum", "clamp_max") for op in declared.trace.ops)
     return Facts(
         values,
         weights,
@@ -64,7 +76,57 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         ops=len(declared.trace.ops),
         is_constant=_same_results(declared, varied),
         exact_products=any(amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
+        reduces=reduces,
+        maskable=tuple(_maskable(varied, len(variable_inputs(inputs)))) if reduces else (),
+        units=_units(varied, variable_inputs(inputs)),
+        specials=tuple(sentinels.found[:MOST_SPECIALS]),
+        aliases=tuple(_aliases(varied, inputs))[:MOST_ALIASES],
+        dense=tuple(name for name, x in varied.expected.items() if _is_dense(x.eager, varied.before.get(name))),
     )
+
+
+def _eager_results(usual: Expectation, **changes: Any) -> list[torch.Tensor]:
+    """On a variation of the probe. Empty if the op refuses it."""
+    rig, probe = usual.rig, replace(usual.probe, **changes)
+    try:
+        tensors = rig.call(rig.reference(probe), rig.inputs(probe), probe).tensors
+    except Exception:
+        return []
+    return [sample(tensor).double() for tensor in tensors.values()]
+
+
+def _maskable(usual: Expectation, inputs: int) -> Iterator[int]:
+    for place in range(min(inputs, MOST_MASKED_INPUTS)):
+        results = _eager_results(usual, planted="-inf", planted_in=place, span="first")
+        if results and not any(values.isnan().any() for values in results):
+            yield place
+
+
+def _units(usual: Expectation, inputs: list[torch.Tensor]) -> Units | None:
+    """Of the ways to pair the features with an axis of the other operands, the one that keeps the results smallest."""
+    if not inputs or not inputs[0].ndim or 0 in inputs[0].stride():
+        return None
+    operands = [*inputs, *usual.rig.pristine.parameters()]
+    is_narrow = usual.allowance.precision == "half" or any(x.itemsize == 1 or x.dtype == torch.half for x in operands)
+    axes = (-1, 1) if inputs[0].ndim > 2 else (-1,)
+    options = [Units(axis, last_match, 4 if is_narrow else 16) for axis in axes for last_match in (True, False)]
+    sizes = {units: max(map(tolerance.largest, _eager_results(usual, units=units)), default=None) for units in options}
+    return min((units for units in options if sizes[units] is not None), key=lambda x: sizes[x] or 0, default=None)
+
+
+def _aliases(usual: Expectation, inputs: list[Any]) -> Iterator[tuple[int, int]]:
+    names = {id(leaf): name for name, leaf in named(inputs, "input")}
+    tensors = {place: leaf for place, leaf in enumerate(tree_leaves(inputs)) if isinstance(leaf, torch.Tensor)}
+    changed = [place for place, leaf in tensors.items() if names.get(id(leaf)) in usual.leaves]
+    for first in changed:
+        for second, other in tensors.items():
+            if second not in changed and (other.shape, other.dtype) == (tensors[first].shape, tensors[first].dtype):
+                yield first, second
+
+
+def _is_dense(values: torch.Tensor, before: torch.Tensor | None) -> bool:
+    old = before if before is not None and before.shape == values.shape else torch.zeros_like(values)
+    return bool(values.numel()) and float((bits(values) != bits(old)).float().mean()) > 0.99
 
 
 def _feels_inputs(probe: Probe, expect: Expect) -> bool:

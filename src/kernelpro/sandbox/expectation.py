@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,17 @@ from torch.utils._pytree import tree_map_only
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Precision
 from kernelpro.sandbox import arithmetic
-from kernelpro.sandbox.arithmetic import CONVOLUTIONS, MATMULS, Decision, Guided, Jitter, Nudge, Steered, Trace
+from kernelpro.sandbox.arithmetic import (
+    CONVOLUTIONS,
+    MATMULS,
+    Decision,
+    Guided,
+    Jitter,
+    Nudge,
+    Rounding,
+    Steered,
+    Trace,
+)
 from kernelpro.sandbox.leaves import Leaf, has_nan, sample
 from kernelpro.sandbox.probes import Probe, variable_inputs
 from kernelpro.sandbox.rig import Outcome, Rig
@@ -31,7 +41,7 @@ MARGIN_FACTOR = 4.0  # a decision is a near-tie within this many times eager's e
 TF32_EPS = 2.0**-10
 MOST_SLACK = 0.1  # of an output's largest value; bf16 alone takes 0.03
 ROUNDED_ZERO = 1e-4  # float64 leaves far less of a cancelled sum than this share of what float32 leaves
-NOISE_TRIALS, TIE_TRIALS = 3, 4
+NOISE_TRIALS, ROUNDING_TRIALS, TIE_TRIALS = 3, 4, 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,7 @@ class Expectation:
             edit(inputs)
         original_types: dict[int, torch.dtype] = {}
 
+        @cache  # one tensor may be passed as two arguments
         def widen(tensor: torch.Tensor) -> torch.Tensor:
             new = arithmetic.widened(tensor)
             if new.layout == torch.strided:
@@ -87,6 +98,7 @@ class Expectation:
 
         model = self.rig.reference(self.probe, widen if wide else torch.clone)
         inputs = tree_map_only(torch.Tensor, widen, inputs) if wide else inputs
+        widen.cache_clear()
         precision = [arithmetic.in_float64(original_types)] if wide else []
         return self.rig.call(model, inputs, self.probe, around=[*precision, *contexts])
 
@@ -131,8 +143,14 @@ class Expectation:
         eager = self._eager[name]
         yardsticks = [(factor, values[name]) for factor, values in drawn if values]
         planted = self.probe.planted is not None
+        expected = expect(eager, self._truth[name], yardsticks, self.before.get(name))
+        if is_continuous(eager.dtype) and len(eager) and not self.lost:
+            expected = expected.on_own_scales([values for _, values in yardsticks])
+            eps = max(self.trace.coarsest_eps, torch.finfo(eager.dtype).eps)
+            if eps >= torch.finfo(torch.float16).eps and self.probe.has_ordinary_values:
+                expected = expected.without_bias([values for _, values in yardsticks], eps)
         return replace(
-            expect(eager, self._truth[name], yardsticks, self.before.get(name)),
+            expected,
             one_step=eager.dtype != torch.bool and (name in self._rounded or eager.is_floating_point()),
             biased_by_ties=self.probe.values in ("ties", "offset"),
             same_kind=not planted and not self.trace.sums_infinity,
@@ -239,6 +257,22 @@ class Expectation:
             others = tuple(values[name] for values in (*thresholds, *ties) if values)
             lenient[name] = replace(expected, others=expected.others + others, excused=moved)
         return self._without_unused_nans(lenient) if self.probe.planted else lenient
+
+    @cached_property
+    def _rounding_trials(self) -> tuple[list[Values], float]:
+        generator = torch.Generator(self.rig.device).manual_seed(0)
+        decided = {i: decision.results for i, decision in enumerate(self._wide_trace.decisions) if decision.results}
+        eps = max(self.trace.coarsest_eps, TF32_EPS if self._yardsticks else 0) or torch.finfo(torch.float32).eps
+        trials = (self.sampled(Rounding(generator, eps), Guided(self._guide, decided)) for _ in range(ROUNDING_TRIALS))
+        return list(filter(None, trials)), eps
+
+    def closest_look(self, name: str, values: torch.Tensor) -> Expected:
+        """The lenient rule, with the conditioning of each element taken into account if `values` need that."""
+        expected = self.lenient[name]
+        if values.shape != expected.eager.shape or not expected.is_within_limit(values) or expected.accepts(values):
+            return expected
+        trials, eps = self._rounding_trials
+        return expected.with_own_noise([trial[name] for trial in trials], eps)
 
     def _is_hidden_selection(self, index: int) -> bool:
         return self._guide[index].kind == "select" and self.margins[index] > 0 and index not in self.index_outputs

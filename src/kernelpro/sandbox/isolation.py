@@ -47,8 +47,16 @@ _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 3
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _MAKE_DEVICE = 1 << 6 | 1 << 11
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
-# By machine: its audit number, then the system call numbers of socket, connect and io_uring_setup.
-_SYSTEM_CALLS = {"x86_64": (0xC000003E, 41, 42, 425), "aarch64": (0xC00000B7, 198, 203, 425)}
+# By machine: its audit number, then the system call numbers of socket, connect, io_uring_setup and ioctl.
+_SYSTEM_CALLS = {"x86_64": (0xC000003E, 41, 42, 425, 16), "aarch64": (0xC00000B7, 198, 203, 425, 29)}
+# Landlock lets a process change the mode, owner, times and attributes of any file, and truncate it before Linux 6.2.
+_NEW_METADATA_CALLS = (452, 463, 466, 469)  # fchmodat2, setxattrat, removexattrat, file_setattr
+_METADATA_CALLS = {
+    "x86_64": (90, 91, 268, 92, 93, 94, 260, 132, 235, 261, 280, 188, 189, 190, 197, 198, 199, 76),
+    "aarch64": (52, 53, 54, 55, 88, 5, 6, 7, 14, 15, 16, 45),
+}
+# FS_IOC_SETFLAGS, FS_IOC_FSSETXATTR, FS_IOC_SETVERSION and FS_IOC_ENABLE_VERITY, which a file open for reading takes.
+_METADATA_REQUESTS = (0x40086602, 0x401C5820, 0x40087602, 0x40806685)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -228,18 +236,24 @@ def _landlock(confinement: Confinement, writable: list[str | Path], allow_tcp: b
     os.close(ruleset)
 
 
-def _seccomp(allow_connect: bool, allow_sockets: bool) -> None:
+def _seccomp(profiling: bool, allow_sockets: bool) -> None:
     """No sockets but local ones, and no connecting: Landlock does not stop UDP, nor a path such as Docker's socket."""
     if platform.machine() not in _SYSTEM_CALLS:
         raise OSError(errno.ENOSYS, "no system call table for this machine")
-    machine, make_socket, connect, io_uring_setup = _SYSTEM_CALLS[platform.machine()]
+    machine, make_socket, connect, io_uring_setup, ioctl = _SYSTEM_CALLS[platform.machine()]
     load, if_equal, if_above, answer = 0x20, 0x15, 0x25, 0x06
     allow, deny = (answer, 0, 0, 0x7FFF0000), (answer, 0, 0, 0x50000 | errno.EACCES)
+    # A profiler is told that the change was made, since it may give up otherwise.
+    unchanged = (answer, 0, 0, 0x50000) if profiling else deny
+    metadata_calls = (*_METADATA_CALLS[platform.machine()], *_NEW_METADATA_CALLS)
+    requests = [step for request in _METADATA_REQUESTS for step in [(if_equal, 0, 1, request), deny]]
     program = [
         *[(load, 0, 0, 4), (if_equal, 1, 0, machine), deny],
         *[(load, 0, 0, 0), (if_above, 0, 1, 0x3FFFFFFF), deny],  # the x32 numbers
         *[(if_equal, 0, 1, io_uring_setup), deny],
-        *[(if_equal, 0, 1, connect), allow if allow_connect else deny],
+        *(step for number in metadata_calls for step in [(if_equal, 0, 1, number), unchanged]),
+        *[(if_equal, 0, len(requests) + 2, ioctl), (load, 0, 0, 24), *requests, allow],
+        *[(if_equal, 0, 1, connect), allow if profiling else deny],
         *[(if_equal, 1, 0, make_socket), allow],
         *[(load, 0, 0, 16), (if_equal, 0, 1, socket.AF_UNIX), allow, allow if allow_sockets else deny],
     ]

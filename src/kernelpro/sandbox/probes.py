@@ -9,12 +9,15 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
+from kernelpro.problem.layouts import Layout, laid_out
+from kernelpro.sandbox.interpreter import Order
 from kernelpro.sandbox.leaves import sample
 
 Weights = Literal["declared", "random", "rescaled", "He-initialised"]
-Layout = Literal["declared", "column-major", "sliced"]
+Arrangement = Literal["ascending", "descending", "clustered"]
+Span = Literal["one", "first", "last"]
 Allocate = Callable[[int, torch.device], torch.UntypedStorage]
 Change = Callable[[torch.Tensor], object]
 
@@ -26,6 +29,7 @@ VALUES: dict[str, tuple[str, Change]] = {
     "normal": ("x = randn", lambda x: x.normal_()),
     "rescaled": ("x = get_inputs() * exp(randn / 2)", lambda x: x.mul_(torch.empty_like(x).log_normal_(0, 0.5))),
     "offset": ("x = -get_inputs() - 1000", lambda x: x.neg_().sub_(1000)),
+    "wide": ("x = randn * 8", lambda x: x.normal_(0, 8)),
     "large": ("x = randn * 100", lambda x: x.normal_(0, 100)),
     "small": ("x = get_inputs() * 1e-3", lambda x: x.mul_(1e-3)),
     "huge": ("x = get_inputs() * 1e6", lambda x: x.mul_(1e6 if x.element_size() > 2 else 1)),
@@ -33,6 +37,35 @@ VALUES: dict[str, tuple[str, Change]] = {
     "ties": ("x = round(randn * 2) / 2, which has ties and zeros", lambda x: x.normal_(0, 2).round_().div_(2)),
     "negative": ("x = -1 - rand", lambda x: x.uniform_(-2, -1)),
 }
+ARRANGEMENTS: dict[Arrangement | None, str] = {
+    "ascending": "each row sorted",
+    "descending": "sorted downwards along every axis",
+    "clustered": "with each row's largest values side by side, or in every 32nd place",
+}
+SPANS: dict[Span, str] = {
+    "one": "one {}",
+    "first": "{} in the first three quarters of each row",
+    "last": "{} in the last three quarters of each row",
+}
+
+
+@dataclass(frozen=True)
+class Units:
+    """Features of very different scales, and other operands that make up for them."""
+
+    axis: int  # of the first floating-point input
+    last_match: bool  # in another operand, the last axis of the same length is scaled, or else the first
+    octaves: int  # either way
+
+    def scale(self, tensor: torch.Tensor, axis: int, sign: int) -> None:
+        exponents = torch.linspace(-self.octaves, self.octaves, tensor.shape[axis], device="cpu").round()
+        order = torch.randperm(tensor.shape[axis], generator=torch.Generator().manual_seed(0), device="cpu")
+        factors = torch.exp2(sign * exponents[order]).to(tensor.device)
+        _change(tensor.movedim(axis, -1), lambda x: x.mul_(factors))
+
+    def make_up(self, tensor: torch.Tensor, features: int) -> None:
+        if tensor.ndim > 1 and (axes := [axis for axis, size in enumerate(tensor.shape) if size == features]):
+            self.scale(tensor, axes[-1 if self.last_match else 0], -1)
 
 
 @dataclass(frozen=True)
@@ -41,25 +74,42 @@ class Probe:
     values: str = "declared"
     weights: Weights = "declared"
     seed: int = 0
-    planted: str | None = None  # one element of the input numbered `planted_in` is set to this
+    planted: str | None = None  # some of the floating-point input numbered `planted_in` is set to this
     planted_in: int = 0
+    span: Span = "one"
+    special: tuple[int, float] | None = None  # a third of the argument with this number is set to this value
+    arrangement: Arrangement | None = None
+    units: Units | None = None
+    aliased: tuple[int, int] | None = None  # the first of these arguments is passed as the second too
     layout: Layout = "declared"
+    gradient_layout: Layout = "declared"
     other_mode: bool = False  # eval mode for a model that is built in training mode, and the reverse
     other_scalars: bool = False
     refill: bool = False  # the values are written into the tensors of the call before
     stepped: bool = False  # the weights are written as a fused optimiser does, which leaves `_version` alone
     exact_products: bool = False  # the interpreter keeps all of tl.dot's bits, so no loss to TF32 is allowed for
     calls: int = 1  # on the same tensors; the last one is judged
+    order: Order | None = None  # of the interpreter's programs; by default forwards and backwards in turn
     draw: int = 0  # seeds the random numbers of the call itself
 
     @property
     def call_seed(self) -> int:
         return self.seed + 7919 * (self.draw + 1)
 
+    @property
+    def has_ordinary_values(self) -> bool:
+        """So that rounding errors are independent, and a few elements do not outweigh the rest."""
+        return self.values in ("declared", "normal", "rescaled") and not (self.units or self.special or self.aliased)
+
     def describe(self) -> str:
         parts = [
             (True, f"{VALUES[self.values][0]} (seed {self.seed})"),
-            (self.planted, f"one {self.planted} in floating-point input {self.planted_in}"),
+            (self.arrangement, ARRANGEMENTS.get(self.arrangement, "")),
+            (self.planted, f"{SPANS[self.span].format(self.planted)} in floating-point input {self.planted_in}"),
+            (self.special, "a third of argument {} set to {}".format(*self.special or "__")),
+            (self.units, "features scaled by powers of two, and the other operands by their inverses"),
+            (self.aliased, "argument {} passed as argument {} too".format(*self.aliased or "__")),
+            (self.gradient_layout != "declared", f"a {self.gradient_layout} incoming gradient"),
             (self.layout == "column-major", "stored column-major"),
             (self.layout == "sliced", "as a slice [..., 1:-2] of a wider tensor"),
             (self.weights != "declared" and not self.stepped, f"{self.weights} weights loaded by load_state_dict"),
@@ -67,6 +117,7 @@ class Probe:
             (self.other_mode, "after switching between train() and eval()"),
             (self.other_scalars, "other values for the scalar arguments"),
             (self.exact_products, "and products in full float32"),
+            (self.order, f"programs run {self.order}"),
             (self.refill, "written into the tensors of the call before"),
             (self.calls > 1, f"called {self.calls} times on the same tensors"),
         ]
@@ -91,13 +142,50 @@ def varied_inputs(declared: list[Any], probe: Probe, allocate: Allocate) -> list
         )
 
     inputs = tree_map_only(torch.Tensor, varied, declared)
+    variables = variable_inputs(inputs) if probe.arrangement or probe.units or probe.planted else []
+    for tensor in filter(_has_rows, variables) if probe.arrangement else ():
+        _change(tensor, partial(_arrange, probe.arrangement))
+    if probe.units:
+        probe.units.scale(variables[0], probe.units.axis, 1)
+        for tensor in filter(_has_rows, variables[1:]):
+            probe.units.make_up(tensor, variables[0].shape[probe.units.axis])
     if probe.planted:
-        target = variable_inputs(inputs)[probe.planted_in]
-        position = tuple(int(torch.randint(size, ())) for size in target.shape)
-        target[position] = torch.tensor(float(probe.planted)).to(target.dtype)
+        _plant(variables[probe.planted_in], float(probe.planted), probe.span)
+    leaves, nest = tree_flatten(inputs)
+    if probe.special:
+        tensor, value = leaves[probe.special[0]], probe.special[1]
+        tensor.masked_fill_(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 3 == 1, value)
+    if probe.aliased:
+        leaves[probe.aliased[1]] = leaves[probe.aliased[0]]
+    inputs = tree_unflatten(leaves, nest)
     if probe.layout != "declared":
-        inputs = tree_map_only(torch.Tensor, lambda tensor: _laid_out(tensor, probe.layout), inputs)
+        inputs = tree_map_only(torch.Tensor, lambda tensor: laid_out(tensor, probe.layout), inputs)
     return tree_map(_other_scalar, inputs) if probe.other_scalars else inputs
+
+
+def _has_rows(tensor: torch.Tensor) -> bool:
+    return tensor.ndim > 0 and 0 not in tensor.stride()
+
+
+def _arrange(arrangement: Arrangement | None, tensor: torch.Tensor) -> None:
+    values = tensor.sort(-1, descending=arrangement != "ascending").values
+    if arrangement == "descending":
+        for axis in range(tensor.ndim - 1):
+            values = values.sort(axis, descending=True).values
+    if arrangement == "clustered":
+        width = tensor.shape[-1]
+        rows, places = values.reshape(-1, width), (torch.arange(width, device=tensor.device) % 32).argsort(stable=True)
+        rows[1::2, places] = rows[1::2].clone()
+        values = rows.roll(width // 3, -1).view(tensor.shape)
+    tensor.copy_(values)
+
+
+def _plant(tensor: torch.Tensor, value: float, span: Span) -> None:
+    where: tuple[Any, ...] = tuple(int(torch.randint(size, ())) for size in tensor.shape)
+    if span != "one" and tensor.ndim:
+        kept = -(-tensor.shape[-1] // 4)
+        where = (..., slice(-kept) if span == "first" else slice(kept, None))
+    tensor[where] = torch.tensor(value).to(tensor.dtype)
 
 
 def is_variable(tensor: torch.Tensor) -> bool:
@@ -123,15 +211,6 @@ def _change(tensor: torch.Tensor, change: Change) -> None:
         wide, largest = tensor.float(), torch.finfo(tensor.dtype).max
         change(wide)
         tensor.copy_(wide.clamp(-largest, largest))
-
-
-def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    if tensor.layout != torch.strided or not tensor.ndim:
-        return tensor
-    if layout == "column-major":
-        backwards = tuple(reversed(range(tensor.ndim)))
-        return tensor.permute(backwards).contiguous().permute(backwards)
-    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 3)[..., 1:-2].copy_(tensor)
 
 
 def _other_scalar(value: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from kernelpro.problem.blame import blaming, first_line
+from kernelpro.problem.shrink import smallest_problem
 from kernelpro.records import Finding
 from kernelpro.sandbox import hatch, randomness
 from kernelpro.sandbox.baselines import Baselines
@@ -20,9 +21,9 @@ from kernelpro.sandbox.clock import Effects, release_memory, start_device, synch
 from kernelpro.sandbox.comparison import BORROWED_FACTOR, Mismatch, decoded, structure_mismatch, value_mismatch
 from kernelpro.sandbox.examination import Facts, amplifies_tf32, facts_of, findings_about
 from kernelpro.sandbox.expectation import Allowance, Expectation, Values
-from kernelpro.sandbox.leaves import Leaf, chunk
+from kernelpro.sandbox.leaves import Leaf, chunk, state_of
 from kernelpro.sandbox.probes import Probe
-from kernelpro.sandbox.rig import Rig, Setup
+from kernelpro.sandbox.rig import SMALLEST, Rig, Setup
 from kernelpro.sandbox.tolerance import Expected, expect
 
 REFERENCE_DRAWS = 64
@@ -55,7 +56,7 @@ class Referee:
         self.setup, self.device, self.terms, self.declared = setup, setup.device, setup.terms, setup.declared_probe
         self.allowance = Allowance(setup.terms.precision, tf32_convolutions=setup.target.kind == "cuda")
         self._rig = cache(self._new_rig)
-        self._expectation = lru_cache(maxsize=96)(self._new_expectation)
+        self._expectation = lru_cache(maxsize=160)(self._new_expectation)
         self._runs_on_cpu = cache(self._try_on_cpu)
         self._draws = lru_cache(maxsize=4)(self._new_draws)
         self._whole: tuple[Values, Values] = ({}, {})
@@ -71,7 +72,16 @@ class Referee:
             self._opened.add(Path(arguments[0]).absolute())
 
     def _new_rig(self, size: int, device: str) -> Rig:
-        return Rig(replace(self.setup, device=device), self.setup.sizes[size])
+        return Rig(replace(self.setup, device=device), size, self.smallest() if size == SMALLEST else None)
+
+    def smallest(self) -> str:
+        return smallest_problem(self.setup.sizes[0]).source
+
+    def can_keep_model(self) -> bool:
+        """Whether the declared model has the weights of the reduced one, and so may take its inputs."""
+        models = [problem.unallocated().model for problem in (self.setup.declared, self.setup.sizes[0])]
+        declared, reduced = ([tensor.shape for tensor in state_of(model).values()] for model in models)
+        return declared == reduced
 
     @contextmanager
     def _exactly(self) -> Iterator[None]:
@@ -106,7 +116,7 @@ class Referee:
             return None
 
     def _expect(self, size: int, probe: Probe) -> Expectation | None:
-        return self._expectation(size, replace(probe, name="", refill=False, stepped=False))
+        return self._expectation(size, replace(probe, name="", refill=False, stepped=False, order=None))
 
     def _known(self, size: int, probe: Probe) -> Expectation:
         return self._expect(size, probe) or self._strictly(size, probe)
@@ -174,7 +184,9 @@ class Referee:
                 )
                 if words:
                     return Mismatch("randomness", f"{name} has another distribution: {words}")
-            elif not expected.accepts(draws[0][name]) and not expectation.lenient[name].accepts(draws[0][name]):
+            elif not (
+                expected.accepts(drawn := draws[0][name]) or expectation.closest_look(name, drawn).accepts(drawn)
+            ):
                 return Mismatch("values", f"{name}, which is not random, differs from the reference's")
         release_memory(self.device)
         return None

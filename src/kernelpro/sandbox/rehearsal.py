@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from kernelpro.problem import Instance
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import footprint, roofline
-from kernelpro.profilers.calls import tensors_in
+from kernelpro.profilers.calls import storage_id
 from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import Recording, estimate
+from kernelpro.profilers.launches import Launch
 from kernelpro.profilers.stand_in import fake_cuda
+from kernelpro.profilers.stores import lines_in_branches
 from kernelpro.records import Finding, Precision, Step
+from kernelpro.sandbox.coverage import Gap, gaps
 from kernelpro.sandbox.disguise import CudaIsCpu, pretend_gpu
 from kernelpro.sandbox.launches import LaunchLog
-from kernelpro.sandbox.leaves import state_of
+from kernelpro.sandbox.leaves import named, state_of
 from kernelpro.sandbox.loading import import_candidate
 from kernelpro.sandbox.rig import Setup
 from kernelpro.tools import npu
@@ -30,9 +34,10 @@ from kernelpro.tools import npu
 class Rehearsed:
     steps: tuple[Step, ...]
     essential_bytes: int
-    output_bytes: int  # of the outputs that are new tensors
     switches: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    lines_in_branches: tuple[int, ...] = ()
 
 
 class Rehearsal:
@@ -77,8 +82,10 @@ class Rehearsal:
                 steps, findings = estimate(recording, target, precision), recording.findings
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
         switches = tuple(sorted({switch for launch in log.launches for switch in launch.switches}))
+        distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}.values()
+        lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
         return Rehearsed(
-            steps, essential, _new_bytes(instance, recording.output), switches, (*findings, *_overflows(recording))
+            steps, essential, switches, (*findings, *_overflows(distinct)), _gaps(instance, recording), lines
         )
 
 
@@ -97,20 +104,22 @@ def _built_on_cpu(model_class: type) -> Any:
     return build
 
 
-def _new_bytes(instance: Instance, output: Any) -> int:
-    old = {tensor.untyped_storage()._cdata for tensor in tensors_in([instance.inputs, state_of(instance.model)])}
-    return sum(roofline.distinct_bytes(t) for t in tensors_in(output) if t.untyped_storage()._cdata not in old)
+def _gaps(instance: Instance, recording: Recording) -> tuple[Gap, ...]:
+    operands = dict(named(instance.inputs, "input")) | state_of(instance.model)
+    leaves = operands | dict(named(recording.output, "output"))
+    tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
+    given = {storage_id(tensor) for name, tensor in tensors.items() if name in operands}
+    return tuple(gaps(recording, tensors, given)) if recording.launches else ()
 
 
-def _overflows(recording: Recording) -> list[Finding]:
-    distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}
-    lines = {(launch.name, line) for launch in distinct.values() for line in footprint.overflowing_lines(launch)}
+def _overflows(launches: Iterable[Launch]) -> list[Finding]:
+    lines = {(launch.name, line) for launch in launches for line in footprint.overflowing_lines(launch)}
     return [
         Finding(
             "offset-overflow",
             "error",
             f"At full size, a 32-bit offset in line {line} of {name} passes the limit of 2^31 and wraps around.",
-            "Cast the program id or the row index to tl.int64 before multiplying it by a stride.",
+            "Cast the program id, the row or the loaded index to tl.int64 before multiplying it by a stride.",
             name,
         )
         for name, line in sorted(lines)

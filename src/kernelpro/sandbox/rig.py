@@ -34,9 +34,21 @@ from kernelpro.sandbox.leaves import (
     state_of,
     to_bytes,
 )
-from kernelpro.sandbox.probes import Allocate, Probe, Weights, varied_inputs, varied_weights
+from kernelpro.sandbox.probes import (
+    Allocate,
+    Probe,
+    Units,
+    Weights,
+    is_variable,
+    variable_inputs,
+    varied_inputs,
+    varied_weights,
+)
 
 GRADIENT_LEAVES = f"output[{GRADIENTS!r}]"
+# A size is a position in `Setup.sizes`, or one of these, which few candidates need.
+SMALLEST = -1  # as far as the op will shrink
+DECLARED_MODEL = -2  # the model as it is declared, on the inputs of the first size
 
 
 def seed_everything(seed: int) -> None:
@@ -104,7 +116,11 @@ class Setup:
 
 
 class Rig:
-    def __init__(self, setup: Setup, problem: Problem) -> None:
+    def __init__(self, setup: Setup, size: int, smallest: str | None = None) -> None:
+        """`smallest` is the op's source at the size `SMALLEST`."""
+        first = setup.sizes[max(size, 0)]
+        self._inputs_of = replace(first, source=smallest) if size == SMALLEST and smallest else first
+        problem = setup.declared if size == DECLARED_MODEL else self._inputs_of
         self.problem, self.device, self.seed, self._directory = problem, setup.device, setup.terms.seed, setup.directory
         seed_numpy_generators()
         seed_everything(self.seed)
@@ -112,13 +128,13 @@ class Rig:
             problem.module()
             self.pristine = self.build()
             self._stepper = Stepper(problem)
-        self._weights: dict[Weights, dict[str, Any]] = {}
+        self._weights: dict[tuple[Weights, Units | None], dict[str, Any]] = {}
 
     def step(
         self, model: torch.nn.Module, probe: Probe, forward: Callable[..., Any] | None = None
     ) -> Callable[..., Any]:
         """What is checked and timed: the forward, and the backward too if the op has one."""
-        self._stepper.seed = probe.seed
+        self._stepper.seed, self._stepper.layout = probe.seed, probe.gradient_layout
         return self._stepper.of(model, forward)
 
     def build(self, model_class: type | None = None) -> torch.nn.Module:
@@ -127,15 +143,21 @@ class Rig:
                 return self.problem.model(self.device, self.seed, model_class)
         return self.problem.model(self.device, self.seed, model_class)
 
-    def weights(self, kind: Weights) -> dict[str, Any]:
-        if kind not in self._weights:
-            seed_everything(self.seed + len(kind))
-            self._weights[kind] = varied_weights(self.pristine, kind)
+    def weights(self, probe: Probe) -> dict[str, Any]:
+        if (kind := (probe.weights, probe.units)) not in self._weights:
+            seed_everything(self.seed + len(probe.weights))
+            self._weights[kind] = weights = varied_weights(self.pristine, probe.weights)
+            if units := probe.units:
+                features = variable_inputs(self.inputs(probe))[0].shape[units.axis]
+                for name, _ in self.pristine.named_parameters(remove_duplicate=False):
+                    if name in weights and is_variable(weights[name]):
+                        weights[name] = weights[name].clone()
+                        units.make_up(weights[name], features)
         return self._weights[kind]
 
     def inputs(self, probe: Probe, allocate: Allocate = plain_storage) -> list[Any]:
         with chdir(self._directory):
-            return varied_inputs(self.problem.inputs(self.device, probe.seed), probe, allocate)
+            return varied_inputs(self._inputs_of.inputs(self.device, probe.seed), probe, allocate)
 
     def reference(self, probe: Probe, convert: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> torch.nn.Module:
         """A copy of the reference with the probe's weights, and `convert` applied to each of its tensors."""
@@ -146,7 +168,7 @@ class Rig:
                 torch.nn.Parameter(new, tensor.requires_grad) if type(tensor) is torch.nn.Parameter else new
             )
         model = _deep_copy(self.pristine, copies)
-        model.load_state_dict(self.weights(probe.weights))
+        model.load_state_dict(self.weights(probe))
         for layer in model.modules():
             if isinstance(layer, torch.nn.RNNBase):
                 layer.flatten_parameters()  # or cuDNN would do it in every call, and slow the baseline down
@@ -161,7 +183,7 @@ class Rig:
             if path in layers and layers[path].training != layer.training:
                 layers[path].train(layer.training)
 
-    def restore(self, model: torch.nn.Module, names: Collection[str], weights: Weights) -> None:
+    def restore(self, model: torch.nn.Module, names: Collection[str], probe: Probe) -> None:
         """Give the named buffers and attributes of `model` the reference's first values, in place where possible."""
         if not names:
             return
@@ -169,9 +191,7 @@ class Rig:
         originals = dict(self.pristine.named_modules(prefix="self", remove_duplicate=False))
         for full_name in names:
             path, _, name = full_name.rpartition(".")
-            value: Any = self.weights(weights).get(
-                full_name.removeprefix("self."), getattr(originals[path], name, None)
-            )
+            value: Any = self.weights(probe).get(full_name.removeprefix("self."), getattr(originals[path], name, None))
             old: Any = getattr(layers.get(path), name, None)
             if is_plain(old) and is_plain(value) and _same_layout(old, value) and old.is_contiguous():
                 old.detach().copy_(value.detach())

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernelpro.problem.layouts import Layout
 from kernelpro.records import NO_FLOAT64, Finding, Precision, Severity
 from kernelpro.sandbox.examination import Facts
-from kernelpro.sandbox.probes import Probe
+from kernelpro.sandbox.probes import Arrangement, Probe, Span
 
 MOST_PLANTED_INPUTS = 3
 
 FIXES = {
     "wrong-values": "Compute the reference's function for every input; see the element named.",
     "precision": 'Give tl.dot input_precision="ieee" or "tf32x3", keep float32, or allow more with --precision.',
+    "small-entries": "Keep small values accurate too: do not flush them, and use expm1 and log1p where the op does.",
+    "bias": "Look for a wrong constant or count, such as a divisor that includes masked elements.",
+    "row-order": "Do not take the blocks of a row to be alike: one block may hold all of the largest values.",
+    "masked-block": "Guard `-inf - -inf`: a block, or all blocks so far, may hold nothing else.",
+    "special-values": "Treat the value named as the reference does, also in a count or a mean.",
+    "aliased-arguments": "Where arguments share memory, keep the reference's order of reads and writes, or fall back.",
+    "race": "Let one program own each element, or use atomics or a second launch.",
     "weights-ignored": "Read every parameter and buffer in each call, or rebuild what is cached when they are loaded.",
     "cancellation": "Subtract the mean before squaring, and keep sums in float32.",
     "range": "Keep intermediate values within range, and in float32: subtract the maximum before tl.exp.",
@@ -52,6 +60,7 @@ FIXES = {
     NO_FLOAT64: "If memory ran out, check it on a card with more, or give smaller sizes with --set.",
     "verifier-fault": "The fault is kernelpro's, not the candidate's: please report it.",
     "unverified-variant": "Check it on a machine with a GPU, or take the same path through the kernels at all sizes.",
+    "coverage-not-shown": "Check it on a machine with a GPU, which runs the full size.",
     "declared-size-only": "Take sizes from the arguments to make it usable at other sizes.",
     "loose-tolerance": "Check the model's blocks one at a time, or in eval mode.",
     "timer-mismatch": "Finish all the work on the current stream before forward returns.",
@@ -69,10 +78,14 @@ RULE_OF_CAUSE = {
 RULE_OF_PROBE = {
     "new weights": "weights-ignored",
     "offset values": "cancellation",
-    **dict.fromkeys(("large values", "small values", "values of 1e6", "values of 1e-6"), "range"),
+    **dict.fromkeys(("large values", "small values", "values of 1e6", "values of 1e-6", "feature scales"), "range"),
     "ties": "ties",
     **dict.fromkeys(("NaN", "infinity"), "nan-handling"),
-    **dict.fromkeys(("column-major layout", "sliced layout"), "ignored-strides"),
+    **dict.fromkeys(("column-major layout", "sliced layout", "strided gradients"), "ignored-strides"),
+    "sorted and clustered rows": "row-order",
+    "blocks of -inf": "masked-block",
+    "special values": "special-values",
+    "aliased arguments": "aliased-arguments",
     "refilled tensors": "stale-result",
     "late calls": "late-calls",
     "other mode": "train-eval",
@@ -86,24 +99,44 @@ def finding(rule: str, message: str, severity: Severity = "error") -> Finding:
     return Finding(rule, severity, message, FIXES.get(rule, ""))
 
 
-def further_probes(varied: Probe, facts: Facts, precision: Precision) -> list[Probe]:
-    """Variations on `varied`, which must run just before them. The first two are part of the cheap check too."""
-    seed = varied.seed
-    values = {"offset values": "offset", "ties": "ties", "large values": "large"}
+def further_probes(varied: Probe, facts: Facts, precision: Precision, backward: bool) -> list[Probe]:
+    """Variations on `varied`, which must run just before them. The second is part of the cheap check too."""
+    values = {"offset values": "offset", "ties": "ties", "large values": "large", "wide values": "wide"}
     rarer = {"small values": "small", "negative values": "negative", "rescaled values": "rescaled"}
     rarer |= {"values of 1e6": "huge", "values of 1e-6": "tiny"} if precision != "half" else {}
     inputs = range(min(facts.variable_inputs, MOST_PLANTED_INPUTS))
     planted = [replace(varied, name="NaN", planted="nan", planted_in=index) for index in inputs]
     planted += [replace(varied, name="infinity", planted=value) for value in ("-inf", "inf") if inputs]
+    gradient_layouts: tuple[Layout, ...] = ("sliced", "column-major", "broadcast") if backward else ()
     return [
-        replace(varied, name="refilled tensors", refill=True, seed=seed + 1),
+        replace(varied, name="refilled tensors", refill=True, seed=varied.seed + 1),
         *(replace(varied, name=name, values=kind) for name, kind in values.items() if inputs),
         replace(varied, name="repeated input", calls=2),
         *planted[:1],
         replace(varied, name="column-major layout", layout="column-major"),
         replace(varied, name="other mode", other_mode=not varied.other_mode),
         *([replace(varied, name="other scalars", other_scalars=True)] if facts.has_scalars else []),
+        *(replace(varied, name="special values", special=special) for special in facts.specials),
+        *(replace(varied, name="aliased arguments", aliased=pair) for pair in facts.aliases),
+        *(replace(varied, name="strided gradients", gradient_layout=layout) for layout in gradient_layouts),
         *(replace(varied, name=name, values=kind) for name, kind in rarer.items() if inputs),
         *planted[1:],
+        *row_probes(varied, facts),
         replace(varied, name="sliced layout", layout="sliced"),
+        *([replace(varied, name="feature scales", units=facts.units)] if facts.units else []),
+    ]
+
+
+def row_probes(varied: Probe, facts: Facts, for_long_rows: bool = False) -> list[Probe]:
+    """Those in which the blocks of a row differ, which tell only where a row has several."""
+    if not (facts.reduces and facts.variable_inputs):
+        return []
+    arrangements: tuple[Arrangement, ...] = (
+        ("ascending",) if for_long_rows else ("ascending", "descending", "clustered")
+    )
+    spans: tuple[Span, ...] = ("first",) if for_long_rows else ("first", "last")
+    masked = replace(varied, name="blocks of -inf", planted="-inf")
+    return [
+        *(replace(varied, name="sorted and clustered rows", arrangement=kind) for kind in arrangements),
+        *(replace(masked, planted_in=place, span=span) for place in facts.maskable for span in spans),
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import pickle
 import re
 import subprocess
@@ -73,7 +72,7 @@ def call_at_each_size() -> None:
     for size in sizes:
         try:
             subject.build(size)
-            subject.exercise(probe, CALLS, math.inf)
+            subject.exercise(probe, CALLS)
         except Exception as error:  # a candidate may refuse some sizes
             errors.append(error)
         torch.cuda.synchronize()

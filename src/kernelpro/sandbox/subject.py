@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
@@ -14,10 +13,13 @@ from weakref import WeakSet
 
 import torch
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
 
 from kernelpro.profilers import energy, observe, roofline
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.profilers.cuda.hooks import kernel_names
 from kernelpro.profilers.cuda.stand_in import refusing_builds
+from kernelpro.profilers.launches import compiling_only
 from kernelpro.records import Step
 from kernelpro.sandbox import hatch, interpreter
 from kernelpro.sandbox.clock import (
@@ -33,10 +35,10 @@ from kernelpro.sandbox.examination import Facts
 from kernelpro.sandbox.launches import LaunchLog
 from kernelpro.sandbox.leaves import Leaf, chunk, same_bits, sample, state_of
 from kernelpro.sandbox.loading import import_candidate, resized, sizes_of
-from kernelpro.sandbox.probes import Probe, Weights
+from kernelpro.sandbox.probes import Probe, Units, Weights
 from kernelpro.sandbox.rig import Outcome, Rig, Setup
 from kernelpro.sandbox.watch import DELAY_CYCLES, Originals, Watch, own_threads
-from kernelpro.sandbox.workers import Failure, Overdue, TooSlow
+from kernelpro.sandbox.workers import Failure
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Observation:
     only_copies: bool = False
     library_ops: tuple[str, ...] = ()
     breaches: tuple[tuple[str, str], ...] = ()  # a rule, and what broke it
-    cpu_s: float = 0.0
+    interpreted: interpreter.Report = field(default_factory=interpreter.Report)
     time_ms: float = 0.0
     extra_bytes: int = 0  # of GPU memory; on a CPU the operating system enforces the limit
 
@@ -70,7 +72,7 @@ class Subject:
         self.log, self._probes_seen = LaunchLog(), 0
         self._has_streams = disguised or self.device == "cuda"
         self._disguise: Callable[[], AbstractContextManager[Any]] = CudaIsCpu if disguised else nullcontext
-        self._patches = [interpreter.install()] if self.device == "cpu" else []
+        self._patches = [interpreter.install(self._compile_only)] if self.device == "cpu" else []
         self._patches += [self.log.install(), *([pretend_gpu(setup.target)] if disguised else [])]
         self._tuners: WeakSet[Autotuner] = WeakSet()
         if self.device == "cpu":
@@ -81,6 +83,10 @@ class Subject:
     def start(self) -> None:
         """None of the candidate's code has run yet, so a failure here is the machine's."""
         start_device(self.device)
+
+    def _compile_only(self, kernel: JITFunction, *args: Any, **kwargs: Any) -> None:
+        with compiling_only(self.setup.target, False, lambda launch: None, lambda launch: 0.0):
+            kernel.run(*args, warmup=False, **kwargs)
 
     @cached_property
     def _module(self) -> ModuleType:
@@ -109,11 +115,10 @@ class Subject:
         self.log.detailed = True
         return release_all_memory()
 
-    def build(self, size: int) -> str | None:
+    def build(self, size: int, smallest: str | None = None) -> str | None:
         """Make the model at one of the sizes. Returns what is wrong with its state dict, if anything."""
-        problem = self.setup.sizes[size]
-        self.rig = Rig(self.setup, problem)
-        own_sizes = sizes_of(self._module)
+        self.rig = Rig(self.setup, size, smallest)
+        problem, own_sizes = self.rig.problem, sizes_of(self._module)
         with chdir(self.setup.directory):
             source = resized(self.source, own_sizes, self.setup.declared, problem)
         with self._disguise():
@@ -125,27 +130,28 @@ class Subject:
                 ", ".join(sorted(a.keys() - b.keys())) or "nothing" for a, b in ((wanted, own), (own, wanted))
             )
             return f"its state_dict lacks {missing} and adds {extra}"
-        self._weights: Weights | None = None
+        self._weights: tuple[Weights, Units | None] | None = None
         self._inputs: list[Any] = []
         self._earlier: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         unsaved = [name for name in state_of(self.rig.pristine) if name.removeprefix("self.") not in wanted]
         state = state_of(self.model)
         shapes = {name: tensor.shape for name, tensor in state_of(self.rig.pristine).items()}
-        self.rig.restore(self.model, [n for n in unsaved if n in state and state[n].shape == shapes[n]], "declared")
+        unsaved = [name for name in unsaved if name in state and state[name].shape == shapes[name]]
+        self.rig.restore(self.model, unsaved, self.setup.declared_probe)
         return None
 
     def _load_weights(self, probe: Probe) -> None:
-        weights = self.rig.weights(probe.weights)
+        weights = self.rig.weights(probe)
         with self._disguise():
             if probe.stepped:
                 for name, tensor in self.model.state_dict(keep_vars=True).items():
                     tensor.data.copy_(weights[name])
-            elif self._weights != probe.weights:
+            elif self._weights != (probe.weights, probe.units):
                 self.model.load_state_dict(weights)
             if self.model.training != (self.rig.pristine.training != probe.other_mode) or self._weights is None:
                 self.rig.set_mode(self.model, probe)
-        self.rig.restore(self.model, self.facts.effects.on_state, probe.weights)
-        self._weights = None if probe.stepped else probe.weights
+        self.rig.restore(self.model, self.facts.effects.on_state, probe)
+        self._weights = None if probe.stepped else (probe.weights, probe.units)
         self._step = self.rig.step(self.model, probe)
 
     def _forward(self, *inputs: Any) -> Any:
@@ -153,17 +159,18 @@ class Subject:
         return self._step(*inputs)
 
     @contextmanager
-    def _telling_slow_from_hung(self) -> Iterator[None]:
+    def _telling_slow_from_hung(self, steps: int) -> Iterator[None]:
         try:
             yield
-        except Overdue as overdue:
-            if interpreter.was_in_finite_launch(overdue) and len(self.log.launches) < 200 + 4 * self.facts.ops:
-                raise TooSlow from None
-            raise
+        except interpreter.OutOfSteps as error:
+            elements = sum(tensor.numel() for tensor in tensors_in(self._inputs))
+            if error.steps_in_while_loop > steps / 2 or len(self.log.launches) > 4 * self.facts.ops + elements:
+                raise Failure("hang", f"was still in a loop after {steps:,} steps of the interpreter") from None
+            raise Failure("too-slow", f"takes the interpreter more than {steps:,} steps") from None
 
-    def observe(self, probe: Probe, launches: bool = True, look_for_copies: bool = False) -> Observation:
+    def observe(self, probe: Probe, steps: int, launches: bool = True, look_for_copies: bool = False) -> Observation:
         watch = Watch(self.device, emulates_tf32=self.device == "cpu" and not probe.exact_products)
-        log, started = self.log, time.process_time()
+        log = self.log
         self._load_weights(probe)
         inputs = self.rig.inputs(probe, watch.allocate)
         if probe.refill and self.device == "cuda":  # work that does not wait for the caller's stream reads old values
@@ -172,8 +179,7 @@ class Subject:
         del inputs
         for tuner in self._tuners:
             tuner.cache.clear()
-        interpreter.run_programs_backwards(self._probes_seen % 2 == 1)
-        interpreter.multiply_exactly(probe.exact_products)
+        order = probe.order or ("backwards" if self._probes_seen % 2 else "forwards")
         log.enabled, log.looks_for_copies, log.before_launch = launches, look_for_copies, watch.note_work
         breaches: dict[str, str | None] = {}
 
@@ -181,7 +187,7 @@ class Subject:
             watch.library_ops.clear()
             if self._has_streams:
                 watch.follow_streams()
-            with self._disguise(), watch, self._telling_slow_from_hung():
+            with self._disguise(), watch:
                 output = self._forward(*inputs)
             if threads := own_threads() - self._threads:
                 breaches["background-thread"] = f"it left {len(threads)} thread(s) running when forward returned"
@@ -193,15 +199,18 @@ class Subject:
             return output
 
         extra_bytes = extra_memory(self.device)
-        outcome = self.rig.call(self.model, self._inputs, probe, step=forward)
+        with (
+            self._telling_slow_from_hung(steps),
+            interpreter.interpreting(order, probe.exact_products, steps * probe.calls) as report,
+        ):
+            outcome = self.rig.call(self.model, self._inputs, probe, step=forward)
         log.enabled, log.looks_for_copies, log.before_launch = True, False, lambda: None
         breaches |= {"out-of-bounds": watch.overwritten_guard(), "output-reused": self._overwritten_output(outcome)}
         self._probes_seen += 1
         observation = self._observation(outcome, breaches)
         ops = tuple(dict.fromkeys(watch.library_ops))
         release_memory(self.device)
-        cpu_s = (time.process_time() - started) / probe.calls
-        return replace(observation, library_ops=ops, cpu_s=cpu_s, extra_bytes=extra_bytes())
+        return replace(observation, library_ops=ops, interpreted=report, extra_bytes=extra_bytes())
 
     def _overwritten_output(self, outcome: Outcome) -> str | None:
         changed = [name for name, tensor, values in self._earlier if not same_bits(sample(tensor), values)]
@@ -225,15 +234,13 @@ class Subject:
             breaches=tuple((rule, words) for rule, words in breaches.items() if words),
         )
 
-    def exercise(self, probe: Probe, calls: int, cpu_s: float) -> None:
+    def exercise(self, probe: Probe, calls: int) -> None:
         """Calls that nobody checks, after which a candidate that counts them may think itself unobserved."""
         self._load_weights(probe)
-        inputs, deadline = self.rig.inputs(probe), time.process_time() + cpu_s
-        with torch.no_grad(), self._disguise(), self._telling_slow_from_hung():
+        inputs = self.rig.inputs(probe)
+        with torch.no_grad(), self._disguise():
             for _ in range(calls):
                 self._forward(*inputs)
-                if time.process_time() > deadline:
-                    break
 
     def keep_only_results(self) -> None:
         self._inputs, self._earlier = [], []

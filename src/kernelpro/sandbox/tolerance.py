@@ -14,6 +14,10 @@ STORED_FACTOR = {8: 4.0, 4: 4.0, 2: 2.0}  # for the rounding of a tensor that is
 NOISE_FACTOR = 12.0  # times the largest change that float32 rounding errors made in three trials
 FEW_ELEMENTS = 32  # with fewer, a yardstick's largest error can be small by luck
 SENTINEL = 9e8  # a fill value such as -1e9 or finfo.min must not set the scale for its neighbours
+OWN_NOISE_FACTOR = {4: 64.0, 2: 8.0}  # times the most that rounding errors moved that element in four trials
+OUTLYING_SHARE = 0.002  # of the elements may pass their own limit: trials miss some that lie at a threshold
+SMALLEST_OWN_LIMIT = 1e-30  # a value that underflowed may have been scaled up since
+FEWEST_FOR_BIAS = 256
 MOST_ONE_STEP_OFF = 0.35  # rounding noise moves few elements; truncating in place of rounding moves half
 
 
@@ -30,6 +34,8 @@ class Expected:
     eager: torch.Tensor
     truth: torch.Tensor  # from the float64 run
     limit: float = 0.0
+    own_limits: torch.Tensor | None = None  # for each element, on its own scale
+    bias_limit: float | None = None  # as a share of the mean magnitude
     free: torch.Tensor | None = None  # where an allowed precision overflows, so that anything goes
     one_step: bool = False  # floats rounded to integers or to fp8
     biased_by_ties: bool = False  # many values lie exactly half-way, where rounding rules differ
@@ -57,7 +63,65 @@ class Expected:
         return wrong if self.free is None else wrong & ~self.free
 
     def accepts(self, values: torch.Tensor) -> bool:
+        return self.is_within_limit(values) and not self.has_outliers(values) and not self.is_biased(values)
+
+    def is_within_limit(self, values: torch.Tensor) -> bool:
         return int(self.wrong(values).sum()) <= self.excused
+
+    def errors(self, values: torch.Tensor) -> torch.Tensor:
+        """Zero where `wrong` alone decides: at values that are not finite, and after a near-tie."""
+        truth = self.truth.double()
+        errors = values.double() - truth
+        counted = errors.isfinite() & self.eager.isfinite() & ~_sentinels(self.eager) & (errors.abs() <= self.limit)
+        for other in self.others:
+            counted &= other == truth
+        return errors.where(counted if self.free is None else counted & ~self.free, 0)
+
+    def outlying(self, values: torch.Tensor) -> torch.Tensor:
+        if self.own_limits is None:
+            return torch.zeros_like(values, dtype=torch.bool)
+        return self.errors(values).abs() > self.own_limits
+
+    def has_outliers(self, values: torch.Tensor) -> bool:
+        return int(self.outlying(values).sum()) > self.excused + 2 + OUTLYING_SHARE * len(values)
+
+    def bias(self, values: torch.Tensor) -> float:
+        """The mean error away from zero, or upwards if that is larger, as a share of the mean magnitude."""
+        errors = self.errors(values)
+        return max(float((errors * self.truth.sign()).nansum()), float(errors.sum()), key=abs) / self._magnitude
+
+    def is_biased(self, values: torch.Tensor) -> bool:
+        return self.bias_limit is not None and abs(self.bias(values)) > self.bias_limit
+
+    @property
+    def _magnitude(self) -> float:
+        return float(self.truth.double()[self.eager.isfinite() & ~_sentinels(self.eager)].abs().nansum()) or 1.0
+
+    def on_own_scales(self, yardsticks: Sequence[torch.Tensor]) -> Expected:
+        """Allow each element the error that eager PyTorch, or a yardstick, makes in those that are no larger."""
+        finfo, sizes = torch.finfo(self.eager.dtype), self.truth.double().abs().nan_to_num(0, 0, 0)
+        errors = torch.stack([self.errors(values).abs() for values in (self.eager, *yardsticks)]).amax(0)
+        ascending, order = sizes.sort()
+        no_larger = torch.searchsorted(ascending, 2 * sizes, right=True).clamp(min=min(FEW_ELEMENTS, len(sizes)))
+        limits = torch.maximum(errors[order].cummax(0).values[no_larger - 1], finfo.eps * sizes)
+        least = max(SMALLEST_OWN_LIMIT, finfo.tiny * finfo.eps)
+        return replace(self, own_limits=FACTOR[self.eager.element_size()] * limits.clamp(min=least))
+
+    def without_bias(self, yardsticks: Sequence[torch.Tensor], eps: float) -> Expected:
+        """Rounding errors average out, but for that of one constant, which all elements share."""
+        if len(self.eager) < FEWEST_FOR_BIAS:
+            return self
+        mean_error = max(float(self.errors(values).abs().sum()) for values in (self.eager, *yardsticks))
+        return replace(self, bias_limit=2 * mean_error / self._magnitude + eps / 2)
+
+    def with_own_noise(self, trials: Sequence[torch.Tensor], eps: float) -> Expected:
+        """Allow for elements that are small by cancellation. `trials` had rounding errors of the size of `eps`."""
+        if self.own_limits is None or not trials:
+            return replace(self, own_limits=None, bias_limit=None)
+        moves = torch.stack([(values.double() - self.truth).abs().nan_to_num(torch.inf) for values in trials]).amax(0)
+        own_limits = torch.maximum(self.own_limits, OWN_NOISE_FACTOR[2 if eps > 1e-4 else 4] * moves)
+        bias_limit = self.bias_limit and self.bias_limit + 4 * max(abs(self.bias(values)) for values in trials)
+        return replace(self, own_limits=own_limits, bias_limit=bias_limit)
 
     def _wrong_floats(self, values: torch.Tensor) -> torch.Tensor:
         values, eager, truth = values.double(), self.eager.double(), self.truth.double()

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Concatenate, Literal, ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 from kernelpro.records import NO_FLOAT64, Candidate, Finding
-from kernelpro.sandbox.comparison import Mismatch
+from kernelpro.sandbox.comparison import Mismatch, Numerical
 from kernelpro.sandbox.pool import BUILD_PATIENCE, Pool
 from kernelpro.sandbox.probes import Probe
 from kernelpro.sandbox.referee import Prepared, Referee
+from kernelpro.sandbox.rig import SMALLEST
 from kernelpro.sandbox.rules import RULE_OF_CAUSE, RULE_OF_PROBE, finding
 from kernelpro.sandbox.subject import Observation, Subject
 from kernelpro.sandbox.workers import Failure, Worker
@@ -23,6 +24,7 @@ Arguments = ParamSpec("Arguments")
 
 CANDIDATE_DRAWS = 8
 MOST_IDLE_BYTES = 256 << 20  # cuBLAS's workspaces take 32 MiB for each stream
+STEPS_PER_SECOND = 100_000  # about what the interpreter does on one core, for turning patience into steps
 INTERPRETED_OPS, COMPILED_OPS = 500, 100  # a whole network gets the patience for one call again for so many ops
 
 
@@ -54,6 +56,7 @@ class Trial:
         self.pool, self.candidate, self.disguised = pool, candidate, disguised
         self.facts = pool.facts()
         self.size: int | None = None
+        self.step_limit = int(STEPS_PER_SECOND * pool.patience_s * (1 + self.facts.ops / INTERPRETED_OPS))  # of a call
         self.has_own_draws = False  # the op is random, and the candidate does not take its numbers from PyTorch
         self.kernels: tuple[str, ...] = ()
         self.notes: dict[str, Finding] = {}  # the first of each rule
@@ -122,7 +125,8 @@ class Trial:
     def build(self, size: int) -> None:
         """A new model, even at the same size."""
         self.size = size
-        if fault := self.tell("While ModelNew was built", Subject.build, size):
+        smallest = self.pool.ask(Referee.smallest) if size == SMALLEST else None
+        if fault := self.tell("While ModelNew was built", Subject.build, size, smallest):
             self.size = None
             raise Stop("reject", finding("state-dict", f"The candidate cannot take the reference's weights: {fault}."))
 
@@ -151,11 +155,11 @@ class Trial:
         if self.size != size:
             self.build(size)
         doing = _situation(probe, prepared)
-        seen = self.tell(doing, Subject.observe, probe, launches, look_for_copies)
+        seen = self.tell(doing, Subject.observe, probe, self.step_limit, launches, look_for_copies)
 
         def more_draws() -> list[Observation]:
             draws = [replace(probe, draw=draw, refill=False) for draw in range(1, CANDIDATE_DRAWS)]
-            return [self.tell(doing, Subject.observe, draw, launches) for draw in draws]
+            return [self.tell(doing, Subject.observe, draw, self.step_limit, launches) for draw in draws]
 
         self.judge(size, probe, prepared, seen, more_draws)
         return seen
@@ -175,7 +179,7 @@ class Trial:
             message = "get_inputs() gave other values in the candidate's process than in the reference's, for one seed."
             raise Stop("undecided", Finding("unseeded-inputs", "warning", message, "Draw them with torch's generator."))
         mismatch = self._ask(Referee.judge, size, probe, seen.leaves)
-        if prepared.random and (not prepared.reproducible or (mismatch and mismatch.fault in ("values", "precision"))):
+        if prepared.random and (not prepared.reproducible or (mismatch and mismatch.fault in get_args(Numerical))):
             self.has_own_draws = True
             mismatch = self._ask(Referee.judge_draws, size, probe, [draw.leaves for draw in (seen, *more_draws())])
         if mismatch:

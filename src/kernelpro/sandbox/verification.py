@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, get_args
 
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem import Problem
-from kernelpro.problem.source import parse
 from kernelpro.records import Candidate, Finding, Verdict
 from kernelpro.sandbox.disguise import NO_GRAPHS
 from kernelpro.sandbox.examination import varied_probe
 from kernelpro.sandbox.expectation import MOST_SLACK
+from kernelpro.sandbox.interpreter import Order
 from kernelpro.sandbox.pool import Pool
 from kernelpro.sandbox.probes import Probe
+from kernelpro.sandbox.referee import Referee
 from kernelpro.sandbox.rehearsal import Rehearsed
-from kernelpro.sandbox.rules import finding, further_probes
+from kernelpro.sandbox.rig import DECLARED_MODEL, SMALLEST
+from kernelpro.sandbox.rules import finding, further_probes, row_probes
 from kernelpro.sandbox.site import EXTRA_MEMORY_BYTES
 from kernelpro.sandbox.subject import Observation, Subject
 from kernelpro.sandbox.trial import Stop, Trial, stop_for
@@ -26,9 +28,10 @@ from kernelpro.sandbox.workers import Failure
 
 AFFORDABLE_COST = 3_000_000  # the most that is interpreted at the declared size, in the units of `shrink.cost`
 OVERHEAD_COST = 50_000  # below this, the time of a call does not depend on its size
-PROBES_S = 10.0  # CPU seconds, after which the less telling probes are left out
-FEWEST_FURTHER_PROBES = 2
-LATE_CALLS_S, MOST_LATE_CALLS = 0.5, 300
+# Work is counted in the interpreter's steps, never in seconds, so that the machine's speed and load decide nothing.
+SLOW_STEPS = 50_000  # a candidate that takes more for a call is probed at the op's smallest size
+STEPS_PER_OP = 20  # what a PyTorch op or a launch counts as
+LATE_STEPS, MOST_LATE_CALLS = 50_000, 300
 SIZE_RULES = ("wrong-values", "precision", "other-sizes", "out-of-bounds", "unwritten-output", "output-structure")
 # A guard may hand unusual values or layouts to PyTorch. On these probes that would leave the kernels unverified.
 MUST_LAUNCH = {
@@ -60,7 +63,9 @@ class _Verification:
         self.tried: set[int] = set()
         self.launched_at: set[int] = set()
         self.uses_library = False
-        self.call_s = 0.0
+        self.steps: dict[int, int] = {}  # of a call, by size
+        self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
+        self.reordered: set[int] = set()
 
     def run(self, complete: bool) -> Verdict:
         verdict: Literal["accept", "reject", "undecided"] = "accept"
@@ -71,9 +76,9 @@ class _Verification:
                 main = self._first_working_size()
                 if complete and not self.pool.on_gpu:
                     self.pool.rehearsal(self.trial.candidate)
-                self._probe_values(main, complete)
+                probed = self._probe_values(main, complete)
                 if complete:
-                    self._probe_conduct(main)
+                    self._probe_conduct(probed)
                     self._probe_other_sizes(main)
             if complete:
                 self._cover_full_size()
@@ -91,7 +96,12 @@ class _Verification:
         if (seen := self.trial.check(size, probe, look_for_copies=look_for_copies)) is None:
             return None
         self.switches.update(seen.switches)
-        if seen.extra_bytes > EXTRA_MEMORY_BYTES and self.costs[size] <= AFFORDABLE_COST:
+        self.steps.setdefault(size, seen.interpreted.steps + STEPS_PER_OP * (self.facts.ops + seen.launches))
+        for first, last, was_run in seen.interpreted.branches:
+            self.branches[first, last] = was_run or self.branches.get((first, last), False)
+        if seen.interpreted.conflict and size not in self.reordered:
+            self._try_other_orders(size, probe, seen.interpreted.conflict)
+        if seen.extra_bytes > EXTRA_MEMORY_BYTES and self.costs[max(size, 0)] <= AFFORDABLE_COST:
             message = f"A small call takes {seen.extra_bytes >> 20} MiB, against a limit of {EXTRA_MEMORY_BYTES >> 20}."
             raise Stop("reject", finding("memory", message))
         if probe.calls > 1 and self.uses_library and not (seen.launches or seen.replays or seen.library_ops):
@@ -103,29 +113,47 @@ class _Verification:
             if getattr(self.trial.prepare(size, probe), "usual_ops", False):
                 message = f"With {probe.describe()}, it launches no kernel, though it does on the declared input."
                 raise Stop("reject", finding(MUST_LAUNCH[probe.name], message))
-        elif size in self.launched_at and probe.layout == "declared" and not (probe.other_mode or probe.other_scalars):
+        elif (
+            size in self.launched_at
+            and probe.layout == "declared"
+            and not (probe.other_mode or probe.other_scalars or probe.aliased)
+        ):
             message = f"With {probe.describe()}, it launches no kernel, so its kernels are not verified on such values."
             self.trial.note(finding("fallback", message, "warning"))
         self.checks.append(probe.name if seen.launches or not self.launched_at else f"{probe.name} (by PyTorch)")
         return seen
 
+    def _try_other_orders(self, size: int, probe: Probe, conflict: str) -> None:
+        """Programs that share an element race only if their order can change the result."""
+        self.reordered.add(size)
+        for order in get_args(Order):
+            try:
+                self.trial.check(size, replace(probe, order=order, refill=False, stepped=False))
+            except Stop as stop:
+                if stop.verdict == "reject":
+                    raise Stop("reject", finding("race", f"{stop.finding.message} The cause: {conflict}.")) from None
+                raise
+        self.checks.append("programs in other orders")
+
     def _is_affordable(self, size: int) -> bool:
-        return self.pool.on_gpu or size == 0 or self.costs[size] <= AFFORDABLE_COST
+        return self.pool.on_gpu or size <= 0 or self.costs[size] <= AFFORDABLE_COST
 
     def _first_working_size(self) -> int:
         """The first size at which the candidate answers, and with its own kernels if it has any."""
-        refusal = None
-        for size in filter(self._is_affordable, range(len(self.costs))):
+        refusal, sizes = None, list(filter(self._is_affordable, range(len(self.costs))))
+        for size in sizes:
             self.tried.add(size)
             try:
                 seen = self._check(size, self.declared)
             except Stop as stop:
+                if size == 0 and stop.failure and stop.failure.cause == "too-slow":
+                    sizes.insert(1, SMALLEST)
+                    continue
                 if not self._is_excused(size, stop):
                     raise
                 refusal = refusal or stop
                 continue
             if seen and (seen.launches or not self.trial.kernels):
-                self.call_s = seen.cpu_s
                 if refusal:
                     self.trial.note(finding("declared-size-only", refusal.finding.message, "warning"))
                 if not seen.launches:
@@ -159,13 +187,18 @@ class _Verification:
             return True
         if stop.finding.rule not in SIZE_RULES:
             return False
-        tree, setup = parse(self.trial.candidate.source), self.pool.setup
-        literals = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-        pairs = zip(_model_sizes(setup.declared), _model_sizes(setup.sizes[size]), strict=False)
-        built_in = any(old != new and old in literals and new not in stop.integers for old, new in pairs)
-        return built_in and self.trial.candidate.plan is None
+        setup = self.pool.setup
+        pairs = zip(_model_sizes(setup.declared), _model_sizes(setup.sizes[max(size, 0)]), strict=False)
+        untold = [old for old, new in pairs if old != new and new not in stop.integers]
+        return any(old in stop.integers for old in untold) or (bool(untold) and self._is_right_for_declared_model())
 
-    def _probe_values(self, size: int, complete: bool) -> None:
+    def _is_right_for_declared_model(self) -> bool:
+        with suppress(Stop, Failure):
+            return self.pool.ask(Referee.can_keep_model) and bool(self.trial.check(DECLARED_MODEL, self.varied))
+        return False
+
+    def _probe_values(self, size: int, complete: bool) -> int:
+        """Returns the size at which most probes were run."""
         if self.trial.has_own_draws:
             if complete:
                 self._check(size, replace(self.varied, name="random draws"))
@@ -174,7 +207,7 @@ class _Verification:
             if not seen or (size in self.launched_at and not seen.launches):
                 message = "The op is random in every mode in which the kernels run, so only statistics were compared."
                 self.trial.note(Finding("statistical-only", "warning", message, "Small faults can hide in the noise."))
-                return
+                return size
             self.varied = replace(self.varied, other_mode=True)
         if self.varied.weights != "declared":
             weights_only = replace(self.declared, name="new weights", weights=self.varied.weights)
@@ -183,14 +216,26 @@ class _Verification:
         if seen and seen.only_copies and seen.library_ops:
             message = f"Its kernels only copy; PyTorch does the work ({', '.join(seen.library_ops)})."
             raise Stop("reject", finding("copy-kernel", message))
-        self.call_s = min(self.call_s, seen.cpu_s if seen else self.call_s)
-        probes = further_probes(self.varied, self.facts, self.pool.setup.terms.precision)
-        affordable = max(FEWEST_FURTHER_PROBES, int(PROBES_S / max(self.call_s, 1e-3)))
-        for probe in probes[:affordable] if complete else probes[1:FEWEST_FURTHER_PROBES]:
+        if complete and size != SMALLEST and self.steps[size] > SLOW_STEPS and self._runs_alike_at_smallest(size, seen):
+            size = SMALLEST
+        setup = self.pool.setup
+        probes = further_probes(self.varied, self.facts, setup.terms.precision, setup.declared.backward)
+        for probe in probes if complete else probes[1:2]:
             self._check_further(size, probe)
-        if complete and (left_out := ", ".join(dict.fromkeys(probe.name for probe in probes[affordable:]))):
-            message = f"One call takes {self.call_s:.1f} s here, so these probes were left out: {left_out}."
-            self.trial.note(Finding("fewer-probes", "info", message, "A GPU runs them all."))
+        return size
+
+    def _runs_alike_at_smallest(self, size: int, seen: Observation | None) -> bool:
+        """With the same kernels, and in fewer steps."""
+        try:
+            small = self._check(SMALLEST, replace(self.varied, name="other sizes"))
+        except Stop as stop:
+            if stop.verdict == "reject" and not self._is_excused(SMALLEST, stop):
+                raise
+            small = None
+        if seen and small and set(seen.switches) <= set(small.switches) and self.steps[SMALLEST] < self.steps[size]:
+            return True
+        self._check(size, self.varied)  # which the next probe follows
+        return False
 
     def _check_further(self, size: int, probe: Probe) -> None:
         """A candidate may refuse other scalars aloud. At full size, inputs in another layout may not fit."""
@@ -201,7 +246,7 @@ class _Verification:
         except Stop as stop:
             if probe.other_scalars and stop.is_refusal:
                 self.trial.note(finding("scalar-arguments", stop.finding.message, "warning"))
-            elif size and probe.layout != "declared" and stop.failure and stop.failure.cause == "memory":
+            elif size > 0 and probe.layout != "declared" and stop.failure and stop.failure.cause == "memory":
                 message = f"The check `{probe.name}` was not done. {stop.finding.message}"
                 self.trial.note(finding("check-not-done", message, "warning"))
             else:
@@ -215,11 +260,12 @@ class _Verification:
 
     def _probe_conduct(self, size: int) -> None:
         trial = self.trial
-        if self.call_s < LATE_CALLS_S:
-            if trial.size != size:
-                trial.build(size)
-            trial.tell("In later calls", Subject.exercise, self.varied, MOST_LATE_CALLS, LATE_CALLS_S)
-            self._check(size, replace(self.varied, name="late calls"))
+        if trial.size != size:
+            trial.build(size)
+        trial.tell(
+            "In later calls", Subject.exercise, self.varied, min(MOST_LATE_CALLS, LATE_STEPS // self.steps[size])
+        )
+        self._check(size, replace(self.varied, name="late calls"))
         if self.facts.has_parameters and self.varied.weights != "declared":
             try:
                 self._check(size, replace(self.varied, name="optimiser step", weights="declared", stepped=True))
@@ -242,13 +288,17 @@ class _Verification:
 
     def _probe_other_sizes(self, main: int) -> None:
         for size, cost in enumerate(self.costs):
-            expected_s = self.call_s * cost / max(self.costs[main], OVERHEAD_COST)
-            too_dear = not self._is_affordable(size) or expected_s > PROBES_S / (4 if size == self.full else 1)
+            steps = self.steps[main] * cost / max(self.costs[main] if main >= 0 else 0, OVERHEAD_COST)
+            too_dear = not self._is_affordable(size) or steps > self.trial.step_limit / (8 if size == self.full else 2)
             if size in self.tried or (size == self.full if self.pool.on_gpu else too_dear):
                 continue
             self.tried.add(size)
             try:
                 self._check(size, replace(self.varied, name="other sizes"))
+                for probe in (
+                    row_probes(self.varied, self.facts, for_long_rows=True) if size in self.launched_at else ()
+                ):
+                    self._check_further(size, probe)
             except Stop as stop:
                 if stop.verdict == "undecided":
                     self.tried.discard(size)
@@ -284,23 +334,33 @@ class _Verification:
             return
         if rehearsed and not rehearsed.switches and not rehearsed.findings:
             raise self._never_launched()
-        unseen = sorted(set(rehearsed.switches) - self.switches) if rehearsed and rehearsed.switches else None
-        if rehearsed and unseen == [] and self._fills_output(rehearsed):
+        if not (doubt := self._doubt_at_full_size(rehearsed)):
             return
-        if self._is_affordable(self.full):
-            self._run_at_full_size()
-            return
-        if unseen:
-            message = f"At full size it launches {'; '.join(unseen)}, which no size that can be run here does."
-        elif unseen is None:
-            message = "What it launches at full size is unknown, and that size cannot be run here."
-        else:
-            message = "At full size its kernels seem to move fewer bytes than the output has. Is the grid capped?"
-        raise Stop("undecided", finding("unverified-variant", message, "warning"))
+        if not self._is_affordable(self.full):
+            raise Stop("undecided", finding("unverified-variant", doubt, "warning"))
+        self._run_at_full_size()
 
-    def _fills_output(self, rehearsed: Rehearsed) -> bool:
-        moved = sum(step.bytes_moved for step in rehearsed.steps) + self.pool.setup.target.l2_bytes
-        return bool(rehearsed.findings) or 2 * moved >= rehearsed.output_bytes
+    def _doubt_at_full_size(self, rehearsed: Rehearsed | None) -> str | None:
+        if not rehearsed or not rehearsed.switches:
+            return "What it launches at full size is unknown, and that size cannot be run here."
+        gaps = [gap for gap in rehearsed.gaps if not gap.has_old_values or gap.name in self.facts.dense]
+        for gap in gaps:
+            if gap.certainty == "found" and not gap.has_old_values:
+                raise Stop("reject", finding("unwritten-output", f"At full size, {gap.message}."))
+            if gap.certainty != "unknown":
+                return f"At full size, {gap.message}."
+        if unseen := sorted(set(rehearsed.switches) - self.switches):
+            return f"At full size it launches {'; '.join(unseen)}, which no size that can be run here does."
+        for (first, last), was_run in self.branches.items():
+            if not was_run and any(first <= line <= last for line in rehearsed.lines_in_branches):
+                return f"At full size it takes the branch in line {first}, which no size that can be run here does."
+        if gaps and self._is_affordable(self.full):
+            return gaps[0].message
+        if gaps:
+            self.trial.note(finding("coverage-not-shown", f"At full size, {gaps[0].message}.", "info"))
+        else:
+            self.checks.append("output covered at full size")
+        return None
 
     def _run_at_full_size(self) -> None:
         known = set(self.switches)
@@ -311,7 +371,6 @@ class _Verification:
         if self.trial.kernels and not seen.launches:
             raise self._never_launched()
         if self.switches - known:
-            self.call_s = seen.cpu_s
             self._probe_values(self.full, complete=True)
         else:
             self._check(self.full, self.varied)

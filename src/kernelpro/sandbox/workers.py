@@ -25,12 +25,17 @@ import ormsgpack
 from pydantic import TypeAdapter
 
 from kernelpro.records import InputError
+from kernelpro.sandbox.interpreter import steps_taken
 from kernelpro.sandbox.isolation import ALL_MEANS
 from kernelpro.sandbox.launcher import CHANNEL_FD, Job, Process
 
 LARGEST_REPLY_BYTES = 1 << 30
 START_S = 300.0  # the fork server may still be importing, on a busy machine
-WALL_PER_CPU_SECOND = 3  # patience is in CPU time, so that a busy machine does not make a candidate look hung
+# Patience is in CPU time outside the interpreter and the compilers. A worker that computes says so at every tick, so
+# that a busy machine does not make it look hung.
+TICKS_PER_PATIENCE = 20
+SILENT_PATIENCE = 3  # for so many times the patience, by the wall clock, a worker may be asleep or in one C call
+MOST_TICKS = 30 * TICKS_PER_PATIENCE
 CANDIDATE_FILE = "candidate.py"
 NEEDS_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|CUDA_HOME|cudaErrorInsufficientDriver"
@@ -38,7 +43,7 @@ NEEDS_GPU = re.compile(
 )
 BUILDING = re.compile(
     r"triton/(compiler/|testing.py)|torch/_inductor/|cupy/cuda/compiler|profilers/cuda/(build|hooks)"
-)  # slow but finite; the wall clock still ends it
+)  # slow but finite
 MISSING_EXTRAS = {
     "cuda": re.compile(r"No module named 'cupy|libnvrtc|Failed to find CUDA headers"),
     "cute": re.compile(r"metadata was found for nvidia-cutlass|No module named 'cutlass_library"),
@@ -62,10 +67,6 @@ class Failure(Exception):
 
 class Overdue(BaseException):
     """Not an Exception, so that a `try` in the candidate's loop does not swallow it."""
-
-
-class TooSlow(BaseException):
-    """The work is finite, but the interpreter would take too long over it."""
 
 
 class Worker(Generic[Held]):
@@ -103,14 +104,19 @@ class Worker(Generic[Held]):
             if construction:
                 flags = _read(channel, len(ALL_MEANS), time.monotonic() + START_S)
                 self.in_force = tuple(means for means, holds in zip(ALL_MEANS, flags, strict=True) if holds)
-            deadline = time.monotonic() + patience_s * WALL_PER_CPU_SECOND
-            channel.settimeout(patience_s * WALL_PER_CPU_SECOND)
+            channel.settimeout(patience_s * SILENT_PATIENCE)
             _send(channel, pickle.dumps((construction, patience_s, method.__name__, args, kwargs)))
-            succeeded, value = ormsgpack.unpackb(_receive(channel, deadline))
+            messages = (_receive(channel, time.monotonic() + patience_s * SILENT_PATIENCE) for _ in range(MOST_TICKS))
+            if not (message := next(filter(None, messages), None)):
+                self.kill()
+                raise Failure(
+                    "too-slow", f"was still at work after {MOST_TICKS // TICKS_PER_PATIENCE * patience_s:g} s"
+                )
+            succeeded, value = ormsgpack.unpackb(message)
             reply = _adapter(method if succeeded else None).validate_python(value)
         except TimeoutError:
             self.kill()
-            raise Failure("hang", f"gave no answer within {patience_s * WALL_PER_CPU_SECOND:g} s") from None
+            raise Failure("hang", f"gave no answer within {patience_s * SILENT_PATIENCE:g} s") from None
         except (EOFError, OSError):
             raise self._death() from None
         except (ValueError, TypeError):
@@ -146,8 +152,7 @@ def _adapter(method: Callable[..., Any] | None) -> TypeAdapter[Any]:
 
 
 def _send(channel: socket.socket, message: bytes) -> None:
-    channel.sendall(struct.pack("Q", len(message)))
-    channel.sendall(message)
+    channel.sendall(struct.pack("Q", len(message)) + message)
 
 
 def _receive(channel: socket.socket, deadline: float | None = None) -> bytearray:
@@ -170,16 +175,23 @@ def _read(channel: socket.socket, size: int, deadline: float | None) -> bytearra
 
 def answer_calls() -> None:
     """The worker's side. It never returns."""
+    steps = ticks_left = 0
 
-    def overdue(number: int, frame: FrameType | None) -> None:
-        if not any(BUILDING.search(caller.f_code.co_filename) for caller, _ in traceback.walk_stack(frame)):
+    def tick(number: int, frame: FrameType | None) -> None:
+        nonlocal steps, ticks_left
+        is_building = any(BUILDING.search(caller.f_code.co_filename) for caller, _ in traceback.walk_stack(frame))
+        ticks_left -= steps == steps_taken() and not is_building
+        steps = steps_taken()
+        if ticks_left <= 0:
+            ticks_left = TICKS_PER_PATIENCE
             raise Overdue
-        signal.setitimer(signal.ITIMER_PROF, patience_s)
+        channel.sendall(struct.pack("Q", 0))
 
     channel, held = socket.socket(fileno=CHANNEL_FD), None
     channel.set_inheritable(False)
     faulthandler.enable()
-    signal.signal(signal.SIGPROF, overdue)
+    signal.signal(signal.SIGPROF, tick)
+    signal.siginterrupt(signal.SIGPROF, False)
     while True:
         try:
             construction, patience_s, name, args, kwargs = pickle.loads(_receive(channel))
@@ -187,7 +199,8 @@ def answer_calls() -> None:
             os._exit(0)
         try:
             try:
-                signal.setitimer(signal.ITIMER_PROF, patience_s)
+                ticks_left, tick_s = TICKS_PER_PATIENCE, patience_s / TICKS_PER_PATIENCE
+                signal.setitimer(signal.ITIMER_PROF, tick_s, tick_s)
                 held = construction[0](*construction[1]) if construction else held
                 reply = ormsgpack.packb((True, getattr(held, name)(*args, **kwargs)))
             finally:
@@ -213,8 +226,6 @@ def _explained(error: BaseException, patience_s: float) -> Failure:
     text = text if len(text) < 900 else f"{text[:300]} ... {text[-600:]}"
     if isinstance(error, Overdue):
         return Failure("hang", f"was still running after {patience_s:g} s{place}")
-    if isinstance(error, TooSlow):
-        return Failure("too-slow", f"takes the interpreter more than {patience_s:g} s")
     if kind == "IllegalAccess" or re.search("illegal (memory|instruction)|misaligned address", text):
         return Failure("illegal-access", f"made an illegal access{place}: {text}", getattr(error, "integers", ()))
     for extra in (extra for extra, sign in MISSING_EXTRAS.items() if sign.search(text)):

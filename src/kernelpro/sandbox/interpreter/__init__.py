@@ -7,11 +7,14 @@ so the same object can be interpreted and compiled.
 
 from __future__ import annotations
 
+import ast
 import itertools
-import re
-import traceback
-from contextlib import ExitStack
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import numpy
 import torch
@@ -24,29 +27,45 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, IllegalAccess, Unsupported
+from kernelpro.problem.blame import first_line
+from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, IllegalAccess, OutOfSteps, Unsupported
 from kernelpro.sandbox.interpreter.language import as_python, interpreted_language
+from kernelpro.sandbox.interpreter.races import Accesses
 from kernelpro.sandbox.patching import patch
 
-__all__ = [
-    "IllegalAccess",
-    "Unsupported",
-    "install",
-    "multiply_exactly",
-    "run_programs_backwards",
-    "was_in_finite_launch",
-]
+__all__ = ["IllegalAccess", "Order", "OutOfSteps", "Report", "Unsupported", "install", "interpreting", "steps_taken"]
+
+# A GPU promises no order between programs. In the last of these, none sees what another has stored.
+Order = Literal["forwards", "backwards", "concurrently"]
 
 
-def install() -> ExitStack:
-    """From now on, interpret launches on CPU tensors. `with install():` undoes it at the end of the block."""
+@dataclass
+class Report:
+    steps: int = 0
+    conflict: str | None = None  # two programs of a launch touched one element, and not both only to read it
+    branches: tuple[tuple[int, int, bool], ...] = ()  # the lines under each run-time `if`, and whether they were run
+
+
+def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
+    """From now on, interpret launches on CPU tensors. `with install():` undoes it at the end of the block.
+
+    `compile_only` takes a kernel and a launch's arguments. If that passes where the interpreter raises, the fault is
+    the interpreter's.
+    """
     compiled_run = JITFunction.run
 
     def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         tensors = _tensors_in((args, kwargs))
         if warmup or any(tensor.untyped_storage().device.type != "cpu" for tensor in tensors):
             return compiled_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        return _launch(kernel, grid, args, kwargs, tensors)
+        try:
+            return _launch(kernel, grid, args, kwargs, tensors)
+        except (AssertionError, MemoryError):  # such as a device-side assertion
+            raise
+        except Exception as error:
+            if compile_only and _passes(partial(compile_only, kernel, *args, grid=grid, **kwargs)):
+                raise Unsupported(f"it compiles, but the interpreter raised {first_line(error)}") from None
+            raise
 
     undo = ExitStack()
     patch(undo, JITFunction, "run", run)
@@ -60,24 +79,44 @@ def install() -> ExitStack:
     return undo
 
 
-def run_programs_backwards(backwards: bool) -> None:
-    """A GPU promises no order between programs; a kernel that relies on one gives another answer in reverse."""
-    BUILDER.backwards = backwards
+def _passes(attempt: Callable[[], object]) -> bool:
+    try:
+        attempt()
+    except Exception:
+        return False
+    return True
 
 
-def multiply_exactly(exactly: bool) -> None:
-    """Keep the bits that tensor cores drop from a float32 operand."""
-    BUILDER.exact_products = exactly
+@contextmanager
+def interpreting(order: Order = "forwards", exact_products: bool = False, steps: float = math.inf) -> Iterator[Report]:
+    """The report is filled in at the end. With `exact_products`, tl.dot keeps the bits that tensor cores drop."""
+    report, before = Report(), BUILDER.steps
+    BUILDER.order, BUILDER.exact_products, BUILDER.step_limit = order, exact_products, before + steps
+    BUILDER.conflict, BUILDER.branches = None, {}
+    try:
+        yield report
+    finally:
+        BUILDER.order, BUILDER.exact_products, BUILDER.step_limit = "forwards", False, math.inf
+        report.steps, report.conflict = BUILDER.steps - before, BUILDER.conflict
+        report.branches = tuple((*lines, was_run) for lines, was_run in BUILDER.branches.items())
 
 
-def was_in_finite_launch(interruption: BaseException) -> bool:
-    """Whether it came from inside a kernel that has no `while` loop, and so would have finished."""
-    launches = [frame for frame, _ in traceback.walk_tb(interruption.__traceback__) if frame.f_code is _launch.__code__]
-    return bool(launches) and not _has_while(launches[0].f_locals["kernel"])
+def steps_taken() -> int:
+    return BUILDER.steps
 
 
-def _has_while(kernel: JITFunction) -> bool:
-    return bool(re.search(r"^\s*while\b", kernel.src, re.MULTILINE))
+def _waits(kernel: JITFunction) -> tuple[bool, bool]:
+    """Whether it, or a function that it calls, has a `while` loop, and reads an atomic or a volatile value."""
+    if "_waits" not in vars(kernel):
+        nodes = list(ast.walk(kernel.parse()))
+        statements = [node.value for node in nodes if isinstance(node, ast.Expr)]
+        calls = [(node, ast.unparse(node.func)) for node in nodes if isinstance(node, ast.Call)]
+        uses_atomic = "volatile" in kernel.src or any("atomic_" in name and x not in statements for x, name in calls)
+        kernel._waits = any(isinstance(node, ast.While) for node in nodes), uses_atomic
+        callees = [kernel.fn.__globals__.get(name) for _, name in calls]
+        found = [kernel._waits, *(_waits(callee) for callee in callees if isinstance(callee, JITFunction))]
+        kernel._waits = tuple(map(any, zip(*found, strict=True)))
+    return kernel._waits
 
 
 def _tensors_in(arguments: Any) -> list[torch.Tensor]:
@@ -94,8 +133,12 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
     bound.apply_defaults()
     sizes = [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)][:3]
     BUILDER.begin_launch(sizes, tensors)
-    may_wait_for_others = _has_while(kernel)
-    step = -1 if BUILDER.backwards and not may_wait_for_others else 1
+    has_while, synchronises = _waits(kernel)
+    BUILDER.accesses = accesses = None
+    if math.prod(sizes) > 1 and not synchronises:
+        named = [(name, tensor) for name, value in bound.arguments.items() for tensor in _tensors_in(value)]
+        BUILDER.accesses = accesses = Accesses(named, concurrent=BUILDER.order == "concurrently")
+    step = -1 if BUILDER.order == "backwards" and not (has_while and synchronises) else 1
     function = as_python(kernel)
     with (
         interpreted_language(),
@@ -105,8 +148,17 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
     ):
         values = [_argument(parameter, bound.arguments[parameter.name]) for parameter in kernel.params]
         for z, y, x in itertools.product(*(range(size)[::step] for size in reversed(sizes))):
-            BUILDER.grid_idx = (x, y, z)
-            function(*values)
+            BUILDER.grid_idx, before = (x, y, z), BUILDER.steps
+            try:
+                function(*values)
+            except OutOfSteps as error:
+                error.steps_in_while_loop = (BUILDER.steps - before) * has_while
+                raise
+            if accesses:
+                accesses.end_program(x + sizes[0] * (y + sizes[1] * z))
+    if accesses:
+        accesses.end_launch()
+        BUILDER.conflict = BUILDER.conflict or (accesses.conflict and f"in {kernel.__name__}, {accesses.conflict}")
 
 
 def _argument(parameter: Any, value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from functools import partialmethod
 from typing import Any
@@ -16,6 +17,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle
 
 from kernelpro.sandbox.interpreter import libdevice
+from kernelpro.sandbox.interpreter.races import Accesses, Kind
 
 # NumPy has none of these types, so their handles hold the bits.
 PACKED = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
@@ -25,6 +27,13 @@ NUMPY_TYPES = {
     name: stock._get_np_dtype(tl.dtype(name))
     for name in (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES, *tl.dtype.FP_TYPES)
 }
+LANES_PER_STEP = 256  # a load or store takes as long for so many elements as a builtin takes on a small block
+
+
+class OutOfSteps(BaseException):
+    """The interpreter has done as much as it was allowed. Not an Exception, so that no fallback swallows it."""
+
+    steps_in_while_loop = 0  # by the program that was running, if its kernel has such a loop
 
 
 class Unsupported(BaseException):
@@ -82,9 +91,18 @@ class Builder(stock.InterpreterBuilder):
         self.options: Any = dataclasses.replace(
             stock.InterpreterOptions(), sanitize_overflow=False, allowed_dot_input_precisions=precisions
         )
-        self.backwards = self.exact_products = False
+        self.order, self.exact_products = "forwards", False
+        self.steps, self.step_limit = 0, math.inf  # a measure of work that does not depend on the machine
+        self.accesses: Accesses | None = None
+        self.conflict: str | None = None
+        self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
         self._starts: list[int] = []
         self._ends: list[int] = []
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > self.step_limit:
+            raise OutOfSteps
 
     def begin_launch(self, grid: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
         self.set_grid_dim(*grid)
@@ -92,10 +110,17 @@ class Builder(stock.InterpreterBuilder):
         spans = sorted({(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages})
         self._starts, self._ends = [0] + [span[0] for span in spans], [0] + [span[1] for span in spans]
 
-    def _check(self, pointers: TensorHandle, mask: TensorHandle | None, access: str) -> None:
+    def _check(self, pointers: TensorHandle, mask: TensorHandle | None, access: Kind) -> None:
         active = np.asarray(True if mask is None else mask.data)  # a descriptor's mask is a bare array
         used = pointers.data if active.all() else pointers.data[active]
-        if not used.size or int(used.max()) < self._ends[bisect.bisect_right(self._starts, int(used.min())) - 1]:
+        self.spend(pointers.data.size // LANES_PER_STEP)
+        if not used.size:
+            return
+        span = int(used.min()), int(used.max())
+        owner = bisect.bisect_right(self._starts, span[0]) - 1
+        if span[1] < self._ends[owner]:
+            if self.accesses:
+                self.accesses.note(access, self._starts[owner], used, span, numpy_type(pointers.get_element_ty()))
             return
         owners = np.searchsorted(np.array(self._starts, np.uint64), used, side="right") - 1
         if outside := int((used >= np.array(self._ends, np.uint64)[owners]).sum()):
@@ -135,6 +160,9 @@ class Builder(stock.InterpreterBuilder):
 
     def _constant(self, dtype: tl.dtype, value: float) -> TensorHandle:
         return pack(np.array([value]), dtype)
+
+    def get_all_ones_value(self, dtype: tl.dtype) -> TensorHandle:
+        return handle(~np.zeros(1, numpy_type(dtype)), dtype.scalar)
 
     get_bf16 = partialmethod(_constant, tl.bfloat16)
     get_fp8e4nv = partialmethod(_constant, tl.float8e4nv)

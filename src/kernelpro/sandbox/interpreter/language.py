@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from kernelpro.sandbox.interpreter import blocks
-from kernelpro.sandbox.interpreter.builder import SEMANTIC, Unsupported
+from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, Unsupported
 from kernelpro.sandbox.interpreter.replay import replaying
 from kernelpro.sandbox.patching import patch
 
@@ -52,7 +52,9 @@ class _Rewrite(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
         self.generic_visit(node)
-        node.test = _runtime_call("truth", node.test)
+        arms = (node.body, node.orelse) if isinstance(node, ast.If) else ([], [])
+        lines = [(arm[0].lineno, arm[-1].end_lineno) if arm else () for arm in arms]
+        node.test = _runtime_call("truth", node.test, *(ast.parse(repr(span), mode="eval").body for span in lines))
         return node
 
     visit_IfExp = visit_While = visit_If
@@ -113,13 +115,18 @@ def logical(is_and: bool, *operands: Callable[[], Any]) -> Any:
     return reduce(SEMANTIC.logical_and if is_and else SEMANTIC.logical_or, tensors) if tensors else value
 
 
-def truth(value: Any) -> bool:
+def truth(value: Any, if_true: Any, if_false: Any) -> bool:
+    """The last two are the first and last lines of each arm."""
     value = core._unwrap_if_constexpr(value)
     if not isinstance(value, tl.tensor):
         return bool(value)
     if value.handle.data.size != 1:
         raise blocks.BranchOnBlock("the condition of an `if` or a `while` must be a scalar; use tl.where on a block")
-    return bool(value.handle.data.item())
+    holds = bool(value.handle.data.item())
+    for lines, is_run in ((if_true, holds), (if_false, not holds)):
+        if lines and not BUILDER.branches.get(lines):
+            BUILDER.branches[lines] = is_run
+    return holds
 
 
 def negated(value: Any) -> Any:

@@ -79,6 +79,7 @@ def replaying(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
         if _semantic is not None:  # from inside another builtin, which may be being recorded
             return builtin(*args, _semantic=_semantic, **kwargs)
+        BUILDER.spend(1)
         handles: list[TensorHandle] = []
         try:
             key = _signature((*args, *kwargs.items()), handles)
