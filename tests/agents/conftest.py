@@ -28,6 +28,9 @@ class Judge:
     def examine(self):
         return ()
 
+    def files_read(self):
+        return []
+
     def verify(self, candidate, complete):
         self.calls.append(("complete" if complete else "cheap", candidate.source))
         words = candidate.source.split()

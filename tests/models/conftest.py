@@ -205,6 +205,9 @@ class Judge:
     def __exit__(self, *error):
         self.cancel()
 
+    def files_read(self):
+        return []
+
     def examine(self):
         return ()
 

@@ -78,7 +78,7 @@ def test_full_size_must_launch_what_was_verified(case, pointwise, no_gpu):
     assert op.outcome("return apply(x) if x.numel() < 1e7 else F.silu(x)", kernel) == "reject: kernel-not-launched"
     assert op.outcome("return apply(x, x.numel() > 1e7)", kernel) == "undecided: unverified-variant"
     capped = pointwise(grid="min(triton.cdiv(x.numel(), 1024), 1024)")
-    assert op.outcome("return apply(x)", capped) == "undecided: unverified-variant"
+    assert op.outcome("return apply(x)", capped) == "reject: unwritten-output"
 
 
 def test_sizes(case, pointwise, no_gpu):

@@ -16,7 +16,7 @@ import pytest
 
 from kernelpro.records import InputError
 from kernelpro.sandbox import launcher, protections, run_confined
-from kernelpro.sandbox.site import Needs, Site
+from kernelpro.sandbox.site import Needs, Site, this_site
 
 SAME = "return x + 1"
 
@@ -172,3 +172,22 @@ def test_only_a_scripts_folder_goes_last_on_a_workers_path(monkeypatch, safe_pat
     interpreter = SimpleNamespace(path=["/first", "/second"], flags=SimpleNamespace(safe_path=safe_path))
     monkeypatch.setattr(launcher, "sys", interpreter)
     assert launcher.python_path() == order
+
+
+def test_a_candidate_cannot_change_a_files_mode_times_owner_or_attributes(case):
+    if "seccomp" not in this_site().means:
+        pytest.skip("this machine does not offer seccomp")
+    op = case(SAME)
+    before, path = op.path.stat(), repr(str(op.path))
+    opened = f"os.open({path}, os.O_RDONLY)"
+    for attempt in (
+        f"os.chmod({path}, 0o666)",
+        f"os.chmod({opened}, 0o666)",
+        f"os.utime({path}, (0, 0))",
+        f"os.chown({path}, -1, os.getgid())",
+        f"os.setxattr({path}, 'user.note', b'1')",
+        f"os.truncate({path}, 0)",
+        f"__import__('fcntl').ioctl({opened}, 0x40086602, bytes(8))",
+    ):
+        assert "PermissionError" in message_of(op, f"import os\n{attempt}"), attempt
+    assert op.path.stat().st_ctime_ns == before.st_ctime_ns

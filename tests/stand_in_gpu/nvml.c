@@ -9,3 +9,11 @@ int nvmlDeviceGetTotalEnergyConsumption(void *device, unsigned long long *millij
   *millijoules = (now.tv_sec * 10ULL + now.tv_nsec / 100000000) * 30000;
   return 0;
 }
+
+// PyTorch looks these up before it words an out-of-memory error. The card lists no processes.
+int nvmlInit_v2(void) { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, void **device) { return *device = (void *)1, 0; }
+int nvmlDeviceGetComputeRunningProcesses(void *device, unsigned *count, void *processes) { return *count = 0, 0; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return 3; }  // NVML_ERROR_NOT_SUPPORTED
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return 3; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, 0; }

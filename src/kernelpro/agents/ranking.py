@@ -10,6 +10,7 @@ from kernelpro.records import Node
 from kernelpro.search.memory import NOTICEABLE
 from kernelpro.search.tree import Outcome
 
+OUTDATED = "outdated"  # the rule of a kernel that an older compiler wrote
 NEAR_FLOOR = 1.05
 DOUBTS_ON_FLOOR = ("partial-estimate", "roofline-only", "below-floor")
 
@@ -26,7 +27,11 @@ def outcome(node: Node) -> Outcome:
 
 
 def accepted(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in nodes if node.verdict.verdict == "accept"]
+    return [node for node in nodes if node.verdict.verdict == "accept" and not is_outdated(node)]
+
+
+def is_outdated(node: Node) -> bool:
+    return any(finding.rule == OUTDATED for finding in node.verdict.findings)
 
 
 def deliverable(nodes: Iterable[Node]) -> list[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -12,26 +12,28 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kernelpro.agents.settings import Settings
+from kernelpro.problem import dependencies
 from kernelpro.records import InputError
-from kernelpro.report.files import writing
+from kernelpro.report.files import write_text, writing
 from kernelpro.search.store import Store
 
 DATABASE, KERNEL, UNVERIFIED, RESULT, REPORT = "run.db", "kernel.py", "unverified.py", "result.json", "report.html"
 OUTPUTS = (KERNEL, UNVERIFIED, RESULT, REPORT)
 SCRATCH, LOCK = ".kernelpro-scratch", ".kernelpro-lock"
-FLOOR_BUDGET = "floor_budget"
+FLOOR_BUDGET, DEPENDENCIES = "floor_budget", "dependencies"
 DEFAULT_PARENT = Path("runs")
 
 
 @dataclass(frozen=True)
 class Identity:
-    """Two commands continue the same run only if all but `name` is equal."""
+    """Two commands continue the same run only if all but `name` and `op_folder` is equal."""
 
     name: str
     op_digest: str
     start_digest: str | None
     gpu: str | None
     settings: Settings
+    op_folder: str = ""
 
     def differences(self, earlier: Identity) -> list[str]:
         found = changed_settings(self.settings, earlier.settings)
@@ -56,11 +58,35 @@ def obstacle(folder: Path, identity: Identity) -> str | None:
     """Why writing this run to `folder` would overwrite something, if it would."""
     if folder.exists() and not folder.is_dir():
         return "is a file"
-    if earlier := Store(folder / DATABASE).fact("identity", Identity):
-        differences = identity.differences(earlier)
+    store = Store(folder / DATABASE)
+    if earlier := store.fact("identity", Identity):
+        changed = changed_dependencies(store, Path(identity.op_folder))
+        differences = identity.differences(earlier) or [f"another version of {name}" for name in changed]
         return f"holds a run with {'; '.join(differences)}" if differences else None
     present = [name for name in OUTPUTS if (folder / name).exists()]
     return f"already holds {' and '.join(present)}, and no run to resume" if present else None
+
+
+def changed_dependencies(store: Store, op_folder: Path) -> list[str]:
+    return dependencies.changed(store.fact(DEPENDENCIES, dict[str, str]) or {}, op_folder)
+
+
+def deliver(folder: Path, name: str, source: str | None, ours: Collection[str]) -> str:
+    """Write `source` as `name`, or remove that file if there is none. Returns the name that it was given.
+
+    A file that holds none of the sources in `ours` has been edited, and stays. The next free name is used instead.
+    """
+    known = {b"", *(text.encode(errors="backslashreplace") for text in ours)}
+    for number in count(1):
+        path = folder / (name if number == 1 else f"{Path(name).stem}_{number}.py")
+        with writing(path):
+            if not path.exists() or path.read_bytes() in known:
+                break
+    if source is None:
+        path.unlink(missing_ok=True)
+    else:
+        write_text(path, source)
+    return path.name
 
 
 def floor_budget(store: Store) -> int:

@@ -10,7 +10,9 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,13 @@ import platformdirs
 import torch
 import triton
 from filelock import FileLock
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from kernelpro import __version__
 from kernelpro.agents.settings import Limits, Settings
-from kernelpro.api.folder import DATABASE, KERNEL, RESULT, floor_budget
+from kernelpro.api.folder import DATABASE, OUTPUTS, RESULT, Identity, changed_dependencies, floor_budget
 from kernelpro.api.machine import find_target
+from kernelpro.api.upgrade import EDITION
 from kernelpro.problem.live import LiveOp, Snapshot, live_op
 from kernelpro.records import NO_FLOAT64, InputError, Precision
 from kernelpro.report import files
@@ -37,7 +40,7 @@ WHY_ORIGINAL = {
     "failed": "every candidate was rejected",
     "undecided": "no candidate could be verified on this machine",
 }
-WORTH_A_WARNING = ("fixed-size", "no-baseline", NO_FLOAT64)
+WORTH_A_WARNING = ("fixed-size", "kernel-edited", "no-baseline", NO_FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,10 @@ def optimize(
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):  # the ranks of a distributed job all ask at once
-        if not ((result := _read_result(folder)) and _is_finished(result, budget, time_limit)):
+        sources = _stored_sources(folder)
+        if not ((result := _read_result(folder)) and _is_finished(result, sources, budget, time_limit)):
+            if not sources or changed_dependencies(Store(folder / DATABASE), folder):
+                _put_aside(folder)
             path = folder / f"{op.name}.py"
             files.write_text(path, op.source)
             files.write_bytes(path.with_suffix(".pickle"), Snapshot.dumps(module, inputs))
@@ -115,22 +121,41 @@ def _positional(module: Any, given: Any) -> list[Any]:
 
 def _key(op: LiveOp, terms: Mapping[str, Any]) -> str:
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    versions = __version__, torch.__version__, triton.__version__, sys.version_info[:2]
+    versions = __version__, EDITION, torch.__version__, triton.__version__, sys.version_info[:2]
     return f"{op.name}-{hashlib.sha256(repr((op.source, terms, card, versions)).encode()).hexdigest()[:16]}"
 
 
 def _read_result(folder: Path) -> ModuleResult | None:
-    if not (folder / RESULT).exists():
-        return None
-    return ModuleResult(**vars(TypeAdapter(Result).validate_json((folder / RESULT).read_bytes())), folder=folder)
+    """None if it is missing or damaged."""
+    with suppress(OSError, ValidationError):
+        return ModuleResult(**vars(TypeAdapter(Result).validate_json((folder / RESULT).read_bytes())), folder=folder)
+    return None
 
 
-def _is_finished(result: ModuleResult, budget: int, time_limit: float | None) -> bool:
+def _stored_sources(folder: Path) -> dict[int, str]:
+    """By node. Empty if the database is missing or damaged."""
+    with suppress(InputError):
+        if Store(folder / DATABASE).fact("identity", Identity):
+            return {node.id: node.candidate.source for node, _ in Store(folder / DATABASE).nodes()}
+    return {}
+
+
+def _put_aside(folder: Path) -> None:
+    """So that the search starts again."""
+    with files.writing(folder):
+        for path in (path for name in (DATABASE, *OUTPUTS) if (path := folder / name).exists()):
+            path.rename(next(x for number in count(1) if not (x := folder / f"{path.name}.{number}").exists()))
+
+
+def _is_finished(result: ModuleResult, sources: Mapping[int, str], budget: int, time_limit: float | None) -> bool:
+    """Only the very text that was verified is ever imported."""
+    kernel, verified = result.folder / result.kernel_file, sources.get(result.node or 0, "").encode()
+    if result.status not in WHY_ORIGINAL and not (verified and kernel.is_file() and kernel.read_bytes() == verified):
+        return False
     if result.ending == "floor":
-        return (result.folder / KERNEL).exists() and budget <= floor_budget(Store(result.folder / DATABASE))
-    has_files = result.status in WHY_ORIGINAL or (result.folder / KERNEL).exists()
+        return budget <= floor_budget(Store(result.folder / DATABASE))
     is_spent = result.candidates >= budget or result.seconds >= (time_limit or float("inf"))
-    return has_files and (result.ending == "exhausted" or (result.ending in ("budget", "time-limit") and is_spent))
+    return result.ending == "exhausted" or (result.ending in ("budget", "time-limit") and is_spent)
 
 
 def _search(op_file: Path, options: Mapping[str, Any]) -> ModuleResult:
@@ -154,7 +179,7 @@ def _stand_in(module: Any, op: LiveOp, result: ModuleResult) -> torch.nn.Module:
         warnings.warn(message, stacklevel=3)
         fast = op.model
     else:
-        fast = _imported(result.folder / KERNEL).ModelNew(module)
+        fast = _imported(result.folder / result.kernel_file).ModelNew(module)
         for finding in (x for x in result.findings if x.rule in WORTH_A_WARNING):
             warnings.warn(f"{finding.message} {finding.fix}".strip(), stacklevel=3)
         if not torch.cuda.is_available():

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,13 +26,15 @@ from kernelpro.agents.staffing import Shift
 from kernelpro.api import folder as folders
 from kernelpro.api.machine import find_target, this_machine
 from kernelpro.api.ops import load_candidate, load_op
+from kernelpro.api.upgrade import upgrade
 from kernelpro.compiler.cuda import CudaCompiler
 from kernelpro.hardware import Target
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.knowledge.store import Base
 from kernelpro.llm.model import Crew
 from kernelpro.problem import Problem, reduced_problems
-from kernelpro.records import Candidate, Finding, Node
+from kernelpro.problem.dependencies import dependencies
+from kernelpro.records import Candidate, Finding, InputError, Node
 from kernelpro.report import files
 from kernelpro.report.pages import run_page
 from kernelpro.report.result import Result, conclude
@@ -73,6 +75,7 @@ class Run:
         self.problem, self.target, self.folder, self.judge, self.compiler = problem, target, folder, judge, built_in
         self.settings, self.watch = blank.settings, watch
         self.store = Store(folder / folders.DATABASE)
+        upgrade(self.store)
         self.ledger, self.exchanges = Ledger(self.store), Exchanges(self.store)
         self.task = Task(problem.name, problem.source, target, self.settings)
         self.crew: Crew | None = None  # the models that `search` uses
@@ -108,7 +111,7 @@ class Run:
     def start_from(self, candidate: Candidate) -> None:
         """The user's own kernel: a seed, and a baseline if it is right."""
         node = next((node for node in self.nodes if node.candidate.source == candidate.source), None)
-        verdict = (node or self.submit(candidate)).verdict
+        verdict = self.verified((node or self.submit(candidate)).id).verdict
         if verdict.verdict == "accept":
             self._start = candidate
             return
@@ -149,10 +152,31 @@ class Run:
 
     def verified(self, number: int) -> Node:
         """The node, after every check if it has passed only the cheap ones."""
-        node = self.ledger.node(number)
+        if ranking.is_outdated(node := self.ledger.node(number)):
+            return self._generated_again(node)
         if node.verdict.verdict == "accept" and not node.verdict.complete:
             self._amend(referee.verified_completely(self.judge, node))
         return self.ledger.node(number)
+
+    def _generated_again(self, node: Node) -> Node:
+        """From its plan, or from the first one if that is no longer valid."""
+        candidate = self.compiler.from_plan(node.candidate.plan) or next(iter(self.compiler.seeds()), None)
+        if candidate is None:
+            raise InputError(f"an older compiler wrote node {node.id}, and this one has no kernel for the op")
+        current = [other for other in self.nodes if not ranking.is_outdated(other)]
+        same = next((other for other in current if other.candidate.source == candidate.source), None)
+        return same or self.submit(replace(candidate, summary=f"node {node.id}, generated again"), node.id)
+
+    def check_again(self) -> None:
+        """After an upgrade, no stored kernel counts as verified. Get the best one verified by today's checks."""
+        if self.best():
+            return
+        if outdated := ranking.best(filter(ranking.is_outdated, self.nodes), self.settings.objective):
+            self._announce("generating the best kernel again")
+            with suppress(InputError):
+                self._generated_again(outdated)
+        while (node := ranking.best(self._contenders(), self.settings.objective)) and not node.verdict.complete:
+            self.verified(node.id)
 
     def confirm(self) -> None:
         """Time the winner again, with the final checks. If it fails them, the next in line gets the same."""
@@ -191,13 +215,17 @@ class Run:
 
     def _save_best(self) -> Result:
         result = self.result()
-        self.store.put_fact("result", result)
         wanted = {"undecided": folders.UNVERIFIED, "failed": None, "unchanged": None}.get(result.status, folders.KERNEL)
+        ours = [node.candidate.source for node in self.nodes]
         for name in (folders.KERNEL, folders.UNVERIFIED):
-            if name == wanted and result.node:
-                files.write_text(self.folder / name, self.ledger.node(result.node).candidate.source)
-            else:
-                (self.folder / name).unlink(missing_ok=True)
+            source = self.ledger.node(result.node).candidate.source if name == wanted and result.node else None
+            if (given := folders.deliver(self.folder, name, source, ours)) != name:
+                outcome = f" This run's kernel is in {given}." if source else ""
+                message = f"{name} has been edited, so it was left as it is, and is not verified.{outcome}"
+                edited = Finding("kernel-edited", "warning", message, "To have it verified, run `kernelpro check`.")
+                kernel_file = given if name == folders.KERNEL else result.kernel_file
+                result = replace(result, kernel_file=kernel_file, findings=(edited, *result.findings))
+        self.store.put_fact("result", result)
         files.write_json(self.folder / folders.RESULT, result)
         return result
 
@@ -268,7 +296,9 @@ def open_run(
     settings = replace(settings, target=target.name)
     problem, seed = load_op(op, settings.sizes, settings.backward), load_candidate(start) if start else None
     start_digest = hashlib.sha256(seed.source.encode()).hexdigest() if seed else None
-    identity = folders.Identity(problem.name, problem.digest, start_digest, machine.gpu, settings)
+    identity = folders.Identity(
+        problem.name, problem.digest, start_digest, machine.gpu, settings, str(problem.path.parent)
+    )
     folder = Path(out) if out else folders.default_folder(identity)
     notes: list[Finding] = []
     base = base_for_run(settings.knowledge, notes.append)
@@ -298,6 +328,8 @@ def open_run(
             run = Run(problem, target, folder, judge, built_in, blank, watch, base)
             run.store.put_fact("identity", identity)
             run.store.put_fact("op", problem.source)
+            run.store.put_fact(folders.DEPENDENCIES, dependencies(problem, judge.files_read(), folder))
+            run.check_again()
             if seed:
                 run.start_from(seed)
             yield run

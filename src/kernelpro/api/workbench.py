@@ -16,7 +16,6 @@ from kernelpro.agents.model_critic import changes
 from kernelpro.agents.prompting import coder_rules, fenced, render
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.toolbox import cutlass_tools, requested_findings
-from kernelpro.api.folder import KERNEL
 from kernelpro.api.ops import load_candidate
 from kernelpro.api.profile import profile
 from kernelpro.api.run import Run, Watcher, open_run, unwatched
@@ -251,8 +250,9 @@ class Workbench:
             lines.append(f"{result.status}: {wording.explain_status(result)}")
             if result.verified_on is None or result.node is None:
                 return f"{lines[0]} No kernel was exported."
-            node, path = result.node, path or str(run.folder / KERNEL)
+            node, path = result.node, path or str(run.folder / result.kernel_file)
         chosen = run.verified(node)
+        node = chosen.id
         if chosen.verdict.verdict != "accept" or not chosen.verdict.verified_on:
             raise InputError(f"only a verified kernel is exported.\n{self._described(chosen)}")
         file = Path(path).expanduser() if path else run.folder / f"node_{node}.py"

@@ -51,7 +51,7 @@ def print_result(result: Result, folder: Path) -> None:
         if result.settings.backward:
             out.print("Each time is that of the forward and the backward pass together.")
         others_ms = {**result.baselines_ms, "floor": result.floor_ms or 0.0}
-        print_times("kernel.py", result.timing, result.time_ms, result.spread_ms or 0.0, others_ms)
+        print_times(result.kernel_file, result.timing, result.time_ms, result.spread_ms or 0.0, others_ms)
         _print_steps(result)
     if result.settings.objective == "energy" and result.energy:
         _print_energy(result)
@@ -67,7 +67,7 @@ def print_result(result: Result, folder: Path) -> None:
     for model, usage in result.usage.items():
         out.print(plain(f"{model}: {usage}"), soft_wrap=True)
     ending = EARLY_ENDINGS.get(result.ending or "", "")
-    written = ", ".join(sorted(path.name for path in folder.iterdir() if path.name in OUTPUTS))
+    written = ", ".join(sorted(path.name for path in folder.iterdir() if path.name in (*OUTPUTS, result.kernel_file)))
     line = f"{counted(result.candidates, 'candidate')} in {result.seconds:.0f} s{ending}. In {folder}: {written}"
     out.print(plain(line), soft_wrap=True)
 

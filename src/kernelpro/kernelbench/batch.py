@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from kernelpro.agents.settings import Settings
-from kernelpro.api.folder import KERNEL, changed_settings
+from kernelpro.api.folder import changed_settings
 from kernelpro.kernelbench.entry import Entry
 from kernelpro.kernelbench.protocols import PROTOCOLS, Protocol, ProtocolName
 from kernelpro.records import InputError, Knowledge
@@ -92,12 +92,12 @@ class Batch:
 
     def export(self, destination: Path) -> int:
         """Write the verified kernels under the names that KernelBench's eval_from_generations.py reads."""
-        numbered = [e.op for e in self.entries() if e.is_correct and e.op.level.isdigit() and e.op.id is not None]
+        numbered = [e for e in self.entries() if e.is_correct and e.op.level.isdigit() and e.op.id is not None]
         with writing(destination):
             destination.mkdir(parents=True, exist_ok=True)
-            for op in numbered:
+            for op, result in ((entry.op, entry.result) for entry in numbered):
                 name = f"level_{op.level}_problem_{op.id}_sample_0_kernel.py"
-                write_bytes(destination / name, (self.folder / op.folder / KERNEL).read_bytes())
+                write_bytes(destination / name, (self.folder / op.folder / result.kernel_file).read_bytes())
         return len(numbered)
 
 

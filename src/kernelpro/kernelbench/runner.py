@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kernelpro.agents.settings import MOST_JOBS, Limits, Settings
 from kernelpro.api.folder import DATABASE, OUTPUTS, REPORT, locked
+from kernelpro.api.upgrade import is_current
 from kernelpro.kernelbench.batch import HEADER, SUMMARY, Batch, Header, Staff, begin_batch, open_batch
 from kernelpro.kernelbench.cluster import cluster_pool
 from kernelpro.kernelbench.entry import Entry, Job, failure
@@ -24,6 +25,7 @@ from kernelpro.records import InputError
 from kernelpro.report.files import write_json, write_text
 from kernelpro.report.pages import render
 from kernelpro.sandbox import require_confinement
+from kernelpro.search.store import Store
 
 LOG = "workers.log"
 DEFAULT_TIMEOUT_S = 1800.0  # for each worker that takes turns on the problem's card
@@ -106,4 +108,10 @@ def _unfinished(ops: Mapping[OpFile, Path], batch: Batch, budget: int) -> list[O
     if changed := [op for op in ops if op.folder in finished and finished[op.folder].op != op]:
         stale = batch.folder / changed[0].folder
         raise InputError(f"{ops[changed[0]]} has changed since it was run: delete {stale}, or give another --out")
-    return [op for op in ops if op.folder not in finished or finished[op.folder].budget < budget]
+    done = {folder for folder, entry in finished.items() if entry.budget >= budget and not _needs_checks(batch, entry)}
+    return [op for op in ops if op.folder not in done]
+
+
+def _needs_checks(batch: Batch, entry: Entry) -> bool:
+    database = batch.folder / entry.op.folder / DATABASE
+    return entry.is_correct and database.exists() and not is_current(Store(database))

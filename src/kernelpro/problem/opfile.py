@@ -28,6 +28,8 @@ from kernelpro.problem.source import names_bound, needed_by, parse, with_model, 
 from kernelpro.problem.unallocated import as_fake, with_large_tensors_fake
 from kernelpro.records import InputError
 
+_IMPORTED: dict[Path, list[LocalModule]] = {}  # by each op file that has been run
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -146,8 +148,21 @@ def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backw
     return problem
 
 
+def unload(path: Path) -> bool:
+    """Have the op file run again, and the edited ones among its imports. Returns whether it had been run."""
+    if (imported := _IMPORTED.pop(path, None)) is None:
+        return False
+    if any(not module.path.exists() or read_python(module.path) != module.text for module in imported):
+        for module in imported:
+            sys.modules.pop(module.name, None)
+    for cached in (_run_file, _names_cuda, _differentiated_inputs, _sibling_names):
+        cached.cache_clear()
+    return True
+
+
 @lru_cache(maxsize=16)
 def _run_file(path: Path, source: str) -> ModuleType:
+    _IMPORTED[path] = Problem(path, source)._imported()
     module = ModuleType("kernelpro_op_" + hashlib.sha256(f"{path}{source}".encode()).hexdigest()[:12])
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and Dynamo look a class's module up there

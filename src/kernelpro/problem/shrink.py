@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelpro.problem.capture import Capture, capture, run_for_real
 from kernelpro.problem.graph import SMALLEST_SIZE, Op
-from kernelpro.problem.opfile import Problem
+from kernelpro.problem.opfile import Problem, unload
 from kernelpro.problem.source import GENERATORS, needed_by, parse, splice
 from kernelpro.records import InputError
 
@@ -42,6 +43,13 @@ def cost(problem: Problem) -> int:
 @lru_cache(maxsize=256)
 def captured(problem: Problem, like: Problem | None = None) -> Capture:
     return capture(problem, captured(like) if like else None)
+
+
+def forget(path: Path) -> None:
+    """If this process has loaded the op before, the files that it imports or reads may have changed since."""
+    if unload(path):
+        for cached in (captured, reduced_problems, smallest_problem):
+            cached.cache_clear()
 
 
 def _cost(seen: Capture) -> int:

@@ -29,11 +29,17 @@ class Stepper:
     """Draws the gradients of the outputs, which are the same for a model, its float64 copy and any candidate."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.seed = problem, 0
-        self.layout: Layout = "declared"
+        self.problem, self._seed = problem, 0
+        self._layout: Layout = "declared"
         self._types: dict[int, torch.dtype] = {}  # of each output, as the first model to be called gave it
         self._drawn: dict[int, tuple[Any, torch.Tensor]] = {}
         self._differentiated = problem.differentiated_inputs() if problem.backward else frozenset()
+
+    def reseed(self, seed: int, layout: Layout) -> None:
+        """Gradients of known shapes are drawn now, so that a timed call does not pay for it."""
+        self._seed, self._layout = seed, layout
+        for place, (_, drawn) in list(self._drawn.items()):
+            self._seed_for(place, drawn)
 
     def of(self, model: torch.nn.Module, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """`forward` is the model itself, or a function that calls it."""
@@ -63,12 +69,12 @@ class Stepper:
     def _seed_for(self, place: int, output: torch.Tensor) -> torch.Tensor:
         if isinstance(output, FakeTensor):
             return torch.empty(output.shape, dtype=output.dtype, device=output.device)
-        key = self.seed, self.layout, output.shape, output.dtype
+        key = self._seed, self._layout, output.shape, output.dtype
         if self._drawn.get(place, [None])[0] != key:
             with _disable_current_modes():
                 # With the inputs' own seed it would equal an input, and a norm's gradient would then vanish.
-                generator = torch.Generator(output.device).manual_seed(hash((self.seed, place)) % 2**32)
+                generator = torch.Generator(output.device).manual_seed(hash((self._seed, place)) % 2**32)
                 drawn = torch.randn(output.shape, generator=generator, dtype=torch.float32, device=output.device)
                 drawn = drawn.to(self._types.setdefault(place, output.dtype)).to(output.dtype)
-                self._drawn[place] = key, laid_out(drawn, self.layout)
+                self._drawn[place] = key, laid_out(drawn, self._layout)
         return self._drawn[place][1]

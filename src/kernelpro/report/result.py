@@ -60,6 +60,7 @@ class Result:
     library_calls: tuple[str, ...] = ()
     candidates: int = 0
     node: int | None = None
+    kernel_file: str = "kernel.py"  # another, if the user has edited that one
     summary: str = ""
     retimed: bool = False
     generated_share: float | None = None  # of the delivered kernel's time

@@ -262,7 +262,8 @@ class Expectation:
     def _rounding_trials(self) -> tuple[list[Values], float]:
         generator = torch.Generator(self.rig.device).manual_seed(0)
         decided = {i: decision.results for i, decision in enumerate(self._wide_trace.decisions) if decision.results}
-        eps = max(self.trace.coarsest_eps, TF32_EPS if self._yardsticks else 0) or torch.finfo(torch.float32).eps
+        stored = [torch.finfo(values.dtype).eps for values in self._eager.values() if is_continuous(values.dtype)]
+        eps = max(self.trace.coarsest_eps, TF32_EPS if self._yardsticks else 0, *stored)
         trials = (self.sampled(Rounding(generator, eps), Guided(self._guide, decided)) for _ in range(ROUNDING_TRIALS))
         return list(filter(None, trials)), eps
 

@@ -56,7 +56,8 @@ def python_path() -> tuple[str, ...]:
 def python_command(module: str, function: str) -> tuple[str, ...]:
     """Calls `function` in a new interpreter that finds the packages that this one finds."""
     paths = list(dict.fromkeys([*python_path(), str(Path(__file__).parents[2])]))
-    return (sys.executable, "-c", f"import sys; sys.path[:] = {paths!r}; import {module}; {module}.{function}()")
+    # With -P, that interpreter does not take the first of these for a script's folder.
+    return (sys.executable, "-P", "-c", f"import sys; sys.path[:] = {paths!r}; import {module}; {module}.{function}()")
 
 
 class _Server:

@@ -134,7 +134,7 @@ class Rig:
         self, model: torch.nn.Module, probe: Probe, forward: Callable[..., Any] | None = None
     ) -> Callable[..., Any]:
         """What is checked and timed: the forward, and the backward too if the op has one."""
-        self._stepper.seed, self._stepper.layout = probe.seed, probe.gradient_layout
+        self._stepper.reseed(probe.seed, probe.gradient_layout)
         return self._stepper.of(model, forward)
 
     def build(self, model_class: type | None = None) -> torch.nn.Module:

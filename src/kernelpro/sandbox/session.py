@@ -96,6 +96,10 @@ class Sandbox:
         except Failure as failure:
             return (Finding("not-examined", "info", f"When the op was examined, its worker {failure.message}"),)
 
+    def files_read(self) -> list[Path]:
+        """Those that the op opens when it is loaded, built and called."""
+        return [] if self._obstacle() else [Path(name) for name in self._pool.facts().files]
+
     def verify(self, candidate: Candidate, complete: bool) -> Verdict:
         self._admit(candidate)
         if obstacle := self._obstacle():

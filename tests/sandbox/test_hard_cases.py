@@ -1,0 +1,168 @@
+"""Kernels that are wrong only on inputs, sizes or schedules that `get_inputs()` does not show."""
+
+from pathlib import Path
+
+import pytest
+
+from kernelpro.hardware import default_target
+from kernelpro.problem import load_problem, reduced_problems
+from kernelpro.records import Candidate, Terms
+from kernelpro.sandbox import Sandbox
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "hard_cases"  # model-written and model-labelled
+RULES = {
+    "clustered_top_k": "row-order",
+    "ignored_labels_not_drawn": "special-values",
+    "invert_uint8_refused": None,
+    "masked_block_softmax": "masked-block",
+    "page_offset_int32": "offset-overflow",
+    "second_launch_tail": "unwritten-output",
+    "strided_gradient": "ignored-strides",
+}
+ROWS = """
+@triton.jit
+def by_rows(x_ptr, out_ptr, width, BLOCK: tl.constexpr):
+    col = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * width + col
+    x = tl.load(x_ptr + at, col < width, float("-inf")).to(tl.float32)
+    e = tl.exp(x - tl.max(x, 0))
+    p = e / tl.sum(e, 0)
+    tl.store(out_ptr + at, {}, col < width)
+
+def apply(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    by_rows[(len(x),)](x, out, x.shape[1], triton.next_power_of_2(x.shape[1]))
+    return out
+"""
+HUGE = {"inputs": "torch.rand(ROWS, COLUMNS)", "top": "ROWS, COLUMNS = 20000, 8192"}
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_case(name, tmp_path, no_gpu):
+    problem = load_problem(FOLDER / name / "op.py", backward=name == "strided_gradient")
+    expected = {"candidate.py": RULES[name], "mended.py": None}
+    with Sandbox(problem, reduced_problems(problem), default_target(), Terms(), tmp_path) as sandbox:
+        for path in (FOLDER / name / file for file in expected if (FOLDER / name / file).exists()):
+            verdict = sandbox.verify(Candidate(path.read_text()), complete=True)
+            assert verdict.verdict == ("reject" if expected[path.name] else "accept"), verdict.findings
+            assert next((x.rule for x in verdict.findings if x.severity != "info"), None) == expected[path.name]
+
+
+def test_small_entries_and_a_steady_bias(case):
+    op = case("return x.softmax(-1)", "torch.randn(6, 1000).bfloat16()")
+    assert op.outcome("return apply(x)", ROWS.format("p")) == "accept"
+    assert op.outcome("return apply(x)", ROWS.format("e.to(tl.bfloat16) / tl.sum(e, 0).to(tl.bfloat16)")) == "accept"
+    assert op.outcome("return apply(x)", ROWS.format("tl.where(e < 0.01, p * 0, p)")) == "reject: small-entries"
+    assert op.outcome("return apply(x)", ROWS.format("p * 1.012")) == "reject: bias"
+    op = case("return x.softmax(-1)", "torch.randn(6, 1000)")
+    assert op.outcome("return apply(x)", ROWS.format("tl.where(e < 1e-6, p * 0, p)")) == "reject: small-entries"
+
+
+def test_entries_that_are_small_by_cancellation_may_be_off(case):
+    """Eager rounds once, so it is accurate in every entry. Flash attention rounds the probabilities too."""
+    inputs = "*torch.randn(3, 40, 32).bfloat16()"
+    op = case("return ((q.float() @ k.float().T / 6).softmax(-1) @ v.float()).bfloat16()", inputs, arguments="q, k, v")
+    flash = "return ((q.float() @ k.float().T / 6).softmax(-1).bfloat16().float() @ v.float()).bfloat16()"
+    assert op.outcome(flash, complete=False) == "accept"
+    op = case("return x.log_softmax(-1)", "torch.randn(200, 5) * 9")
+    assert op.outcome("return x - x.logsumexp(-1, keepdim=True)", complete=False) == "accept"
+
+
+def test_features_of_very_different_scales(case):
+    op = case("return self.linear(x)", "torch.randn(9, 40)", "self.linear = torch.nn.Linear(40, 24, bias=False)")
+    split = """
+        scale = x.abs().nan_to_num(0, 0, 0).amax(1, keepdim=True).clamp(min=1e-30)
+        high = (x / scale).half().float()
+        low = ((x / scale - high).nan_to_num(0, 0, 0) * 1024).half().float() / 1024
+        return self.linear(high + low) * scale
+    """
+    assert "features scaled" in op.verify(split).findings[0].message
+
+
+def test_a_sentinel_that_is_never_drawn(case):
+    op = case("return x * (slots >= 0)", "torch.randn(300), torch.randint(1, 9, (300,))", arguments="x, slots")
+    assert op.outcome("return x * (slots != -1)") == "accept"
+    assert op.outcome("return x * (slots > 0)") == "reject: special-values"
+
+
+def test_aliased_arguments(case):
+    op = case("x.mul_(0.5)\nreturn x + y", "torch.randn(300), torch.randn(300)", arguments="x, y")
+    assert op.outcome("out = x * 0.5 + y\nx.mul_(0.5)\nreturn out") == "reject: aliased-arguments"
+
+
+def test_a_race_that_no_sequential_order_shows(case, no_gpu):
+    source = """
+@triton.jit
+def add_up(x_ptr, out_ptr, width):
+    col = tl.arange(0, 256)
+    x = tl.load(x_ptr + tl.program_id(0) * width + col, col < width)
+    {}
+
+def apply(x):
+    out = x.new_zeros(x.shape[1])
+    add_up[(len(x),)](x.contiguous(), out, x.shape[1])
+    return out
+"""
+    op = case("return x.sum(0)")
+    racy = "tl.store(out_ptr + col, tl.load(out_ptr + col, col < width) + x, col < width)"
+    verdict = op.verify("return apply(x)", source.format(racy), complete=False)
+    assert verdict.findings[0].rule == "race" and "of `out_ptr` that program" in verdict.findings[0].message
+    assert op.outcome("return apply(x)", source.format("tl.atomic_add(out_ptr + col, x, col < width)")) == "accept"
+
+
+def test_programs_that_store_the_same_value_do_not_race(case, pointwise, no_gpu):
+    verdict = case("return x * 2").verify("return apply(x)", pointwise("x * 2", grid="4", start=" % 2"))
+    assert verdict.verdict == "accept" and "programs in other orders" in verdict.checks
+
+
+def test_coverage_of_an_output_too_large_to_go_through(case, pointwise, no_gpu):
+    op = case("return x * 2", **HUGE)
+    assert "output covered at full size" in op.verify("return apply(x)", pointwise("x * 2")).checks
+    last_missing = pointwise("x * 2", grid="min(triton.cdiv(x.numel(), 1024), 159999)")
+    assert "1024 elements of output are never written" in op.verify("return apply(x)", last_missing).findings[0].message
+    assert op.outcome("return apply(x)", pointwise("x * 2", start=" % 65536")) == "reject: unwritten-output"
+    capped = pointwise("x * 2", grid="min(triton.cdiv(x.numel(), 1024), 65535)")
+    assert (
+        op.outcome("return apply(x, out=torch.zeros_like(x.contiguous()))", capped) == "undecided: unverified-variant"
+    )
+    assert op.outcome("return apply(x) * 1", capped) == "undecided: unverified-variant"
+
+
+def test_a_branch_that_only_full_size_takes(case, pointwise, no_gpu):
+    branch = "    if tl.program_id(0) > 65535:\n        tl.store(out_ptr + offsets, x, mask=offsets < n)\n\ndef apply"
+    verdict = case("return x * 2", **HUGE).verify("return apply(x)", pointwise("x * 2").replace("\ndef apply", branch))
+    assert verdict.verdict == "undecided" and "takes the branch" in verdict.findings[0].message
+
+
+def test_a_slow_candidate_gets_every_probe_at_a_smaller_size(case, no_gpu):
+    one_by_one = """
+@triton.jit
+def double(x_ptr, out_ptr):
+    tl.store(out_ptr + tl.program_id(0), tl.load(x_ptr + tl.program_id(0)) * 2)
+
+def apply(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    double[(x.numel(),)](x, out)
+    return out
+"""
+    op = case("return x * 2", "torch.rand(ROWS, COLUMNS)", top="ROWS, COLUMNS = 200, 200", patience_s=1)
+    verdict, fast = op.verify("return apply(x)", one_by_one), op.verify("return x + x")
+    assert verdict.verdict == "accept" and set(fast.checks) - {"other sizes"} <= set(verdict.checks)
+
+
+def test_a_verdict_depends_on_neither_literals_nor_the_author(case, no_gpu):
+    op = case("return x / WIDTH", "torch.rand(ROWS, WIDTH)", top="ROWS, WIDTH = 2**20, 2**20")
+    for plan in (None, "{}"):
+        right, wrong = (op.candidate(body).source for body in ("return x * 2.0**-20", "_ = 1048576\nreturn x / 1000"))
+        assert op.sandbox.verify(Candidate(right, plan=plan), False).verdict == "undecided"
+        assert op.sandbox.verify(Candidate(wrong, plan=plan), False).verdict == "reject"
+
+
+def test_the_interpreters_own_failure_is_undecided(case, pointwise, no_gpu):
+    op = case("return x * 2")
+    breaking = "import kernelpro.sandbox.interpreter as i\ni.BUILDER.create_fsub = None\n"
+    verdict = op.verify("return apply(x)", breaking + pointwise("x * 3 - x"), complete=False)
+    assert verdict.verdict == "undecided" and "the interpreter raised" in verdict.findings[0].message
+    assert op.outcome("return apply(x)", pointwise("x * undefined"), complete=False) == "reject: exception"
