@@ -86,6 +86,11 @@ def test_a_sentinel_that_is_never_drawn(case):
     assert op.outcome("return x * (slots > 0)") == "reject: special-values"
 
 
+def test_a_nan_may_not_become_an_infinity(case):
+    op = case("return x.masked_fill(x < 0.3, -torch.inf)")
+    assert op.outcome("return x.where(x >= 0.3, -torch.inf)") == "reject: nan-handling"
+
+
 def test_aliased_arguments(case):
     op = case("x.mul_(0.5)\nreturn x + y", "torch.randn(300), torch.randn(300)", arguments="x, y")
     assert op.outcome("out = x * 0.5 + y\nx.mul_(0.5)\nreturn out") == "reject: aliased-arguments"

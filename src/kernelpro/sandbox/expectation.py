@@ -154,6 +154,7 @@ class Expectation:
             one_step=eager.dtype != torch.bool and (name in self._rounded or eager.is_floating_point()),
             biased_by_ties=self.probe.values in ("ties", "offset"),
             same_kind=not planted and not self.trace.sums_infinity,
+            keeps_nan=self.probe.planted == "nan",
             may_spread=self.trace.sums_infinity or (planted and bool(CONVOLUTIONS.keys() & self.trace.ops)),
             may_heal=self.trace.sums_infinity,
         )

@@ -40,6 +40,7 @@ class Expected:
     one_step: bool = False  # floats rounded to integers or to fp8
     biased_by_ties: bool = False  # many values lie exactly half-way, where rounding rules differ
     same_kind: bool = True  # NaN, +inf and -inf must not stand in for each other
+    keeps_nan: bool = False  # or at least, an infinity must not stand in for a NaN
     may_spread: bool = False  # a rewrite may carry a NaN or an infinity to other elements
     may_heal: bool = False  # and may avoid one
     others: tuple[torch.Tensor, ...] = ()  # what the reference gives if its near-ties fall otherwise
@@ -136,6 +137,8 @@ class Expected:
             wrong |= undefined & values.isfinite()
             if self.same_kind:
                 wrong |= undefined & _identical(eager, truth) & ~_identical(values, eager)
+            if self.keeps_nan:
+                wrong |= eager.isnan() & truth.isnan() & ~values.isnan()
         return wrong
 
     def _wrong_steps(self, values: torch.Tensor) -> torch.Tensor:

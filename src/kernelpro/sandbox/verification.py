@@ -218,6 +218,8 @@ class _Verification:
             raise Stop("reject", finding("copy-kernel", message))
         if complete and size != SMALLEST and self.steps[size] > SLOW_STEPS and self._runs_alike_at_smallest(size, seen):
             size = SMALLEST
+        if complete:
+            self._probe_late_calls(size)
         setup = self.pool.setup
         probes = further_probes(self.varied, self.facts, setup.terms.precision, setup.declared.backward)
         for probe in probes if complete else probes[1:2]:
@@ -236,6 +238,13 @@ class _Verification:
             return True
         self._check(size, self.varied)  # which the next probe follows
         return False
+
+    def _probe_late_calls(self, size: int) -> None:
+        if self.trial.size != size:
+            self.trial.build(size)
+        calls = min(MOST_LATE_CALLS, LATE_STEPS // self.steps[size])
+        self.trial.tell("In later calls", Subject.exercise, self.varied, calls)
+        self._check(size, replace(self.varied, name="late calls"))
 
     def _check_further(self, size: int, probe: Probe) -> None:
         """A candidate may refuse other scalars aloud. At full size, inputs in another layout may not fit."""
@@ -259,13 +268,6 @@ class _Verification:
             self.trial.note(finding("loose-tolerance", message, "warning"))
 
     def _probe_conduct(self, size: int) -> None:
-        trial = self.trial
-        if trial.size != size:
-            trial.build(size)
-        trial.tell(
-            "In later calls", Subject.exercise, self.varied, min(MOST_LATE_CALLS, LATE_STEPS // self.steps[size])
-        )
-        self._check(size, replace(self.varied, name="late calls"))
         if self.facts.has_parameters and self.varied.weights != "declared":
             try:
                 self._check(size, replace(self.varied, name="optimiser step", weights="declared", stepped=True))

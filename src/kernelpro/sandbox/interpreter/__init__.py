@@ -37,6 +37,7 @@ __all__ = ["IllegalAccess", "Order", "OutOfSteps", "Report", "Unsupported", "ins
 
 # A GPU promises no order between programs. In the last of these, none sees what another has stored.
 Order = Literal["forwards", "backwards", "concurrently"]
+STEPS_PER_LAUNCH = 50
 
 
 @dataclass
@@ -133,6 +134,7 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
     bound.apply_defaults()
     sizes = [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)][:3]
     BUILDER.begin_launch(sizes, tensors)
+    BUILDER.spend(STEPS_PER_LAUNCH)
     has_while, synchronises = _waits(kernel)
     BUILDER.accesses = accesses = None
     if math.prod(sizes) > 1 and not synchronises:
