@@ -1,16 +1,19 @@
 """Each rewrite is an identity: the IR is evaluated directly in float64, with no kernel, against PyTorch in float64."""
 
 import itertools
+import json
 import operator
 import random
 
 import pytest
 import torch
+from pydantic import TypeAdapter
 
+from kernelpro.compiler import Compiler
 from kernelpro.compiler.fusion import live_tensors, returned
 from kernelpro.compiler.ir import Apply, Constant, Dot, Load, Position, Reduce, Scalar, Within
 from kernelpro.compiler.plan import Plan, Structure
-from kernelpro.compiler.runtime import without_support
+from kernelpro.records import Terms
 
 ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 ARITHMETIC |= {"neg": operator.neg, "cast": float}
@@ -115,18 +118,10 @@ def test_a_sum_stays_after_a_product_where_moving_it_is_wrong_or_saves_nothing(c
     compiled.check()
 
 
-@pytest.mark.parametrize(
-    ("forward", "inputs"),
-    [
-        ("F.linear(x, y).relu()", "R(257, 40) * 1e30, R(258, 40) * 1e-30"),
-        ("x.mT @ y", "R(2, 19, 257) * R(257).mul(8).exp(), R(19, 259)"),
-    ],
-)
-def test_three_fp16_products_are_as_exact_as_float32_in_every_row(compile_op, forward, inputs):
-    compiled, plan = compile_op(forward, inputs), Plan(Structure(halves=True))
-    assert "tl.float16" in compiled.source(plan) and "tf32" not in without_support(compiled.source(plan))
-    (reference, new), (x, y) = compiled.models(plan), compiled.problem.inputs()
-    x[..., 3, :] = 0
-    truth = reference(x.double(), y.double())
-    errors = (compiled.run(new, x, y) - truth).abs().amax(-1)
-    assert (errors <= 1e-6 * truth.abs().amax(-1)).all()
+def test_every_first_plan_keeps_small_features_beside_large_ones(compile_op):
+    units = "torch.logspace(-6, 6, 40)"
+    compiled = compile_op("F.linear(x, y)", f"R(257, 40) * {units}, R(258, 40) / {units}")
+    x, y = compiled.problem.inputs()
+    for seed in Compiler(compiled.problem, (compiled.problem,), compiled.builder.target, Terms()).seeds():
+        _, new = compiled.models(TypeAdapter(Plan).validate_python(json.loads(seed.plan)["plan"]))
+        assert (compiled.run(new, x, y) - x.double() @ y.double().T).abs().max() < 2e-5

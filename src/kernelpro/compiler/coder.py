@@ -88,8 +88,6 @@ class Compiler:
         plans = {"everything generated": Structure()}
         if products := self.builder.products():
             plans["library products with fused tails"] = Structure(library=frozenset(products))
-            if self.builder.terms.precision == "match" and not all(key.startswith("conv") for key in products):
-                plans["fp32 products as three in fp16"] = Structure(halves=True)
             plans["everything generated, without rewrites"] = Structure(rewrites=False)
         plans |= {
             f"{summary}, in a CUDA graph": replace(plans[summary], cuda_graph=True) for summary in list(plans)[:2]

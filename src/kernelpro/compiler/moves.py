@@ -184,12 +184,6 @@ MOVES = (
         "switch pooling and reductions in a product's epilogue",
         on_structure=_toggle("deep_epilogues"),
     ),
-    Move(
-        "fp16-halves",
-        ("at-compute-roof",),
-        "switch exact fp32 products between three in TF32 and three in fp16",
-        on_structure=_toggle("halves"),
-    ),
     Move("rewrite", ("tolerance",), "switch the algebraic rewrites", on_structure=_toggle("rewrites")),
     Move("split-more", ("small-grid", "tail-wave"), "split long reductions over more programs", on_structure=_split(4)),
     Move(

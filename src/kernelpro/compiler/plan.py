@@ -34,7 +34,6 @@ class Structure:
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
     exact_products: bool = False  # fp32 products use no TF32, not even as tf32x3
-    halves: bool = False  # fp32 matmuls that may not use TF32 are three fp16 products in place of tf32x3
     triton: bool = True  # False for CUDA C++, which has no fused attention and no row reduction inside a window
 
 

@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, Axis, Poly, poly, product, unflatten
-from kernelpro.compiler.ir import Dot, Expr, Index, Load, Position, Tensor, cast, compute_type
+from kernelpro.compiler.formula import Number
+from kernelpro.compiler.index import ONE, ZERO, Axis, Poly, product, unflatten
+from kernelpro.compiler.ir import Dot, Expr, Index, Load, Tensor, cast, compute_type
 from kernelpro.compiler.lower.attention import after_softmax
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.reductions import reduced
 
-FP16_PEAK, SMALLEST_NORMAL = 2.0**15, 2.0**-126
 ONE_TILE = 256  # an operand whose elements meet no more of the other's than this is loaded about once
 
 
@@ -176,49 +175,8 @@ def contract(
     if how.in_library:
         result = in_library(c, how, shape)
         return result if result.dtype == left.dtype else c.define(shape, lambda i: result[i])
-    is_exact = how.precision == "tf32x3" and left.dtype == torch.float32 and c.structure.triton
-    if c.structure.halves and is_exact and len(summed) == 1 and min(rows, cols) > ONE_TILE:
-        return finished(_in_halves(c, (left, right), labels, summed[0], shape))
     first, second = laid_out(left, labels[0], how, cols), laid_out(right, labels[1], how, rows)
     return finished(c.define(shape, partial(dot, first, second, how), torch.float32, "product"))
-
-
-def _halves(c: Context, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The scale of each row along `dim`; and the scaled rows in fp16, followed by what that rounding left over."""
-    (peak,) = reduced(c, "max", x.shape, [dim], lambda i: at(x, i).abs())
-    scale = c.define(peak.shape, lambda i: (at(peak, i) / FP16_PEAK).at_least(SMALLEST_NORMAL), name="scale")
-
-    def part(index: Index) -> Number:
-        scaled = at(x, index[1:]) / at(scale, index[1:])
-        rounded = scaled.to(torch.float16).to(torch.float32)
-        return where(Number(Position(index[0])).eq(0), rounded, scaled - rounded).to(torch.float16)
-
-    parts = c.define((poly(2), *x.shape), part, torch.float16, f"{x.base.name}_halves")
-    parts.order = (*(d + 1 for d in x.order if d != dim), 0, dim + 1)
-    peak.label, scale.label, parts.label = "row_scale", "row_scale", "halves"
-    c.program.stored.update([scale, parts])
-    return scale, parts
-
-
-def _in_halves(
-    c: Context, operands: tuple[Tensor, Tensor], labels: Sequence[Sequence[str]], summed: str, shape: Index
-) -> Tensor:
-    """Two fp16 numbers hold 22 bits. On an H200 three fp16 products measured 0.70 ms, and tf32x3 1.76."""
-    scales, parts = zip(
-        *(_halves(c, x, names.index(summed)) for x, names in zip(operands, labels[:2], strict=True)), strict=True
-    )
-    term, inner = Axis("term", poly(3)), Axis("k", operands[0].shape[labels[0].index(summed)])
-    taken = term.poly % 2, (poly(2) - term.poly) // 2  # the two small terms first, while the sum is still small
-
-    def place(side: int, index: Index, k: Poly) -> list[Poly]:
-        return [k if name == summed else index[labels[2].index(name)] for name in labels[side]]
-
-    def dot(index: Index) -> Dot:
-        a, b = (at(parts[side], [taken[side], *place(side, index, inner.poly)]).expr for side in (0, 1))
-        return Dot((term,), (term.extent,), inner, a, b, torch.float16, "tf32", product(shape).hint)
-
-    total = c.define(shape, dot, torch.float32, "product")
-    return c.define(shape, lambda i: at(total, i) * at(scales[0], place(0, i, ZERO)) * at(scales[1], place(1, i, ZERO)))
 
 
 def _matmul_labels(left: Tensor, right: Tensor) -> tuple[list[str], list[str], list[str]]:
