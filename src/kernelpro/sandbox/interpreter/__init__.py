@@ -28,12 +28,29 @@ from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpro.problem.blame import first_line
-from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, IllegalAccess, OutOfSteps, Unsupported
+from kernelpro.sandbox.interpreter.builder import (
+    BUILDER,
+    SEMANTIC,
+    FailedAssertion,
+    IllegalAccess,
+    OutOfSteps,
+    Unsupported,
+)
 from kernelpro.sandbox.interpreter.language import as_python, interpreted_language
 from kernelpro.sandbox.interpreter.races import Accesses
 from kernelpro.sandbox.patching import patch
 
-__all__ = ["IllegalAccess", "Order", "OutOfSteps", "Report", "Unsupported", "install", "interpreting", "steps_taken"]
+__all__ = [
+    "FailedAssertion",
+    "IllegalAccess",
+    "Order",
+    "OutOfSteps",
+    "Report",
+    "Unsupported",
+    "install",
+    "interpreting",
+    "steps_taken",
+]
 
 # A GPU promises no order between programs. In the last of these, none sees what another has stored.
 Order = Literal["forwards", "backwards", "concurrently"]
@@ -133,7 +150,7 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
     bound.apply_defaults()
     sizes = [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)][:3]
-    BUILDER.begin_launch(sizes, tensors)
+    BUILDER.begin_launch(sizes, tensors, bool(kwargs.get("debug", kernel.debug)))
     BUILDER.spend(STEPS_PER_LAUNCH)
     has_while, synchronises = _waits(kernel)
     BUILDER.accesses = accesses = None

@@ -46,6 +46,10 @@ class IllegalAccess(BaseException):
     integers: tuple[int, ...] = ()  # the launch's integer arguments, for whoever knows them to fill in
 
 
+class FailedAssertion(AssertionError, RuntimeError, IndexError):
+    """A `tl.device_assert`. For a bad index PyTorch raises a RuntimeError on a GPU, and an IndexError on a CPU."""
+
+
 def numpy_type(dtype: tl.dtype) -> np.dtype:
     return NUMPY_TYPES.get(dtype.scalar.name) or np.dtype(np.uint64)
 
@@ -104,7 +108,8 @@ class Builder(stock.InterpreterBuilder):
         if self.steps > self.step_limit:
             raise OutOfSteps
 
-    def begin_launch(self, grid: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
+    def begin_launch(self, grid: Sequence[int], tensors: Sequence[torch.Tensor], debug: bool = False) -> None:
+        self.options = dataclasses.replace(self.options, debug=debug)
         self.set_grid_dim(*grid)
         storages = [tensor.untyped_storage() for tensor in tensors]
         spans = sorted({(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages})
@@ -239,6 +244,10 @@ class Builder(stock.InterpreterBuilder):
             raise Unsupported(f"the interpreter has no {symbol}")
         result = np.asarray(function(*(operand.data for operand in operands)))
         return self.cast_impl(handle(result, tl.float64), dtype)
+
+    def create_assert(self, condition: TensorHandle, message: str) -> None:
+        if not condition.data.all():
+            raise FailedAssertion(f"device-side assertion in program {self.grid_idx}: {message}")
 
     def create_inline_asm(self, *args: Any) -> None:
         raise Unsupported("the interpreter cannot run inline assembly")
