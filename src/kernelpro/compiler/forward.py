@@ -50,7 +50,9 @@ class Functions:
         def write(name: str) -> str:
             docstring = [f'"""{formula[0]}"""'] if len(formula) == 1 else [f'"""{formula[0]}', *formula[1:], '"""']
             header = call_lines(f"def {name}(", parameters, "):", indent=0)
-            return "\n".join(["@triton.jit", *header, *indented([*docstring, *body])])
+            asserts = any("tl.device_assert(" in line for line in body)
+            decorator = "@triton.jit(debug=True)  # or Triton drops assertions" if asserts else "@triton.jit"
+            return "\n".join([decorator, *header, *indented([*docstring, *body])])
 
         return self.named(_anonymous(parameters, body), wish, write)
 
@@ -205,6 +207,8 @@ class Forward:
         if schedule.programs:
             for names in (parameters, arguments):
                 names.insert(len(source.pointers), "tasks")
+        if kernel.asserts:  # `debug` would turn it on; as a parameter too, so that torch.compile takes the launch
+            parameters.append("sanitize_overflow: tl.constexpr")
         self.launched[given] = name = self.functions.define(
             self._name_for(given), parameters, self.formula_of(given), body
         )
@@ -212,6 +216,7 @@ class Forward:
         blocks = [f"{block}={value}" for block, value in zip(source.blocks, (rows, cols, schedule.depth), strict=False)]
         blocks += [f"WIDE={wide}"] if wide else []
         options = [f"num_warps={schedule.warps}", *([f"num_stages={schedule.stages}"] if kernel.dots else [])]
+        options += ["sanitize_overflow=False"] * kernel.asserts
         programs = self._programs(kernel, rows, cols)
         if schedule.programs:
             text.lines.append(f"tasks = {programs}")
