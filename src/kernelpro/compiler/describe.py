@@ -9,6 +9,7 @@ from kernelpro.compiler.ir import (
     Alias,
     Apply,
     Attend,
+    Checked,
     Constant,
     Dot,
     Expr,
@@ -74,6 +75,8 @@ def formula(kernel: Kernel) -> list[str]:
             return names.of(expr.tensor, expr.tensor.name) + _part(expr, kernel)
         if isinstance(expr, Scalar | Constant):
             return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
+        if isinstance(expr, Checked):
+            return show(expr.value)
         if isinstance(expr, Position):
             return "index" if expr.index.axes else "n"
         if isinstance(expr, Dot):
@@ -96,12 +99,12 @@ def formula(kernel: Kernel) -> list[str]:
             )
         assert isinstance(expr, Apply)
         shown = list(map(show, expr.arguments))
-        if expr.name in OPERATORS:
-            return f"{bracketed(shown[0])} {OPERATORS[expr.name][0]} {bracketed(shown[1])}"
+        if (name := expr.name.removeprefix("exact_")) in OPERATORS:
+            return f"{bracketed(shown[0])} {OPERATORS[name][0]} {bracketed(shown[1])}"
         if expr.name == "cast":
             is_round_trip = isinstance(inner := expr.arguments[0], Apply) and inner.dtype.itemsize == 2
             return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
-        return f"{expr.name.removeprefix('fast_')}({', '.join(shown)})"
+        return f"{name.removeprefix('fast_')}({', '.join(shown)})"
 
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)

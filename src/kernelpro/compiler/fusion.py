@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from torch.utils._pytree import tree_leaves
 
+from kernelpro.compiler.assertions import checked_apart
 from kernelpro.compiler.attention import split_keys
 from kernelpro.compiler.index import Axis
 from kernelpro.compiler.ir import Attend, Dot, Expr, Load, Reduce, Tensor
@@ -15,7 +16,7 @@ from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
 from kernelpro.compiler.partials import Partials, gather, gathered_dims, split_product, split_reduction, sum_down_rows
 from kernelpro.compiler.plan import Structure
-from kernelpro.compiler.tiling import Kernel, tile
+from kernelpro.compiler.tiling import DEEPEST, Kernel, tile
 from kernelpro.compiler.traversal import aliased, element, find, rewrite, tensors_read, walk
 
 LARGEST_EXPRESSION = 400
@@ -57,7 +58,8 @@ def fuse(program: Program, structure: Structure, cores: int) -> list[Kernel]:
     while True:
         attempt = _Attempt(program, structure, cores, set(stored), tiles)
         kernels = attempt.run(tensors)
-        if (cuts := attempt.stored.intersection(tensors)) <= stored:
+        cuts = attempt.stored.intersection(tensors)
+        if (cuts := cuts | checked_apart(tensors, cuts)) <= stored:
             return kernels
         stored |= cuts
 
@@ -174,7 +176,8 @@ class _Attempt:
 
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:
         if (tensor, value) not in self.tiles:
-            is_small = sum(1 for _ in walk(value)) <= LARGEST_EXPRESSION or value is tensor.body
+            is_small = value.depth <= DEEPEST and sum(1 for _ in walk(value)) <= LARGEST_EXPRESSION
+            is_small = is_small or value is tensor.body
             self.tiles[tensor, value] = tile(tensor, value) if is_small else None
         kernel = self.tiles[tensor, value]
         if kernel and isinstance(tensor.body, Dot):

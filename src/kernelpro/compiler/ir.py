@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy
 import torch
 
 from kernelpro.compiler.index import ONE, ZERO, Atom, Axis, Interned, Poly, flatten, product, total
@@ -19,6 +20,7 @@ Index = tuple[Poly, ...]
 Guards = tuple[Poly, ...]  # each must be at least 0
 Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin", "softmax", "moments"]
 INDEX = torch.int32  # the type of an index used as a value
+_FLOAT = torch.finfo(torch.float32)
 
 
 @dataclass(eq=False)
@@ -129,6 +131,10 @@ class Expr(metaclass=Interned):
             *(x.axes for x in self.operands()), *(x.axes for x in self.indices())
         )
         return inside - set(self.bound())
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
 
     @cached_property
     def has_loop(self) -> bool:
@@ -412,8 +418,34 @@ class Put(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Checked(Expr):
+    """`value`, after a device-side assertion that it is in [0, size) wherever the guards hold."""
+
+    value: Expr
+    size: Poly
+    guards: Guards
+    label: str  # the op that it is an index of
+
+    def _type(self) -> torch.dtype:
+        return self.value.dtype
+
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def indices(self) -> Index:
+        return self.size, *self.guards
+
+    def rebuild(self, operands: tuple[Expr, ...], indices: Index) -> Expr:
+        return Checked(operands[0], indices[0], open_guards(indices[1:]), self.label)
+
+    @property
+    def message(self) -> str:
+        return f"index out of range in {self.label}"
+
+
+@dataclass(frozen=True, eq=False)
 class Lookup(Atom, metaclass=Interned):
-    """An index read from a tensor. It is clamped into [0, size), so bad values cannot reach other memory."""
+    """An index read from a tensor. It is clamped into [0, size), since a masked lane may hold anything."""
 
     value: Expr
     size: Poly
@@ -445,8 +477,16 @@ def in_range(index: Poly, size: Poly) -> Guards:
 
 
 def constant(value: float, dtype: torch.dtype) -> Expr:
-    plain = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-    return Constant(repr(plain(value)), dtype)
+    """As PyTorch converts a Python number: an integer wraps, and a float outside its type's range is 0 or infinite."""
+    if dtype == torch.bool:
+        return Constant(repr(bool(value)), dtype)
+    if not dtype.is_floating_point:
+        lowest = torch.iinfo(dtype).min
+        return Constant(repr((int(value) - lowest) % 2 ** (8 * dtype.itemsize) + lowest), dtype)
+    if dtype == torch.float32 and not _FLOAT.tiny <= abs(value) <= _FLOAT.max:
+        with numpy.errstate(over="ignore"):
+            value = float(numpy.float32(value))
+    return Constant(repr(float(value)), dtype)
 
 
 def cast(value: Expr, dtype: torch.dtype) -> Expr:

@@ -14,6 +14,7 @@ from kernelpro.compiler.index import Atom, Axis, Div, Mod, Named, Poly, Symbol
 from kernelpro.compiler.ir import (
     Alias,
     Apply,
+    Checked,
     Constant,
     Expr,
     Guards,
@@ -26,11 +27,11 @@ from kernelpro.compiler.ir import (
     Tensor,
     Within,
 )
-from kernelpro.compiler.naming import Names, bracketed, division_text, indented, sum_text
+from kernelpro.compiler.naming import Names, bracketed, call_lines, division_text, indented, sum_text
 from kernelpro.compiler.steps import Steps
 from kernelpro.compiler.tiling import Kernel
 from kernelpro.compiler.traversal import uncast
-from kernelpro.compiler.triton_ops import ATOM, COMPARE, FUNCTIONS, HELPERS, OPERATORS, PREFIXES, TYPES, UNARY
+from kernelpro.compiler.triton_ops import ATOM, COMPARE, FUNCTIONS, HELPERS, MUL, OPERATORS, PREFIXES, TYPES, UNARY
 
 LONGEST_INLINE = 60  # characters
 
@@ -110,6 +111,14 @@ class KernelText:
     def _clamped(self, atom: Lookup) -> str:
         return f"tl.minimum(tl.maximum({self.value(atom.value)}, 0), {self.index(atom.size - 1)})"
 
+    def _asserted(self, check: Checked) -> str:
+        given = self.assign("given", self.typed(check.value))
+        test = f"({given} >= 0) & ({given} < {self.index(check.size)})"
+        if mask := self.mask(check.axes, check.guards):
+            test = f"{test} | ({bracketed(mask)} == 0)"
+        self.write(*call_lines("tl.device_assert(", [test, f'"{check.message}"'], indent=4 * len(self.scopes)))
+        return given
+
     def index(self, index: Poly) -> str:
         return sum_text(index.terms, self.atom)
 
@@ -182,6 +191,7 @@ class KernelText:
         if (
             isinstance(load := uncast(expr), Load)
             and isinstance(fill, Constant)
+            and fill.text != "-0.0"
             and self._can_fill(expr, load, axes, guards)
         ):
             return self.load(load, guards, fill) + ("" if load is expr else f".to({TYPES[expr.dtype]})")
@@ -200,7 +210,14 @@ class KernelText:
     def typed(self, expr: Expr) -> str:
         """Text for `expr` that has its type even with no other operand to take it from."""
         text = self.value(expr)
-        return f"tl.full([], {text}, {TYPES[expr.dtype]})" if isinstance(expr, Constant) else text
+        is_literal = isinstance(expr, Constant) and expr.text != "-0.0"
+        return (
+            f"tl.full([], {text}, {TYPES[expr.dtype]})"
+            if is_literal
+            else bracketed(text)
+            if isinstance(expr, Constant)
+            else text
+        )
 
     def value(self, expr: Expr) -> str:
         return self._term(expr)[0]
@@ -211,6 +228,10 @@ class KernelText:
     def _term(self, expr: Expr) -> tuple[str, int]:
         if known := self.recall(expr):
             return known, ATOM
+        if isinstance(expr, Checked):
+            return self.variable(expr, expr.axes, "given", lambda: self._asserted(expr)), ATOM
+        if isinstance(expr, Constant) and expr.text == "-0.0":  # Triton makes every literal zero positive
+            return f"tl.zeros([], {TYPES[expr.dtype]}) * -1.0", MUL
         if isinstance(expr, Constant):
             is_special = expr.text.lstrip("-") in ("inf", "nan")
             return (
@@ -255,6 +276,8 @@ class KernelText:
         values = expr.arguments[expr.name == "where" :]
         is_bare = expr.name in OPERATORS or values[0].dtype in (torch.float32, torch.int32, torch.int64)
         is_bare = is_bare and not all(isinstance(x, Constant) for x in values)
+        if expr.dtype == torch.bool and values[0].dtype == torch.float64:  # a comparison takes a literal as float32
+            is_bare = False
         terms = [
             self._term(x) if is_bare or not isinstance(x, Constant) else (self.typed(x), ATOM) for x in expr.arguments
         ]

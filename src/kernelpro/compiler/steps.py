@@ -14,7 +14,7 @@ from kernelpro.compiler.index import ONE, Poly, flatten
 from kernelpro.compiler.ir import Apply, Call, Expr, Load, Scalar, Tensor
 from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
-from kernelpro.compiler.tiling import Kernel, Store, as_tile
+from kernelpro.compiler.tiling import DEEPEST, Kernel, Store, as_tile
 from kernelpro.compiler.traversal import find, rewrite
 from kernelpro.records import Terms
 
@@ -283,7 +283,8 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     stores = first.stores + tuple(replace(store, value=rewrite(store.value, forward)) for store in second.stores)
     merged = Kernel(first.row, first.col or second.col, stores)
     is_too_wide = merged.must_reside and not (first.must_reside or second.must_reside)
-    return None if len(merged.loads) > MOST_LOADS or is_too_wide else merged
+    is_too_deep = any(store.value.depth > DEEPEST for store in stores)
+    return None if is_too_deep or len(merged.loads) > MOST_LOADS or is_too_wide else merged
 
 
 def _is_same_element(load: Load, store: Store) -> bool:

@@ -16,6 +16,7 @@ from kernelpro.compiler.index import ONE, ZERO, Axis, Div, Interned, Mod, Poly, 
 from kernelpro.compiler.ir import (
     Alias,
     Attend,
+    Checked,
     Dot,
     Expr,
     Guards,
@@ -36,6 +37,7 @@ LONGEST_WINDOW = 64  # taps of a loop around a product
 WIDEST_IN_WINDOW = 1024
 WIDEST_MOVE = 8192  # elements that a program holds while it moves them within one tensor
 MOST_LOOPS = 12
+DEEPEST = 128  # levels of an expression; writing one out takes up to five of Python's 1,000 frames
 RECOMPUTATION = 1.3
 
 
@@ -95,6 +97,10 @@ class Kernel:
         """Numbers the programs, if each loops over its share of the rows and keeps sums down the columns."""
         axes = (axis for store in self.stores for place in store.index for axis in place.axes)
         return next((axis for axis in axes if isinstance(axis, TileAxis) and axis.name == "share"), None)
+
+    @property
+    def asserts(self) -> bool:
+        return any(isinstance(expr, Checked) for expr in self.exprs)
 
     @property
     def scatters(self) -> bool:

@@ -6,7 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from kernelpro.compiler.index import Axis, Poly
-from kernelpro.compiler.ir import Alias, Apply, Expr, Load, Lookup, Tensor, Within, in_range, open_guards, substitute
+from kernelpro.compiler.ir import (
+    Alias,
+    Apply,
+    Checked,
+    Expr,
+    Guards,
+    Load,
+    Lookup,
+    Position,
+    Tensor,
+    Within,
+    in_range,
+    open_guards,
+    substitute,
+)
 
 Found = TypeVar("Found", bound=Expr)
 
@@ -25,17 +39,26 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr], done: dict[Expr, Expr] | N
 
 
 def guarded(root: Expr, guards: Iterable[Poly], done: dict[Expr, Expr] | None = None) -> Expr:
-    """`root` with no load that reads out of range where `guards` fail."""
+    """`root` with no load that reads out of range, and no assertion that fires, where `guards` fail."""
     guards = open_guards(guards)
 
     def protect(expr: Expr) -> Expr:
+        if isinstance(expr, Checked) and any(map(_may_be_outside, walk(expr.value))):
+            return Checked(expr.value, expr.size, joined(expr.guards, expr.value.axes), expr.label)
         if not isinstance(expr, Load) or all(map(_is_always_in_range, expr.index, expr.tensor.shape)):
             return expr
         axes = frozenset().union(*(index.axes for index in expr.index))
-        relevant = [guard for guard in guards if guard.axes & axes or not guard.axes]
-        return Load(expr.tensor, expr.index, tuple(dict.fromkeys((*expr.guards, *relevant))))
+        return Load(expr.tensor, expr.index, joined(expr.guards, axes))
+
+    def joined(own: Guards, axes: frozenset[Axis]) -> Guards:
+        return tuple(dict.fromkeys((*own, *(guard for guard in guards if guard.axes & axes or not guard.axes))))
 
     return rewrite(root, protect, done) if guards else root
+
+
+def _may_be_outside(expr: Expr) -> bool:
+    """Whether, where a guard fails, it may give a value that no element of its tensor has."""
+    return isinstance(expr, Position | Within) or (isinstance(expr, Load) and bool(expr.guards))
 
 
 def _is_always_in_range(index: Poly, size: Poly) -> bool:

@@ -54,6 +54,7 @@ FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     "fast_exp": "tl.exp",
     "exact_div": "libdevice.div_rn",
+    "exact_sqrt": "libdevice.sqrt_rn",
     "ordered_bits": "ordered_bits",
     "from_ordered_bits": "from_ordered_bits",
     "maximum": "maximum",

@@ -9,7 +9,7 @@ IMPORT_LIBDEVICE = """try:
 except ImportError:
     from triton.language.extra import libdevice"""
 SPELLINGS = {
-    r"libdevice\.(exp|div_rn)\(": r"tl.\1(",
+    r"libdevice\.(exp|div_rn|sqrt_rn)\(": r"tl.\1(",
     r"libdevice\.rint\(": "libdevice.nearbyint(",
     r"tl\.reduce\(\s*\((\w+), (\w+)\),\s*1,\s*(first_\w+),\s*keep_dims=True,?\s*\)": r"row_\3(\1, \2)",
     r"first\.is_cuda or (triton\.knobs\.runtime\.interpret)": r'not first.is_cpu or (hasattr(triton, "knobs") and \1)',

@@ -32,7 +32,7 @@ __device__ __forceinline__ T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// A bad index must not reach other memory.
+// An index that a guard discards may be anything, and must not reach other memory.
 template <class Index>
 __device__ __forceinline__ Index clamped(long long index, Index last) {
   return index < 0 ? 0 : index > last ? last : Index(index);

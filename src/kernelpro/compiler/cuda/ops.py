@@ -49,7 +49,7 @@ MATH = {
     *("floor", "ceil", "trunc", "rint", "fabs"),
 }
 DEVICE_FUNCTIONS = {"sigmoid", "fast_exp", "maximum", "minimum", "ordered_bits", "from_ordered_bits", "uniform", "abs"}
-KNOWN = {*OPERATORS, *MATH, *DEVICE_FUNCTIONS, "cast", "where", "neg", "not", "rand"}
+KNOWN = {*OPERATORS, *MATH, *DEVICE_FUNCTIONS, "cast", "where", "neg", "not", "rand", "exact_sqrt"}
 
 _KEYWORDS = """alignas asm auto bool break case catch char class const constexpr default delete do double enum explicit
     export extern false float friend goto inline int long mutable namespace new operator private protected public

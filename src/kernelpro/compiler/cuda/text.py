@@ -14,6 +14,7 @@ from kernelpro.compiler.index import Atom, Axis, Div, Mod, Named, Poly, Symbol
 from kernelpro.compiler.ir import (
     Alias,
     Apply,
+    Checked,
     Constant,
     Expr,
     Guards,
@@ -143,12 +144,22 @@ class CudaText:
         kind = held_as(expr.dtype)
         if isinstance(expr, Load):
             return self.define(expr, expr.axes, kind, expr.tensor.name, lambda: self.fetched(expr)), ATOM
+        if isinstance(expr, Checked):
+            return self.define(expr, expr.axes, kind, "given", lambda: self._asserted(expr)), ATOM
         if isinstance(expr, Alias):
             return self.define(expr, expr.axes, kind, expr.name, lambda: self._spelled(expr)[0]), ATOM
         text, strength = self._spelled(expr)
         if isinstance(expr, Apply | Within) and (self.uses[expr] > 1 or len(text) > LONGEST_INLINE):
             return self.define(expr, expr.axes, kind, "value", lambda: text), ATOM
         return text, strength
+
+    def _asserted(self, check: Checked) -> str:
+        given = self.define(
+            check.value, check.value.axes, held_as(check.dtype), "given", lambda: self.value(check.value)
+        )
+        when = f"if ({self.condition(check.guards)}) " if check.guards else ""
+        self.write(f'{when}assert({given} >= 0 && {given} < {self.index(check.size)} && "{check.message}");')
+        return given
 
     def _spelled(self, expr: Expr) -> Term:
         match expr:
@@ -183,7 +194,7 @@ class CudaText:
     def _applied(self, expr: Apply) -> Term:
         name, first = expr.name, expr.arguments[0]
         if first.dtype.is_floating_point:
-            name = {"rem": "fmod", "abs": "fabs"}.get(name, name)
+            name = {"rem": "fmod", "abs": "fabs", "exact_sqrt": "sqrt"}.get(name, name)
         if name == "where":
             test, yes, no = (self._operand(x, ADD) for x in expr.arguments)
             return f"{test} ? {yes} : {no}", OTHER

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import re
 from dataclasses import replace
 from functools import cache
@@ -31,6 +32,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
 )
 from kernelpro.compiler.lower.context import RULES, Context, Program, Unsupported, memory_order, supported
 from kernelpro.compiler.lower.library import library_call
+from kernelpro.compiler.lower.rounding import round_before_steps
 from kernelpro.compiler.plan import Structure
 from kernelpro.compiler.sizes import Sizes
 from kernelpro.hardware.features import Features
@@ -53,6 +55,8 @@ IMPLIED = {
 }
 IMPLIED |= {"cudnn_enable", "cudnn_enabled", "sparse_grad", "padding_idx", "scale_grad_by_freq", "sparse"}
 DEEPEST_DECOMPOSITION = 4
+DEEPEST_VIEW = 32  # a longer chain of views is cut by a copy, since each is followed by recursion
+LOG = logging.getLogger(__name__)
 
 
 class CannotLower(Exception):
@@ -64,6 +68,7 @@ def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, featur
         sizes.restart()
         program = _Lowering(Program(graph, sizes, features), terms, structure).run()
         if not sizes.learnt:
+            round_before_steps(program)
             return program
 
 
@@ -170,6 +175,12 @@ class _Lowering(Context):
                 if self._has_writes():  # without them, a copy serves as well as a view
                     raise CannotLower(f"{op.line}: the compiler cannot follow writes through a view by {op.name}")
                 op = replace(op, shares=None)
+            elif (
+                op.shares is not None
+                and _views_below(self.current[op.shares]) >= DEEPEST_VIEW
+                and not self._has_writes()
+            ):
+                op = replace(op, shares=None)
             elif op.shares is not None:
                 call = library_call(self, arguments)
                 for result in results:
@@ -199,7 +210,9 @@ class _Lowering(Context):
             supported(
                 [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]
             )
-        except Unsupported:
+        except Exception as error:
+            if not isinstance(error, Unsupported):
+                LOG.debug("the rule for %s failed, so it stays a PyTorch call", op.name, exc_info=True)
             self.copies = {key: copy for key, copy in self.copies.items() if copy not in self.program.tensors[count:]}
             del self.program.tensors[count:]
             self.program.stored, self.updates = stored, []
@@ -268,6 +281,8 @@ class _Lowering(Context):
                 self._own(root)
             arguments = self._arguments(op)
             self._effect(scatter.scatter_in_place(self, arguments) or library_call(self, arguments), roots)
+        if (earlier := self.viewing.get(target.id)) and earlier.name == "alias":  # so that no chain of them grows
+            target = earlier.arguments["self"]
         for value in op.results:
             self._lower(Op("alias", {"self": target}, (value,), shares=target.id), depth)
 
@@ -310,6 +325,10 @@ class _Lowering(Context):
                     raise CannotLower(f"{self.op.line}: it writes through a view ({op.name}) that overlaps") from None
         new.order = self.current[root].order
         self.current[root] = new
+
+
+def _views_below(tensor: Tensor) -> int:
+    return 1 + _views_below(tensor.call.tensors[0]) if tensor.call and tensor.is_view else 0
 
 
 def _name_of(text: str) -> str:

@@ -53,6 +53,7 @@ class Program:
     tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
     stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined
     packed: set[Tensor] = field(default_factory=set)  # those laid out for the product that reads them
+    stepped: set[Tensor] = field(default_factory=set)  # floats that jump with their operands, as `floor` does
     products: dict[str, int] = field(default_factory=dict)  # the FLOPs of each kind of product
     fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
     contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # products, as one `Dot` each

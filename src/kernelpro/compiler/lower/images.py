@@ -11,7 +11,7 @@ from kernelpro.compiler.formula import Number
 from kernelpro.compiler.index import Poly
 from kernelpro.compiler.ir import Index, Position, Tensor, compute_type, constant
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported
-from kernelpro.compiler.lower.indexing import looked_up
+from kernelpro.compiler.lower.indexing import clamped
 
 
 def _resized(c: Context, x: Tensor, output_size: Any, scale_factors: Any) -> Index:
@@ -35,7 +35,7 @@ def nearest(c: Context, x: Tensor, output_size: Any, scale_factors: Any = None) 
     def source(place: Poly, old: Poly, new: Poly) -> Poly:
         if factor := new.divided(old):
             return place // factor
-        return looked_up(_ratio(old, new, torch.float32) * Position(place), old)
+        return clamped(_ratio(old, new, torch.float32) * Position(place), old)
 
     return c.define(shape, lambda i: x[map(source, i, x.shape, shape)])
 
@@ -55,7 +55,7 @@ def linear(c: Context, x: Tensor, output_size: Any, align_corners: bool, scale_f
         else:
             source = (_ratio(old, new, dtype) * (place + 0.5) - 0.5).at_least(0)
         below = source.apply("floor")
-        first, second = (blended(replaced(index, dim, looked_up(y, old)), dims[1:]) for y in (below, below + 1))
+        first, second = (blended(replaced(index, dim, clamped(y, old)), dims[1:]) for y in (below, below + 1))
         return first * (1 - (source - below)) + second * (source - below)
 
     return c.define(shape, lambda i: blended(i, range(2, len(shape))))

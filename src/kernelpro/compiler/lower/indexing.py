@@ -9,7 +9,19 @@ import torch
 
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, total, unnamed
-from kernelpro.compiler.ir import Expr, Index, Lookup, Position, Tensor, Within, cast, compute_type, constant, in_range
+from kernelpro.compiler.ir import (
+    Checked,
+    Expr,
+    Index,
+    Lookup,
+    Position,
+    Tensor,
+    Within,
+    cast,
+    compute_type,
+    constant,
+    in_range,
+)
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.views import unsqueeze
 from kernelpro.compiler.traversal import find, within
@@ -18,9 +30,20 @@ from kernelpro.problem.scalars import value_of
 MOST_PARTS = 8  # of a concatenation: each element tests every part in turn
 
 
-def looked_up(value: Number, size: Poly, wraps: bool = False) -> Poly:
-    value = value.to(torch.int32 if size.hint < 2**30 else torch.int64)
-    return Lookup((where(value < 0, value + size, value) if wraps else value).expr, size).poly
+def clamped(value: Number, size: Poly) -> Poly:
+    return Lookup(value.to(torch.int32 if size.hint < 2**30 else torch.int64).expr, size).poly
+
+
+def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], Number] = lambda x: x) -> Tensor:
+    """The user's indices, each asserted to be in range before it loses any bits."""
+    dtype, label = indices.dtype if indices.dtype.itemsize >= 4 else torch.int32, c.op.name.strip("_")
+    return c.define(
+        indices.shape, lambda i: Checked(adjust(at(indices, i).to(dtype)).expr, size, (), label), dtype, "valid_index"
+    )
+
+
+def _from_either_end(c: Context, indices: Tensor, size: Poly) -> Tensor:
+    return checked(c, indices, size, lambda value: where(value < 0, value + size, value))
 
 
 def picked_elements(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Index, Callable[[Index], Index]]:
@@ -31,11 +54,12 @@ def picked_elements(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> 
     kept = [dim for dim in range(len(x.shape)) if dim not in given]
     first = min(given) if max(given) - min(given) < len(given) else 0  # indices that are apart go to the front
     sizes = [x.shape[dim] for dim in kept]
+    given = {dim: _from_either_end(c, tensor, x.shape[dim]) for dim, tensor in given.items()}
 
     def place(i: Index) -> Index:
         inner, outer = i[first : first + len(picked)], i[:first] + i[first + len(picked) :]
         return tuple(
-            looked_up(at(given[dim], inner), size, wraps=True) if dim in given else outer[kept.index(dim)]
+            clamped(at(given[dim], inner), size) if dim in given else outer[kept.index(dim)]
             for dim, size in enumerate(x.shape)
         )
 
@@ -50,16 +74,16 @@ def index(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 
 @lowers("embedding")
 def embedding(c: Context, table: Tensor, indices: Tensor) -> Tensor:
-    shape = (*indices.shape, table.shape[1])
-    return c.define(shape, lambda i: table[looked_up(at(indices, i[:-1]), table.shape[0]), i[-1]])
+    shape, indices = (*indices.shape, table.shape[1]), checked(c, indices, table.shape[0])
+    return c.define(shape, lambda i: table[clamped(at(indices, i[:-1]), table.shape[0]), i[-1]])
 
 
 @lowers("index_select")
 def index_select(c: Context, x: Tensor, dim: int, index: Tensor) -> Tensor:
     supported(x.shape)
     dim = wrap(dim, len(x.shape))
-    shape = replaced(x.shape, dim, index.numel)
-    return c.define(shape, lambda i: x[replaced(i, dim, looked_up(at(index, [i[dim]]), x.shape[dim]))])
+    shape, index = replaced(x.shape, dim, index.numel), checked(c, index, x.shape[dim])
+    return c.define(shape, lambda i: x[replaced(i, dim, clamped(at(index, [i[dim]]), x.shape[dim]))])
 
 
 @lowers("gather")
@@ -68,12 +92,15 @@ def gather(c: Context, x: Tensor, dim: int, index: Tensor) -> Tensor:
     dim = wrap(dim, len(x.shape))
     for wanted, size in zip(replaced(index.shape, dim), replaced(x.shape, dim), strict=True):
         c.sizes.require(wanted, "<=", size)
-    return c.define(index.shape, lambda i: x[replaced(i, dim, looked_up(at(index, i), x.shape[dim]))])
+    index = checked(c, index, x.shape[dim])
+    return c.define(index.shape, lambda i: x[replaced(i, dim, clamped(at(index, i), x.shape[dim]))])
 
 
 @lowers("one_hot")
 def one_hot(c: Context, x: Tensor, num_classes: Any) -> Tensor:
-    return c.define((*x.shape, c.extent(c.size(num_classes))), lambda i: at(x, i[:-1]).eq(i[-1]))
+    classes = c.extent(c.size(num_classes))
+    labels = checked(c, x, classes)
+    return c.define((*x.shape, classes), lambda i: at(labels, i[:-1]).eq(i[-1]))
 
 
 def masked_assignment(c: Context, x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
@@ -122,6 +149,9 @@ def pad(c: Context, x: Tensor, pad: Sequence[Any], mode: str = "constant", value
     before, after = amounts[::2][::-1], amounts[1::2][::-1]
     shape = [c.extent(size + low + high) for size, low, high in zip(x.shape, before, after, strict=True)]
 
+    if mode == "circular":
+        return _wrapped_around(c, x, shape, before, after)
+
     def element(i: Index) -> Expr:
         inner = [position - low for position, low in zip(i, before, strict=True)]
         if mode != "constant":
@@ -132,9 +162,26 @@ def pad(c: Context, x: Tensor, pad: Sequence[Any], mode: str = "constant", value
     return c.define(shape, element)
 
 
+def _wrapped_around(c: Context, x: Tensor, shape: Sequence[Poly], before: list[Poly], after: list[Poly]) -> Tensor:
+    """A negative amount crops first, and what is left wraps."""
+
+    def cropped(amount: Poly) -> Poly:
+        c.sizes.require(amount, "<" if amount.hint < 0 else ">=", 0)
+        return amount * -1 if amount.hint < 0 else ZERO
+
+    def source(place: Poly, size: Poly, low: Poly, high: Poly) -> Poly:
+        left = size - cropped(low) - cropped(high)
+        left, inner = size if left is size else c.extent(left), place - low - cropped(low)
+        c.sizes.require(low, "<=", left)
+        supported(max(low.hint, high.hint) <= left.hint)
+        return cropped(low) + ((inner + left) % left if in_range(inner, left) else inner)
+
+    return c.define(shape, lambda i: x[map(source, i, x.shape, before, after)])
+
+
 def _folded_back(place: Poly, size: Poly, mode: str) -> Poly:
-    if not in_range(place, size) or mode == "circular":
-        return (place + size) % size if in_range(place, size) else place
+    if not in_range(place, size):
+        return place
     value = Number(Position(place))
     return Lookup(
         (Number(value.like(size - 1)) - (value.abs() - (size - 1)).abs() if mode == "reflect" else value).expr, size
@@ -257,4 +304,11 @@ def arange(c: Context, first: Any, end: Any = None, step: Any = 1) -> Tensor:
     supported(all(type(value_of(bound)) is int for bound in (start, end, step)) and value_of(step) > 0)
     begin, stride = c.size(start), c.fixed(step)
     length = c.extent((c.size(end) - begin).ceil_div(stride))
-    return c.define([length], lambda i: Position(begin + i[0] * stride))
+    if stride == 1 and begin.is_constant and abs(begin.hint) < 2**30:
+        return c.define([length], lambda i: Position(begin + i[0]))
+
+    def element(i: Index) -> Number:
+        steps = Number(Position(i[0])).to(torch.int64) * stride
+        return steps if begin is ZERO else steps + begin
+
+    return c.define([length], element)

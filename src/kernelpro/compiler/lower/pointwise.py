@@ -77,11 +77,31 @@ def divide(x: Number, y: Number, rounding: str | None = None) -> Number:
     if rounding is None:
         return x / y
     rest = truncated_remainder(x, y)
-    if x.expr.dtype.is_floating_point:
-        whole = x.apply("exact_div", y).apply("trunc") if rounding == "trunc" else ((x - rest) / y).apply("rint")
-    else:
+    if not x.expr.dtype.is_floating_point:
         whole = x.apply("quot", y)
-    return whole if rounding == "trunc" else where(_signs_differ(rest, y), whole - 1, whole)
+        return whole if rounding == "trunc" else where(_signs_differ(rest, y), whole - 1, whole)
+    ratio = x.apply("exact_div", y)
+    if rounding == "trunc":
+        return ratio.apply("trunc")
+    whole = (x - rest).apply("exact_div", y).apply("rint")
+    whole = where(_signs_differ(rest, y), whole - 1, whole)
+    return where(y.eq(0), ratio, where(whole.eq(0), ratio * 0, whole))  # a zero has the sign of the ratio
+
+
+def negated(x: Number) -> Number:
+    """Triton's minus subtracts from zero, which leaves 0.0 positive."""
+    return x * -1 if x.expr.dtype.is_floating_point else -x
+
+
+def shifted(x: Number, bits: Number, name: str) -> Number:
+    """By a negative count, or by the width or more, every bit is shifted out. LLVM leaves that undefined."""
+    width = 8 * x.expr.dtype.itemsize
+    if isinstance(bits.expr, Constant) and 0 <= int(bits.expr.text) < width:
+        return x.apply(name, bits)
+    is_inside = (bits >= 0) & (bits < width)
+    if name == "shr" and x.expr.dtype.is_signed:
+        return x.apply(name, where(is_inside, bits, width - 1))
+    return where(is_inside, x.apply(name, bits & (width - 1)), 0)
 
 
 def lerp(x: Number, end: Number, weight: Number) -> Number:
@@ -89,6 +109,8 @@ def lerp(x: Number, end: Number, weight: Number) -> Number:
 
 
 def nan_to_num(x: Number, nan: Any, highest: Any, lowest: Any, limits: torch.finfo) -> Number:
+    if not x.expr.dtype.is_floating_point:
+        return x
     finite = where(x.eq(-math.inf), limits.min if lowest is None else lowest, x)
     finite = where(x.eq(math.inf), limits.max if highest is None else highest, finite)
     return where(x.ne(x), 0 if nan is None else nan, finite)
@@ -123,9 +145,9 @@ ARITHMETIC: dict[str, Formula] = {
     "floor_divide": lambda x, y: divide(x, y, "floor"),
     "remainder": remainder,
     "fmod": truncated_remainder,
-    "neg": lambda x: -x,
+    "neg": negated,
     "abs": lambda x: x.abs(),
-    "sign": lambda x: (x > 0).to(x.expr.dtype) - (x < 0),
+    "sign": lambda x: x if x.expr.dtype == torch.bool else (x > 0).to(x.expr.dtype) - (x < 0),
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
     "pow": power,
@@ -163,8 +185,8 @@ ARITHMETIC: dict[str, Formula] = {
     "bitwise_or": _binary("or"),
     "bitwise_xor": _binary("xor"),
     "bitwise_not": lambda x: ~x,
-    "bitwise_left_shift": _binary("shl"),
-    "bitwise_right_shift": _binary("shr"),
+    "bitwise_left_shift": lambda x, bits: shifted(x, bits, "shl"),
+    "bitwise_right_shift": lambda x, bits: shifted(x, bits, "shr"),
 }
 # These compute in the common type of their operands, which is not that of their result.
 PREDICATES: dict[str, Formula] = {
@@ -176,6 +198,8 @@ PREDICATES: dict[str, Formula] = {
     "logical_or": lambda x, y: _truth(x) | _truth(y),
     "logical_xor": lambda x, y: _truth(x).ne(_truth(y)),
 }
+# The last bit of an operand can change their result by a whole step.
+STEPPED = {"floor", "ceil", "trunc", "round", "sign", "floor_divide", "remainder", "fmod", "threshold", "nan_to_num"}
 ALIASES = {
     **{"multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "negative": "neg"},
     **{"absolute": "abs", "clip": "clamp", "hardtanh": "clamp", "max": "maximum", "min": "minimum"},
@@ -213,22 +237,36 @@ def pointwise(c: Context, arguments: dict[str, Any]) -> Tensor:
     widens = name in PREDICATES or (
         name in ("add", "sub", "mul", "div") and _common_type(numbers[:2]).itemsize > result.itemsize
     )
-    dtype = compute_type(
-        _common_type(numbers[:2]) if widens and (name != "div" or not result.is_floating_point) else result
-    )
+    common = _common_type(numbers[:2]) if widens and (name != "div" or not result.is_floating_point) else result
+    dtype = compute_type(common)
     dtype = torch.int32 if dtype == torch.bool and name in ("lt", "le", "gt", "ge") else dtype
 
-    def operand(key: str, argument: Any, index: Index) -> Any:
-        if isinstance(argument, Tensor):
-            return at(argument, index).to(torch.bool if key in ("condition", "mask", "pred") else dtype)
-        return c.scalar(argument, dtype) if isinstance(argument, Term | int | float | complex) else argument
+    is_narrow = common != compute_type(common)
+    is_stepped = name in STEPPED or arguments.get("rounding_mode") is not None
+    converts = is_narrow and (name in PREDICATES or name in ("remainder", "fmod")) and "logical" not in name
+    if name == "threshold" and is_narrow:  # PyTorch rounds the limit on a GPU and not on a CPU
+        supported(torch.tensor(limit := c.fixed(given[1]), dtype=common).item() == limit)
 
-    shape = c.broadcast([x for x in given if isinstance(x, Tensor)])
-    keys = [*arguments, "limits"]
-    return c.define(
-        shape,
-        lambda i: formula(*(operand(k, x, i) for k, x in zip(keys, given, strict=False))).to(compute_type(result)),
-    )
+    def operand(key: str, argument: Any, index: Index) -> Any:
+        """PyTorch converts both sides of a comparison to their common type, so a bfloat16 equals -10000.0 at -9984."""
+        if isinstance(argument, Tensor):
+            if key in ("condition", "mask", "pred") or "logical" in name:
+                return at(argument, index).to(torch.bool)
+            value = at(argument, index)
+            return (value.to(dtype).to(common) if converts and argument.dtype != common else value).to(dtype)
+        if not isinstance(argument, Term | int | float | complex):
+            return argument
+        if converts and isinstance(argument, int | float):
+            return c.scalar(torch.tensor(float(argument), dtype=torch.float64).to(common).item(), dtype)
+        return c.scalar(argument, dtype).to(common if converts else dtype).to(dtype)
+
+    def element(index: Index) -> Number:
+        pairs = zip([*arguments, "limits"], given, strict=False)
+        return formula(*(operand(key, argument, index) for key, argument in pairs)).to(compute_type(result))
+
+    defined = c.define(c.broadcast([x for x in given if isinstance(x, Tensor)]), element)
+    c.program.stepped.update([defined] if is_stepped else [])
+    return defined
 
 
 RULES.update(dict.fromkeys([*ARITHMETIC, *PREDICATES, *ALIASES.keys() - {"max", "min"}], pointwise))

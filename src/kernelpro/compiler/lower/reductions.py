@@ -24,7 +24,7 @@ from kernelpro.compiler.ir import (
     position,
 )
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
-from kernelpro.compiler.lower.indexing import looked_up
+from kernelpro.compiler.lower.indexing import checked, clamped
 from kernelpro.compiler.lower.pointwise import pointwise
 from kernelpro.compiler.reductions import FIELDS, of_one
 from kernelpro.compiler.tiling import TileAxis
@@ -255,13 +255,18 @@ def class_loss(
             return -at(x, index)
         return at(total, index).log() - (at(x, index) - at(peak, index))
 
+    def is_ignored(label: Number) -> Number:
+        return label.to(torch.int64).eq(c.scalar(ignore_index, torch.int64))
+
+    labels = target if is_soft else checked(c, target, classes, lambda label: where(is_ignored(label), 0, label))
+
     def chosen(index: Index) -> Index:
-        return replaced(index, 1, looked_up(at(target, replaced(index, 1)), classes))
+        return replaced(index, 1, clamped(at(labels, replaced(index, 1)), classes))
 
     def counted(index: Index, value: Number) -> Number:
         if is_soft:
             return value
-        ignored = at(target, replaced(index, 1)).eq(c.scalar(ignore_index, target.dtype))
+        ignored = is_ignored(at(target, replaced(index, 1)))
         return where(ignored, 0, value * at(weight, chosen(index)[1:2]) if weight else value)
 
     if is_soft:

@@ -20,7 +20,7 @@ from kernelpro.compiler.lower.context import (
     supported,
     wrap,
 )
-from kernelpro.compiler.lower.indexing import looked_up, masked_assignment, picked_elements
+from kernelpro.compiler.lower.indexing import checked, clamped, masked_assignment, picked_elements
 from kernelpro.compiler.lower.views import copy, seen_through
 from kernelpro.compiler.tiling import tile
 
@@ -43,9 +43,10 @@ def _along(c: Context, x: Tensor, dim: int, index: Tensor, src: Tensor | None = 
     bounds = [*zip(replaced(index.shape, dim), replaced(x.shape, dim), strict=True)]
     for wanted, size in bounds + (list(zip(index.shape, src.shape, strict=False)) if src else []):
         c.sizes.require(wanted, "<=", size)
+    index = checked(c, index, x.shape[dim])
     return Writes(
         index.shape,
-        lambda i: replaced(i, dim, looked_up(at(index, i), x.shape[dim])),
+        lambda i: replaced(i, dim, clamped(at(index, i), x.shape[dim])),
         lambda i: at(src, i) if src else c.scalar(value, compute_type(x.dtype)),
         adds="add" in c.op.name,
     )
@@ -54,9 +55,10 @@ def _along(c: Context, x: Tensor, dim: int, index: Tensor, src: Tensor | None = 
 def _slices(c: Context, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Writes:
     supported(x.shape and len(source.shape) == len(x.shape))
     dim = wrap(dim, len(x.shape))
+    index = checked(c, index, x.shape[dim])
     return Writes(
         c.broadcast_shapes([replaced(x.shape, dim, index.numel), source.shape]),
-        lambda i: replaced(i, dim, looked_up(at(index, [i[dim]]), x.shape[dim])),
+        lambda i: replaced(i, dim, clamped(at(index, [i[dim]]), x.shape[dim])),
         lambda i: at(source, i) * c.fixed(alpha),
         adds="add" in c.op.name,
     )
@@ -97,8 +99,10 @@ def _call(c: Context, x: Tensor, writes: Writes) -> Call:
 
 
 def is_scatter(name: str, arguments: dict[str, Any]) -> bool:
+    if name.removesuffix("_") not in WRITES:
+        return False
     masks = [index for index in arguments.get("indices", ()) if index and index.dtype in (torch.bool, torch.uint8)]
-    return name.removesuffix("_") in WRITES and not masks and arguments.keys().isdisjoint(["reduce", "out"])
+    return not masks and arguments.keys().isdisjoint(["reduce", "out"])
 
 
 def scatter_in_place(c: Context, arguments: dict[str, Any]) -> Call | None:

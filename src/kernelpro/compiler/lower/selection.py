@@ -11,7 +11,7 @@ from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, named, poly
 from kernelpro.compiler.ir import Alias, Apply, Index, Kind, Position, Tensor, constant
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
-from kernelpro.compiler.lower.indexing import looked_up
+from kernelpro.compiler.lower.indexing import clamped
 from kernelpro.compiler.lower.reductions import reduced
 from kernelpro.compiler.reductions import neutral
 from kernelpro.compiler.traversal import within
@@ -112,7 +112,7 @@ def _best_of_chunks(c: Context, x: Tensor, dim: int, key: Key, count: int, kind:
     def candidate(index: Index) -> Number:
         chunk = _ranked(best_chunks, replaced(index, dim, index[dim] // size), dim)
         # A row of fewer than k chunks has ranks with no key. Those point at a chunk past its end.
-        start = looked_up(_place(chunk), chunks + ONE) * size
+        start = clamped(_place(chunk), chunks + ONE) * size
         return keyed(x, replaced(index, dim, start + index[dim] % size))
 
     return _best(c, shape, dim, candidate, count)

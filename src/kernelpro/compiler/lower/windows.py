@@ -99,6 +99,7 @@ def max_pool(
 
 @lowers("avg_pool1d", "avg_pool2d", "avg_pool3d")
 def avg_pool(c: Context, x: Tensor, kernel_size: Any, stride: Any, padding: Any, count_include_pad: bool) -> Tensor:
+    supported(x.dtype.is_floating_point)
     windows = windows_over(c, x, per_dimension(c, kernel_size, int(c.op.name[-2])), stride, padding, 1)
     total = _pooled(c, "sum", x, windows, lambda i: at(x, i), ceil=False)
     if count_include_pad:
@@ -109,7 +110,7 @@ def avg_pool(c: Context, x: Tensor, kernel_size: Any, stride: Any, padding: Any,
 
 @lowers("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
 def adaptive_avg_pool(c: Context, x: Tensor, output_size: Any) -> Tensor:
-    supported(all(c.op.facts))
+    supported(all(c.op.facts) and x.dtype.is_floating_point)
     wanted = per_dimension(c, output_size, int(c.op.name[-2]))
     dims = range(len(x.shape) - len(wanted), len(x.shape))
     taps = tuple(c.sizes.quotient(x.shape[dim], size) for dim, size in zip(dims, wanted, strict=True))
