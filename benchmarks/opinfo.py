@@ -4,6 +4,7 @@ python benchmarks/opinfo.py [NAME ...] [--samples N] [--jobs N] [--log FILE]
 """
 
 import argparse
+import gc
 import json
 import random
 import runpy
@@ -62,6 +63,7 @@ def main():
     lines = arguments.log.read_text().splitlines() if arguments.log and arguments.log.exists() else []
     done = {x["name"]: x for x in map(json.loads, lines) if x["most"] == arguments.samples and not x["faults"]}
     pending = [name for name in names if name not in done]
+    gc.freeze()
     with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
         for record in pool.map(run, pending, [arguments.samples] * len(pending)):
             done[record["name"]] = record

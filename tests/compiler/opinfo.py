@@ -8,7 +8,7 @@ import importlib.util
 import math
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from unittest.mock import patch
@@ -17,7 +17,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.compiler import lower
+from kernelpro.compiler import build, lower
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.plan import Plan, Structure
 from kernelpro.hardware import load_target
@@ -50,7 +50,7 @@ ANY_TIE = ("topk", "adaptive_max_pool")
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: str  # generated, pytorch, wrong, crash; or skipped, for a sample that is random, or not a valid call with literals
+    kind: str  # generated, pytorch, wrong, crash; or skipped, if it is random or no valid call with literals
     detail: str = ""
 
 
@@ -144,9 +144,9 @@ def _copied(tensor, values=None):
     return flat.as_strided(tensor.shape, tensor.stride())
 
 
-def _eager(model, tensors, convert=lambda x: x):
+def _eager(model, tensors, dtype=None):
     try:
-        return model(*(convert(_copied(x)) for x in tensors))
+        return model(*(_copied(x).to(dtype) if x.is_floating_point() else _copied(x) for x in tensors))
     except Exception:
         return None
 
@@ -178,10 +178,6 @@ def _compare(op, reference, new, tensors):
     """What is wrong, if anything. Values that eager refuses are not an input."""
     if (wanted := _eager(reference, tensors)) is None:
         return None
-    widened = [
-        _eager(reference, tensors, lambda x, dtype=dtype: x.to(dtype) if x.is_floating_point() else x)
-        for dtype in (torch.float32, torch.float64)
-    ]
     with interpreter.install():
         interpreter.multiply_exactly(True)
         try:
@@ -195,13 +191,15 @@ def _compare(op, reference, new, tensors):
             and len(tensors[0].unique()) - tensors[0].isnan().sum() < tensors[0].numel()
         ):
             continue
-        if found := _differences(op, ours, theirs, [x[number] for x in widened if x]):
-            return found
+        if _differences(op, ours, theirs, []):
+            widened = [_eager(reference, tensors, dtype) for dtype in (torch.float32, torch.float64)]
+            if found := _differences(op, ours, theirs, [x[number] for x in widened if x]):
+                return found
     return None
 
 
 def check(op, dtype, sample, folder, compiles=False):
-    """With `compiles`, Triton's own front end must take the kernels too."""
+    """With `compiles`, the op is captured at other sizes too, and Triton's own front end must take the kernels."""
     try:
         call, text, tensors = op_file(op, sample)
     except TypeError:
@@ -235,7 +233,8 @@ def _raise_again(*args, **kwargs):
 
 def _checked(op, dtype, problem, reference, tensors, compiles, call):
     builder = Builder(problem, (problem,), TARGET, Terms())
-    with patch.object(lower.LOG, "debug", _raise_again):
+    other_sizes = nullcontext() if compiles else patch.object(build, "unproven", lambda *args: {})
+    with patch.object(lower.LOG, "debug", _raise_again), other_sizes:
         built = builder.build(Plan())
     if not built:
         return Outcome("pytorch")
@@ -256,7 +255,7 @@ def _checked(op, dtype, problem, reference, tensors, compiles, call):
             if found := _compare(op, reference, module.ModelNew(), given):
                 shown = [x.flatten().tolist() for x in given] if sum(x.numel() for x in given) <= 12 else ""
                 return Outcome("wrong", f"{call}{', extreme' * bool(number)}: {found} {shown}")
-        if compiles:
+        if compiles and is_generated:
             with (
                 interpreter.install(),
                 standing_in(TARGET),

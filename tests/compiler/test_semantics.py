@@ -1,4 +1,4 @@
-"""Values at which a kernel could differ from PyTorch although random inputs agree. Results must be equal, bit for bit."""
+"""Values at which a kernel could differ from PyTorch although random inputs agree."""
 
 import math
 

@@ -210,14 +210,9 @@ class KernelText:
     def typed(self, expr: Expr) -> str:
         """Text for `expr` that has its type even with no other operand to take it from."""
         text = self.value(expr)
-        is_literal = isinstance(expr, Constant) and expr.text != "-0.0"
-        return (
-            f"tl.full([], {text}, {TYPES[expr.dtype]})"
-            if is_literal
-            else bracketed(text)
-            if isinstance(expr, Constant)
-            else text
-        )
+        if not isinstance(expr, Constant):
+            return text
+        return f"({text})" if expr.text == "-0.0" else f"tl.full([], {text}, {TYPES[expr.dtype]})"
 
     def value(self, expr: Expr) -> str:
         return self._term(expr)[0]

@@ -10,6 +10,7 @@ import torch
 from kernelpro.compiler.formula import Number, where
 from kernelpro.compiler.index import ONE, ZERO, Poly, total, unnamed
 from kernelpro.compiler.ir import (
+    Alias,
     Checked,
     Expr,
     Index,
@@ -43,7 +44,10 @@ def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], 
 
 
 def _from_either_end(c: Context, indices: Tensor, size: Poly) -> Tensor:
-    return checked(c, indices, size, lambda value: where(value < 0, value + size, value))
+    def from_start(value: Number) -> Number:
+        return Number(Alias("from_start", c.op.name.strip("_"), where(value < 0, value + size, value).expr))
+
+    return checked(c, indices, size, from_start)
 
 
 def picked_elements(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Index, Callable[[Index], Index]]:
