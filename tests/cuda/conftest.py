@@ -52,8 +52,10 @@ class Emulator:
         values = [as_passed(argument) for argument in launch.arguments]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         width, height = (*launch.block, 1)[:2]
-        is_stuck = self.built(launch.source.code, launch.name)(launch.grid[0], width, height, pointers)
-        assert not is_stuck, f"some threads of {launch.name} wait for others that never come"
+        outcome = self.built(launch.source.code, launch.name)(launch.grid[0], width, height, pointers)
+        if outcome == 2:
+            raise RuntimeError(f"device-side assertion in {launch.name}")
+        assert not outcome, f"some threads of {launch.name} wait for others that never come"
         self.launches.append(launch)
 
     @contextmanager

@@ -53,6 +53,13 @@ def test_of_equals_the_first_wins_and_nan_beats_all(coder_for, agrees):
     agrees(problem, coder.seeds()[0], plant)
 
 
+def test_an_index_out_of_range_is_an_error(coder_for, agrees):
+    problem, coder = coder_for(("torch.cat([x[y.long()], x]) * 2", [(6, 16), (4,)], "float32"))
+    agrees(problem, coder.seeds()[0], lambda inputs: inputs[1].copy_(torch.tensor([-6, 5, 0, 1])))
+    with pytest.raises(RuntimeError, match="device-side assertion"):
+        agrees(problem, coder.seeds()[0], lambda inputs: inputs[1].fill_(6))
+
+
 def test_packs_narrow_to_what_is_aligned(coder_for, agrees):
     def shift(inputs):
         inputs[1] = torch.cat([inputs[1][:2], inputs[1]])[2:]

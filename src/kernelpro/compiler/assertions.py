@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 from kernelpro.compiler.index import ONE, Axis
-from kernelpro.compiler.ir import Attend, Checked, Dot, Load, Tensor
-from kernelpro.compiler.traversal import find, walk
+from kernelpro.compiler.ir import Checked, Load, Tensor
+from kernelpro.compiler.traversal import find
 
 
 def checked_apart(tensors: list[Tensor], stored: set[Tensor]) -> set[Tensor]:
-    """Those that a slice would run for only some of the indices, and those that would land in a product's loop.
-
-    Triton does not pipeline a loop that has an assertion in it.
-    """
-    checks = {tensor for tensor in tensors if isinstance(tensor.body, Checked)}
-    whole, in_product = set(stored), set[Tensor]()
+    """Those that a slice, say, would run for only some of the indices. PyTorch checks them all."""
+    checks, whole = {tensor for tensor in tensors if isinstance(tensor.body, Checked)}, set(stored)
     for tensor in reversed(tensors) if checks else ():
-        if tensor.body is None:
-            continue
-        has_product = any(isinstance(expr, Dot | Attend) for expr in walk(tensor.body))
-        for load in find(Load, tensor.body):
-            if tensor in whole and _reads_all(tensor, load):
-                whole.add(load.tensor)
-            if (has_product or tensor in in_product) and load.tensor not in stored:
-                in_product.add(load.tensor)
-    return (checks - whole) | (checks & in_product)
+        if tensor in whole and tensor.body is not None:
+            whole.update(load.tensor for load in find(Load, tensor.body) if _reads_all(tensor, load))
+    return checks - whole
 
 
 def _reads_all(reader: Tensor, load: Load) -> bool:

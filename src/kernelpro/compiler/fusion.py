@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from kernelpro.compiler.assertions import checked_apart
 from kernelpro.compiler.attention import split_keys
 from kernelpro.compiler.index import Axis
-from kernelpro.compiler.ir import Attend, Dot, Expr, Load, Reduce, Tensor
+from kernelpro.compiler.ir import Attend, Checked, Dot, Expr, Load, Reduce, Tensor
 from kernelpro.compiler.lower import CannotLower
 from kernelpro.compiler.lower.context import Program
 from kernelpro.compiler.partials import Partials, gather, gathered_dims, split_product, split_reduction, sum_down_rows
@@ -158,7 +158,8 @@ class _Attempt:
             self.stored.update(x for x in inputs if not self.overwritten.isdisjoint(tensors_read(self.values[x])))
         loops = sorted((x for x in inputs if self.values[x].has_loop), key=lambda x: x.nbytes)
         singles = [[x] for x in loops] if 1 < len(loops) <= 4 else []
-        for cut in ([], *singles, loops, inputs):
+        data = [x for x in inputs if not isinstance(x.body, Checked)]
+        for cut in ([], *singles, loops, data, inputs):
             fresh = set(cut) - self.stored
             self.stored |= fresh
             if kernel := self._fitted(tensor, value := self._inlined(tensor.body)):

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 
 from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, Poly, total, unnamed
+from kernelpro.compiler.index import ONE, ZERO, Poly, poly, total, unnamed
 from kernelpro.compiler.ir import (
     Alias,
+    Apply,
     Checked,
+    Constant,
     Expr,
     Index,
+    Load,
     Lookup,
     Position,
+    Scalar,
     Tensor,
     Within,
     cast,
@@ -24,8 +28,8 @@ from kernelpro.compiler.ir import (
     in_range,
 )
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
-from kernelpro.compiler.lower.views import unsqueeze
-from kernelpro.compiler.traversal import find, within
+from kernelpro.compiler.lower.views import seen_through, unsqueeze
+from kernelpro.compiler.traversal import find, uncast, within
 from kernelpro.problem.scalars import value_of
 
 MOST_PARTS = 8  # of a concatenation: each element tests every part in turn
@@ -37,10 +41,30 @@ def clamped(value: Number, size: Poly) -> Poly:
 
 def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], Number] = lambda x: x) -> Tensor:
     """The user's indices, each asserted to be in range before it loses any bits."""
+    if (highest := _clamped_to(indices)) is not None and highest.hint < size.hint:
+        c.sizes.require(highest, "<", size)
+        return indices
     dtype, label = indices.dtype if indices.dtype.itemsize >= 4 else torch.int32, c.op.name.strip("_")
     return c.define(
         indices.shape, lambda i: Checked(adjust(at(indices, i).to(dtype)).expr, size, (), label), dtype, "valid_index"
     )
+
+
+def _clamped_to(indices: Tensor) -> Poly | None:
+    """The upper limit, if the op itself has clamped them from 0."""
+    source = (
+        seen_through(Load(indices, indices.index, ()), lambda tensor, _: tensor.is_view).tensor
+        if indices.body
+        else indices
+    )
+    match source.body:
+        case Apply("minimum", (Apply("maximum", (_, Constant(low))), high)) if int(low) >= 0:
+            match uncast(high):
+                case Constant(text):
+                    return poly(int(text)) if int(text) >= 0 else None
+                case Position(limit) | Scalar(_, "{}", (Poly() as limit,)) if not limit.axes and limit.never_negative():
+                    return limit
+    return None
 
 
 def _from_either_end(c: Context, indices: Tensor, size: Poly) -> Tensor:
