@@ -103,6 +103,11 @@ def test_the_assertion_is_compiled_without_triton_debug_and_is_the_only_one(comp
     assert [launch.ttir.count("tt.assert") for launch in launches] == [1]
 
 
+def test_indices_that_the_op_clamps_need_no_assertion(compile_op):
+    assert "device_assert" not in compile_op("F.embedding(y.clamp(0, x.shape[0] - 1), x)", ROWS).source()
+    assert "device_assert" in compile_op("F.embedding(y.clamp(0, x.shape[0]), x)", ROWS).source()
+
+
 def test_ignored_labels_and_indices_from_the_end_are_no_error(compile_op):
     compile_op("F.cross_entropy(x, y), x[:, y.clamp(min=-9)]", "R(3, 9), torch.tensor([2, -100, 8])").check()
 

@@ -52,11 +52,8 @@ def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], 
 
 def _clamped_to(indices: Tensor) -> Poly | None:
     """The upper limit, if the op itself has clamped them from 0."""
-    source = (
-        seen_through(Load(indices, indices.index, ()), lambda tensor, _: tensor.is_view).tensor
-        if indices.body
-        else indices
-    )
+    first = Load(indices, (ZERO,) * len(indices.shape), ())
+    source = seen_through(first, lambda tensor, _: tensor.is_view).tensor
     match source.body:
         case Apply("minimum", (Apply("maximum", (_, Constant(low))), high)) if int(low) >= 0:
             match uncast(high):
