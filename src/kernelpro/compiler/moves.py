@@ -106,7 +106,7 @@ MOVES = (
     ),
     Move(
         "smaller-tile",
-        ("register-spills", "low-occupancy", "small-grid", "tail-wave", "shared-memory"),
+        ("register-spills", "low-occupancy", "small-grid", "tail-wave", "compile-error"),
         "give each program half the elements",
         _scaled({"rows": 0.5}, {"cols": 0.5}),
     ),
@@ -148,7 +148,7 @@ MOVES = (
     ),
     Move(
         "shorter-step",
-        ("shared-memory", "low-occupancy", "register-spills"),
+        ("compile-error", "low-occupancy", "register-spills"),
         "take half as much of a product's sum at a time",
         _scaled({"depth": 0.5}),
     ),
@@ -156,13 +156,13 @@ MOVES = (
     Move("deeper-pipeline", ("warp-stalls",), "load a product's operands one more step ahead", _stages(1)),
     Move(
         "shallower-pipeline",
-        ("shared-memory", "low-occupancy"),
+        ("compile-error", "low-occupancy"),
         "load a product's operands one step less ahead",
         _stages(-1),
     ),
     Move(
         "use-library",
-        ("no-tensor-cores", "no-wgmma", "at-compute-roof", "tolerance"),
+        ("no-tensor-cores", "no-wgmma", "at-compute-roof", "precision", "wrong-values"),
         "leave a product to cuBLAS or cuDNN, and fuse what follows it",
         on_structure=_to_library,
     ),
@@ -184,7 +184,7 @@ MOVES = (
         "switch pooling and reductions in a product's epilogue",
         on_structure=_toggle("deep_epilogues"),
     ),
-    Move("rewrite", ("tolerance",), "switch the algebraic rewrites", on_structure=_toggle("rewrites")),
+    Move("rewrite", ("precision", "wrong-values"), "switch the algebraic rewrites", on_structure=_toggle("rewrites")),
     Move("split-more", ("small-grid", "tail-wave"), "split long reductions over more programs", on_structure=_split(4)),
     Move(
         "split-less",
