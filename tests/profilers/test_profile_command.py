@@ -67,6 +67,55 @@ def test_json_has_the_promised_keys_and_no_torch_is_loaded(fixtures):
     assert {"rule", "severity", "message", "fix"} <= set(kernel["findings"][0])
 
 
+DETAILS = (
+    '"ID","Kernel Name","Grid Size","Section Name","Metric Name","Metric Unit","Metric Value","Rule Description"\n'
+)
+SMALL_GRID = """"0","mean","(58, 1, 1)","Speed","Duration","us","7.97"
+"0","mean","(58, 1, 1)","Speed","DRAM Throughput","%","33.91"
+"0","mean","(58, 1, 1)","Speed","Compute (SM) Throughput","%","2.17"
+"""
+OCCUPANCY = """"0","mean","(58, 1, 1)","SpeedOfLight","","","","The grid is too small, resulting in only 0.1 full waves."
+"0","mean","(58, 1, 1)","Occupancy","Theoretical Occupancy","%","100"
+"0","mean","(58, 1, 1)","Occupancy","Achieved Occupancy","%","33.15"
+"""
+
+
+def printed_for(path):
+    result = CliRunner().invoke(build_app(), ["profile", "--from", str(path)])
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_a_small_grid_is_found_with_no_launch_statistics(tmp_path):
+    (path := tmp_path / "out.csv").write_text(DETAILS + SMALL_GRID + OCCUPANCY)
+    grid, occupancy = profile(saved=path).kernels[0].findings
+    assert (grid.rule, grid.severity, occupancy.rule) == ("small-grid", "warning", "low-occupancy")
+    assert "0.10 of one wave" in grid.message and "33%" in occupancy.message
+
+
+def test_no_warnings_is_said_only_if_most_tools_ran(fixtures, tmp_path):
+    (path := tmp_path / "out.csv").write_text(DETAILS + SMALL_GRID)
+    assert "Inconclusive" in (printed := printed_for(path).stdout) and "No warnings" not in printed
+    assert profile(saved=fixtures / "recordings/planted.raw.csv.xz").conclusive
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
+def test_a_csv_that_powershell_saved_reads_like_any_other(fixtures, tmp_path, encoding):
+    text = lzma.decompress((original := fixtures / "recordings/planted.details.csv.xz").read_bytes()).decode()
+    (path := tmp_path / "out.csv").write_text("\ufeff" + text, encoding=encoding, newline="\r\n")
+    assert profile(saved=path) == profile(saved=original)
+
+
+def test_a_large_csv_shows_progress_and_sums_all_its_launches(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelpro.profilers.saved.LARGE_BYTES", 1000)
+    monkeypatch.setattr("kernelpro.profilers.ncu_csv._OPEN_LAUNCHES", 100)
+    launches = (SMALL_GRID.replace('"0"', f'"{number}"') for number in range(1000))
+    (path := tmp_path / "out.csv").write_text(DETAILS + "".join(launches))
+    assert printed_for(path).stderr.count("Reading out.csv: ") == 11
+    metrics = profile(saved=path).kernels[0].metrics
+    assert (metrics["launches"], metrics["time_ms"]) == (1000, pytest.approx(7.97))
+
+
 def test_a_kernels_name_stays_text(fixtures, tmp_path):
     listing = (fixtures / "recordings/planted.resources.txt").read_text()
     (tmp_path / "usage.txt").write_text(listing.replace("register_spills", "[/red]\x1b[2Jspill"))

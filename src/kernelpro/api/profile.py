@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelpro.profilers.evidence import Basis, Gathered, likely_bound
-from kernelpro.profilers.saved import read_saved
+from kernelpro.profilers.saved import Progress, read_saved
 from kernelpro.records import Bound, Finding, InputError, Precision, Timing
 from kernelpro.tools import diagnosis
 
@@ -34,6 +34,7 @@ class Profile:
     timeline: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     format: int = FORMAT
+    conclusive: bool = True  # False if most tools lacked their metrics, so that finding nothing says little
 
 
 def profile(
@@ -44,6 +45,7 @@ def profile(
     target: str | None = None,
     precision: Precision = "match",
     sizes: Mapping[str, object] | None = None,
+    progress: Progress | None = None,
 ) -> Profile:
     """Profile `candidate`, or else `op` itself; or read the file `saved`. Raises `InputError` for unusable input."""
     if (op is None) == (saved is None):
@@ -51,14 +53,15 @@ def profile(
     if saved is not None:
         if target or sizes:
             raise InputError("--target and --set do not apply to --from: the file says what ran, and where")
-        return _judged(read_saved(Path(saved)))
+        metrics = [metric for tool in diagnosis.tools_for(None) for metric in tool.metrics]
+        return _judged(read_saved(Path(saved), metrics, progress))
     from kernelpro.api.gathering import gather  # reading a saved file does not wait for torch
 
     return _judged(gather(op or "", candidate, target, precision, sizes))
 
 
 def _judged(gathered: Gathered) -> Profile:
-    profiles, skipped = [], dict[str, str]()
+    profiles, skipped, tried, lacking = [], dict[str, str](), 0, 0
     for kernel in gathered.kernels:
         found = diagnosis.diagnose(kernel)
         shown = {metric: value for metric, value in kernel.metrics.items() if "__" not in metric}
@@ -66,6 +69,8 @@ def _judged(gathered: Gathered) -> Profile:
         profiles.append(
             KernelProfile(kernel.name, bound, found.findings, kernel.basis, not kernel.bound, shown, found.skipped)
         )
+        if kernel.generated:
+            tried, lacking = tried + len(diagnosis.tools_for(kernel.bound)), lacking + len(found.skipped)
         for tool, why in found.skipped.items() if kernel.generated else ():
             skipped.setdefault(tool, why)
     timeline, notes = diagnosis.diagnose_timeline(gathered.stretches), gathered.notes
@@ -73,4 +78,6 @@ def _judged(gathered: Gathered) -> Profile:
         notes = (*notes, f"Skipped for some or all kernels: {listed}.")
     whole = dict(gathered.stretches[0].metrics) if gathered.stretches else {}
     findings = (*gathered.findings, *timeline.findings)
-    return Profile(gathered.source, gathered.timing, tuple(profiles), findings, whole, notes)
+    return Profile(
+        gathered.source, gathered.timing, tuple(profiles), findings, whole, notes, conclusive=2 * lacking <= tried
+    )

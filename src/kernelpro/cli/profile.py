@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +9,7 @@ import typer
 from rich.table import Table
 
 from kernelpro.cli import options
-from kernelpro.cli.terminal import out, plain, print_findings, print_json, working
+from kernelpro.cli.terminal import err, out, plain, print_findings, print_json, working
 
 if TYPE_CHECKING:
     from kernelpro.api.profile import KernelProfile, Profile
@@ -37,11 +38,25 @@ def command(
             sandbox.warm_up()
         from kernelpro.api.profile import profile
 
-        found = profile(op, candidate, saved=saved, target=target, precision=precision, sizes=values)
+        found = profile(
+            op, candidate, saved=saved, target=target, precision=precision, sizes=values, progress=_reporter(saved)
+        )
     if as_json:
         print_json(found)
     else:
         _print(found)
+
+
+def _reporter(saved: Path | None) -> Callable[[float], None]:
+    """Prints a line for each tenth of a large file."""
+    shown = set[int]()
+
+    def report(share: float) -> None:
+        if saved and (tenths := int(10 * share)) not in shown:
+            shown.add(tenths)
+            err.print(plain(f"Reading {saved.name}: {10 * tenths}%", "dim"))
+
+    return report
 
 
 def _print(found: Profile) -> None:
@@ -63,7 +78,8 @@ def _print(found: Profile) -> None:
     findings += found.findings
     print_findings(ranked(findings))
     if not any(finding.severity != "info" for finding in findings):
-        out.print(plain("No warnings.", "green"))
+        unsure = "Inconclusive: most tools lack their metrics. `ncu --set full --csv --page raw` saves them all."
+        out.print(plain("No warnings.", "green") if found.conclusive else plain(unsure, "yellow"), soft_wrap=True)
     for note in found.notes:
         out.print(plain(note, "dim"), soft_wrap=True)
 

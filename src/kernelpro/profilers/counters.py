@@ -17,6 +17,7 @@ STALLS = (
     *("math_pipe_throttle", "membar", "mio_throttle", "no_instruction", "short_scoreboard", "tex_throttle", "wait"),
 )
 WARP_LATENCY = "smsp__average_warp_latency_per_inst_issued.ratio"
+DURATION = "gpu__time_duration.sum"
 OPCODES = "sass__inst_executed_per_opcode_with_modifier_all"
 
 
@@ -81,7 +82,7 @@ _SHARED_WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared.sum"
 
 # Of several formulas for one metric, the first whose counters are all there is used.
 FORMULAS = (
-    Formula("time_ms", ("gpu__time_duration.sum",), lambda nanoseconds: nanoseconds / 1e6),
+    Formula("time_ms", (DURATION,), lambda nanoseconds: nanoseconds / 1e6),
     Formula("dram", (f"gpu__dram_throughput.avg.{ELAPSED}",), _percent),
     Formula("dram", (f"dram__throughput.avg.{ELAPSED}",), _percent),
     Formula("memory", (f"gpu__compute_memory_throughput.avg.{ELAPSED}",), _percent),
@@ -158,16 +159,22 @@ def counters_for(metrics: Iterable[str]) -> list[str]:
 
 def evidence_of(launches: Iterable[Counters]) -> list[Evidence]:
     """One for each kernel and launch shape: its longest launch, with the time of them all."""
-    groups = defaultdict(list)
+    longest: dict[tuple[str, float | None, float | None], Counters] = {}
+    totals: dict[tuple[str, float | None, float | None], list[float]] = defaultdict(lambda: [0, 0])
     for launch in launches:
-        metrics = _metrics(launch)
-        groups[launch.name, metrics.get("programs"), metrics.get("threads")].append((metrics, launch.lines))
+        values, stated = launch.values, launch.metrics
+        programs = values.get("launch__grid_size", stated.get("programs"))
+        key = launch.name, programs, values.get("launch__block_size", stated.get("threads"))
+        if key not in longest or values.get(DURATION, 0) > longest[key].values.get(DURATION, 0):
+            longest[key] = launch
+        totals[key][0] += 1
+        totals[key][1] += values.get(DURATION, 0) / 1e6
     found = []
-    for (name, _, _), group in groups.items():
-        metrics, lines = max(group, key=lambda entry: entry[0].get("time_ms", 0))
-        metrics["launches"] = len(group)
+    for key, launch in longest.items():
+        name, metrics, lines = launch.name, _metrics(launch), launch.lines
+        metrics["launches"], time_ms = totals[key]
         if "time_ms" in metrics:
-            metrics["time_ms"] = sum(other.get("time_ms", 0) for other, _ in group)
+            metrics["time_ms"] = time_ms
         found.append(Evidence(name, metrics, "counters", _bound(metrics), lines))
     return found
 

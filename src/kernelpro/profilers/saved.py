@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from kernelpro.profilers import counters, ncu_csv, ncu_rep, nsys, sass, timeline, torch_trace
 from kernelpro.profilers.evidence import Gathered, of_code
 from kernelpro.records import InputError
 
+LARGE_BYTES = 1 << 24
 MAX_TEXT_BYTES = 1 << 29
 MAX_UNPACKED_BYTES = 1 << 31
 NO_COUNTERS = "ERR_NVGPUCTRPERM"
@@ -23,16 +28,21 @@ _PACKERS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7z
 _KINDS = "an .ncu-rep, ncu's CSV, an nsys SQLite export, a torch.profiler trace, SASS, a ptxas log or a cubin"
 
 
-def read_saved(path: Path) -> Gathered:
+Progress = Callable[[float], None]  # hears the share of a large file that has been read
+
+
+def read_saved(path: Path, metrics: Iterable[str] | None = None, progress: Progress | None = None) -> Gathered:
+    """Of a CSV's thousands of counters, `metrics` names those to keep beside the ones that kernelpro derives from."""
+    wanted = None if metrics is None else {*counters.counters_for(x.metric for x in counters.FORMULAS), *metrics}
     try:
-        return _read(path, path.name)
+        return _read(path, path.name, partial(_read_text, wanted=wanted, progress=progress))
     except (EOFError, lzma.LZMAError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path.name} is a truncated or damaged archive: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _read(path: Path, origin: str, packed: bool = False) -> Gathered:
+def _read(path: Path, origin: str, read_text: Callable[[Path, str], Gathered], packed: bool = False) -> Gathered:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not a regular file: save the profiler's output first")
     with path.open("rb") as file:
@@ -44,7 +54,7 @@ def _read(path: Path, origin: str, packed: bool = False) -> Gathered:
                     if copy.write(chunk) and copy.tell() > MAX_UNPACKED_BYTES:
                         raise InputError(f"{origin} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB")
                 copy.flush()
-                return _read(Path(copy.name), origin, packed=True)
+                return _read(Path(copy.name), origin, read_text, packed=True)
     if head.startswith(ncu_rep.MAGIC):
         return Gathered("Nsight Compute", counters.evidence_of(ncu_rep.read_report(path, origin)))
     if head.startswith(nsys.MAGIC):
@@ -53,21 +63,28 @@ def _read(path: Path, origin: str, packed: bool = False) -> Gathered:
         return _of_code(sass.read_binary(path))
     if head.startswith(b"NVIDIA Tegra Profiler Report") or origin.endswith((".nsys-rep", ".qdrep", ".qdstrm")):
         raise InputError(f"{origin} is Nsight Systems' own format: convert it with `nsys export -t sqlite {origin}`")
-    return _read_text(path, origin)
+    return read_text(path, origin)
 
 
-def _read_text(path: Path, origin: str) -> Gathered:
+def _text_of(path: Path) -> str:
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    with path.open("rb") as file:
+        pieces, _ = webencodings.iter_decode(iter(partial(file.read, 1 << 20), b""), "utf-8")
+        return "".join([*map(newlines.decode, pieces), newlines.decode("", final=True)])
+
+
+def _read_text(path: Path, origin: str, wanted: set[str] | None, progress: Progress | None) -> Gathered:
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{origin} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for a text file")
-    text = path.read_text(encoding="utf-8-sig", errors="replace")
-    if not text.strip():
+    text, progress = _text_of(path), progress if path.stat().st_size >= LARGE_BYTES else None
+    if not text or text.isspace():
         raise InputError(f"{origin} is empty")
     if "\0" in text[:4096]:
-        raise InputError(f"{origin} is binary or UTF-16, and not {_KINDS}; text must be saved as UTF-8")
+        raise InputError(f"{origin} is binary, and not {_KINDS}")
     if ncu_csv.looks_like_csv(text):
-        return Gathered("Nsight Compute", counters.evidence_of(ncu_csv.read_csv(text, origin)))
+        return Gathered("Nsight Compute", counters.evidence_of(ncu_csv.read_csv(text, origin, wanted, progress)))
     if re.match(r"\s*(\{|\[\s*[{\]])", text):
-        return _of_timeline("torch.profiler", torch_trace.read_trace(text, origin))
+        return _of_timeline("torch.profiler", torch_trace.read_trace(text, origin, progress))
     if sass.looks_like_code(text):
         return _of_code(sass.read_text(text, origin))
     if NO_COUNTERS in text:

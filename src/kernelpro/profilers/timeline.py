@@ -20,7 +20,7 @@ _POINTWISE = re.compile(r"elementwise|^cupy_(?!.*(sum|max|min|scan|sort))|^trito
 _SYNC = re.compile(r"cu(da)?(Device|Stream|Event|Ctx)Synchronize")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Geometry:
     programs: int
     threads: int
@@ -29,7 +29,7 @@ class Geometry:
     local_bytes: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Activity:
     """A kernel, a copy or a graph replay on the GPU."""
 
@@ -43,7 +43,7 @@ class Activity:
     geometry: Geometry | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Span:
     """A stretch of the host's time: a CUDA call, a PyTorch op or a range that the program named."""
 

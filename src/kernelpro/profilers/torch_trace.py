@@ -4,23 +4,44 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from kernelpro.profilers.timeline import Activity, Geometry, Span, Timeline
 from kernelpro.records import InputError
 
+_COPIES = ("gpu_memcpy", "gpu_memset", "memcpy", "memset")
+_CALLS = ("cuda_runtime", "cuda_driver", "runtime")
+_READ: dict[str, Any] = {}  # stands for every event in the parsed trace
 
-def read_trace(text: str, origin: str) -> Timeline:
+
+def read_trace(text: str, origin: str, progress: Callable[[float], None] | None = None) -> Timeline:
+    """Events are converted as they are parsed, since as dictionaries they take five times the file's size."""
+    found: dict[str, list[Any]] = defaultdict(list)
+    seen, total = 0, max(1, text.count('"ph"'))
+
+    def convert(event: dict[str, Any]) -> dict[str, Any]:
+        nonlocal seen
+        if "ph" not in event:
+            return event
+        if (seen := seen + 1) % 1024 == 0 and progress:
+            progress(seen / total)
+        if event["ph"] == "X" and (record := _record(category := str(event.get("cat")).lower(), event)):
+            found[category].append(record)
+        return _READ
+
     try:
-        trace = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
+        trace = json.loads(text, strict=False, object_hook=convert)
+        events = trace.get("traceEvents") if isinstance(trace, dict) else trace
+        if not isinstance(events, list) or not all(isinstance(event, dict) for event in events):
+            raise InputError(f"{origin} is JSON, but not a torch.profiler trace: it has no traceEvents")
+        timeline = _timeline(found, trace.get("deviceProperties") if isinstance(trace, dict) else None)
+    except InputError:
+        raise
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{origin} is truncated or damaged JSON: {error}") from None
-    events = trace.get("traceEvents") if isinstance(trace, dict) else trace
-    if not isinstance(events, list) or not all(isinstance(event, dict) for event in events):
-        raise InputError(f"{origin} is JSON, but not a torch.profiler trace: it has no traceEvents")
-    try:
-        timeline = _timeline(events, trace.get("deviceProperties") if isinstance(trace, dict) else None)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{origin} is a damaged torch.profiler trace: an event has no valid {error}") from None
     if not timeline.activities:
@@ -28,26 +49,27 @@ def read_trace(text: str, origin: str) -> Timeline:
     return timeline
 
 
-def _timeline(events: list[dict[str, Any]], cards: list[dict[str, Any]] | None) -> Timeline:
-    by_category = defaultdict(list)
-    for event in events:
-        if event.get("ph") == "X":
-            by_category[str(event.get("cat")).lower()].append(event)
+def _record(category: str, event: dict[str, Any]) -> Activity | Span | None:
+    if category == "kernel":
+        return Activity("kernel", *_facts(event), geometry=_geometry(event))
+    if category in _COPIES:
+        return _copy(event)
+    return Span(*_facts(event)) if category in (*_CALLS, "user_annotation", "cpu_op") else None
 
-    def spans(*categories: str) -> tuple[Span, ...]:
-        return tuple(Span(*_facts(event)) for category in categories for event in by_category[category])
 
-    kernels = [Activity("kernel", *_facts(event), geometry=_geometry(event)) for event in by_category["kernel"]]
-    copies = [_copy(event) for name in ("gpu_memcpy", "gpu_memset", "memcpy", "memset") for event in by_category[name]]
+def _timeline(found: dict[str, list[Any]], cards: list[dict[str, Any]] | None) -> Timeline:
+    def joined(*categories: str) -> tuple[Any, ...]:
+        return tuple(record for category in categories for record in found[category])
+
     card = cards[0] if cards else {}
     arch = card["computeMajor"] * 10 + card["computeMinor"] if "computeMajor" in card else None
-    calls = spans("cuda_runtime", "cuda_driver", "runtime")
-    return Timeline((*kernels, *copies), calls, spans("user_annotation"), spans("cpu_op"), arch, card.get("numSms"))
+    records = joined("kernel", *_COPIES), joined(*_CALLS), joined("user_annotation"), joined("cpu_op")
+    return Timeline(*records, arch, card.get("numSms"))
 
 
 def _facts(event: dict[str, Any]) -> tuple[str, float, float, int | None]:
-    start = float(event["ts"])
-    return str(event["name"]), start, start + float(event.get("dur", 0)), event.get("args", {}).get("correlation")
+    name, start = sys.intern(str(event["name"])), float(event["ts"])
+    return name, start, start + float(event.get("dur", 0)), event.get("args", {}).get("correlation")
 
 
 def _geometry(event: dict[str, Any]) -> Geometry | None:

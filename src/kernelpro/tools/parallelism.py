@@ -10,6 +10,7 @@ from kernelpro.profilers.roofline import BUSY
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
 START_NS = 80  # for a multiprocessor to start a program, on an H200
+EMPTY_KERNEL_MS = 0.0025  # assumed
 _STALL_METRICS = tuple(f"stall_{reason}" for reason in STALLS)
 _STALL_ADVICE = {
     "long_scoreboard": ("global or local memory", "Put more loads in flight: wider loads, larger tiles, more stages."),
@@ -32,9 +33,8 @@ _STALL_ADVICE = {
 
 @tool(
     "low-occupancy",
-    needs=("occupancy",),
+    needs=("occupancy|achieved_occupancy",),
     uses=(
-        "achieved_occupancy",
         "fit_by_registers",
         "fit_by_shared",
         "fit_by_slots",
@@ -46,10 +46,12 @@ _STALL_ADVICE = {
     fix="Use more warps in each program.",
 )
 def low_occupancy(kernel: Evidence) -> Symptom | None:
-    """Too few warps fit on a multiprocessor to hide latency."""
-    occupancy = kernel["occupancy"]
-    if occupancy >= 0.5 or (near_roof(kernel) and kernel.basis == "counters"):
+    """Too few warps fit, or run, on a multiprocessor to hide latency."""
+    occupancy = kernel.get("occupancy", 1)
+    if near_roof(kernel) and kernel.basis == "counters":
         return None
+    if occupancy >= 0.5:
+        return _unused_room(kernel)
     limits = {
         "fit_by_slots": (f"programs of {kernel.get('threads'):.0f} threads", ""),
         "fit_by_registers": (
@@ -73,6 +75,16 @@ def low_occupancy(kernel: Evidence) -> Symptom | None:
     return Symptom(message, saving / 3 if kernel.get("local_bytes") else saving, fix=fix)  # spills are mended first
 
 
+def _unused_room(kernel: Evidence) -> Symptom | None:
+    achieved = kernel.get("achieved_occupancy", 1)
+    if achieved >= min(0.5, 0.6 * kernel.get("occupancy", 1)) or kernel.bound not in ("latency", None):
+        return None
+    possible = f", where {kernel['occupancy']:.0%} would fit" if "occupancy" in kernel else ""
+    fix = "Launch enough programs to put several on each multiprocessor, and give them equal work."
+    saving = min(headroom(kernel), 1 - achieved / 0.5) / 3  # a symptom: a small grid or a tail wave comes first
+    return Symptom(f"Achieved occupancy is {achieved:.0%} (limit 50%){possible}.", saving, fix=fix)
+
+
 @tool(
     "small-grid",
     needs=("programs", "cores|waves"),
@@ -84,12 +96,14 @@ def small_grid(kernel: Evidence) -> Symptom | None:
     programs, cores, waves = kernel["programs"], kernel.get("cores"), kernel.get("waves", 1)
     if near_roof(kernel):
         return None
+    # ncu's times leave the launch out, so a short kernel that it shows above this has time to save.
+    is_slow = kernel.basis == "counters" and kernel.get("time_ms") / kernel.get("launches", 1) >= 2 * EMPTY_KERNEL_MS
     if programs < 0.75 * cores:
         message = f"{programs:.0f} programs leave {cores - programs:.0f} of the {cores:.0f} multiprocessors idle."
-        return Symptom(message, 1 - programs / cores)
+        return Symptom(message, 1 - programs / cores, any_size=is_slow)
     if kernel.bound == "latency" and waves < 0.5 and waves * kernel.get("occupancy", 1) < 0.25:
         message = f"{programs:.0f} programs fill {waves:.2f} of one wave (limit 0.5)."
-        return Symptom(message, min(headroom(kernel), 1 - 2 * waves))
+        return Symptom(message, min(headroom(kernel), 1 - 2 * waves), any_size=is_slow)
     return None
 
 
