@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.compiler.lower.context import RULES
@@ -138,3 +139,14 @@ def test_an_op_whose_rule_fails_stays_a_pytorch_call(compile_op, monkeypatch):
     compiled = compile_op("x.flip(0).tanh()", "R(4, 9)")
     assert compiled.library_calls == ("flip",)
     compiled.check()
+
+
+@pytest.mark.gpu
+@torch._inductor.config.patch(compile_threads=1)
+def test_a_kernel_with_an_assertion_is_launched_replayed_and_taken_by_torch_compile(compile_op):
+    compiled = compile_op(*INDEXED["embedding"])
+    (reference, new), inputs = compiled.models(), compiled.problem.inputs("cuda")
+    with torch.no_grad():
+        for _ in range(4):
+            assert torch.equal(new(*inputs), reference(*inputs))
+        assert torch.compile(new, fullgraph=True)(*inputs).shape == (5, 12)
