@@ -178,12 +178,8 @@ def _compare(op, reference, new, tensors):
     """What is wrong, if anything. Values that eager refuses are not an input."""
     if (wanted := _eager(reference, tensors)) is None:
         return None
-    with interpreter.install():
-        interpreter.multiply_exactly(True)
-        try:
-            got = new(*tree_map_only(torch.Tensor, _copied, tensors))
-        finally:
-            interpreter.multiply_exactly(False)
+    with interpreter.install(), interpreter.interpreting(exact_products=True):
+        got = new(*tree_map_only(torch.Tensor, _copied, tensors))
     for number, (ours, theirs) in enumerate(zip(tree_leaves(got), wanted, strict=True)):
         if (
             number
