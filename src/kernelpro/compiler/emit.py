@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -136,6 +137,7 @@ def emit(
     return Emitted("\n\n\n".join([opening, ours, *carried.definitions, last, closing, support]) + "\n", launched)
 
 
+@lru_cache(maxsize=32)  # most files have the same support code, and reading it was half of the time to emit one
 def _globals_read(source: str) -> set[str]:
     return set().union(*map(names_used, parse(source).body))
 
