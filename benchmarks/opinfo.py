@@ -32,7 +32,7 @@ def run(name, most):
             outcome = opinfo.check(op, dtype, sample, Path(folder), compiles=not kinds["generated"])
             kinds[outcome.kind] += 1
             faults += [f"{outcome.kind}: {outcome.detail}"] if outcome.kind in FAULTS else []
-    return {"name": name, "most": most, "kinds": kinds, "faults": faults[:2]}
+    return {"name": name, "most": most if chosen is not samples else 0, "kinds": kinds, "faults": faults[:2]}
 
 
 def summarise(records):
@@ -61,7 +61,7 @@ def main():
     arguments = parser.parse_args()
     names = [name for name, (op, _) in PAIRS.items() if not arguments.names or op.name in arguments.names]
     lines = arguments.log.read_text().splitlines() if arguments.log and arguments.log.exists() else []
-    done = {x["name"]: x for x in map(json.loads, lines) if x["most"] == arguments.samples and not x["faults"]}
+    done = {x["name"]: x for x in map(json.loads, lines) if x["most"] in (0, arguments.samples) and not x["faults"]}
     pending = [name for name in names if name not in done]
     gc.freeze()
     with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:

@@ -4,13 +4,13 @@ A sample becomes an op file that calls the op and copies its results, so that vi
 That is run in the interpreter and compared with eager PyTorch: on the sample's values, and then on extreme ones.
 """
 
-import importlib.util
 import math
 import sys
 import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
+from types import ModuleType
 from unittest.mock import patch
 
 import torch
@@ -20,8 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernelpro.compiler import build, lower
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.runtime import HEADING
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
+from kernelpro.problem.shrink import forget
 from kernelpro.profilers.launches import compiling_only
 from kernelpro.profilers.stand_in import standing_in
 from kernelpro.records import InputError, Terms
@@ -216,6 +218,14 @@ def check(op, dtype, sample, folder, compiles=False):
             if str(error).startswith("The kernels do not cover"):
                 return Outcome("pytorch")
             return Outcome("crash", f"{call}: {type(error).__name__}: {str(error)[-300:]}")
+        finally:
+            sys.modules.pop(problem.module().__name__, None)
+            forget(path)
+
+
+@cache
+def _compiled_once(support):
+    return compile(support, "support", "exec")
 
 
 def _casts_floats(op, dtype):
@@ -235,11 +245,13 @@ def _checked(op, dtype, problem, reference, tensors, compiles, call):
     if not built:
         return Outcome("pytorch")
     path = problem.path.with_name(f"kernel_{abs(hash(built.source))}.py")
-    path.write_text(built.source)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    own, _, support = built.source.partition(HEADING)
+    path.write_text(own)
+    module = sys.modules[path.stem] = ModuleType(path.stem)
     try:
-        spec.loader.exec_module(module)
+        module.__file__ = str(path)
+        exec(compile(own, str(path), "exec"), vars(module))
+        exec(_compiled_once(support), vars(module))
         is_generated = not builder.library_calls(Structure())
         trials = [tensors]
         if is_generated and not (op.name in INTEGER_CASTS and _casts_floats(op, dtype)):
