@@ -23,7 +23,7 @@ _NUMBER = r"([\d.,]*\d)"
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _ID = re.compile(r"[\d.,]*")
 _PLAIN_NUMBER = re.compile(r"\d+(\.\d\d?)?")
-_LAUNCH_COLUMNS = ("ID", "Process ID", "Kernel Name", "Grid Size", "Block Size", "CC")
+_LAUNCH_COLUMNS = ("ID", "Process ID", "Kernel Name", "Grid Size", "Block Size")
 _SAMPLED_CHARACTERS = 1 << 21  # in which the decimal mark is looked for
 _OPEN_LAUNCHES = 50_000  # of the details page, whose rows may have been sorted so that launches interleave
 
@@ -148,7 +148,11 @@ class _Table:
 
     def _records(self, least: int, columns: Collection[str]) -> Iterator[dict[str, str]]:
         """Rows that do not start as ncu's do are the program's own output, or a small table inside a section."""
-        places = [(name, place) for place, name in enumerate(self.header) if name in columns or name in _LAUNCH_COLUMNS]
+        places = [
+            (name, place)
+            for place, name in enumerate(self.header)
+            if name in columns or name in (*_LAUNCH_COLUMNS, "CC")
+        ]
         for row in self.rows:
             width = len(row)
             record = {name: row[place].strip() for name, place in places if place < width}
@@ -230,7 +234,7 @@ class _Table:
     def _read_sentence(self, launch: Counters, sentence: str) -> None:
         for metric, share in _shares_in(sentence):
             launch.metrics[metric] = max(launch.metrics.get(metric, 0), share)
-        if waves := re.search(r"only (\d+)[.,](\d+) full waves", sentence):
+        if waves := re.search(r"only\s(\d+)[.,](\d+)\sfull\swaves", sentence):
             launch.metrics["waves"] = float(f"{waves[1]}.{waves[2]}")
         if "excess_sectors" in launch.metrics:
             launch.metrics["sector_use"] = max(0.01, 1 - launch.metrics.pop("excess_sectors"))
