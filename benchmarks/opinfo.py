@@ -61,7 +61,8 @@ def main():
     arguments = parser.parse_args()
     names = [name for name, (op, _) in PAIRS.items() if not arguments.names or op.name in arguments.names]
     lines = arguments.log.read_text().splitlines() if arguments.log and arguments.log.exists() else []
-    done = {x["name"]: x for x in map(json.loads, lines) if x["most"] in (0, arguments.samples) and not x["faults"]}
+    passed = [x for x in map(json.loads, lines) if not x["faults"]]
+    done = {x["name"]: x for x in passed if not x["most"] or x["most"] >= arguments.samples > 0}
     pending = [name for name in names if name not in done]
     gc.freeze()
     with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:

@@ -42,7 +42,7 @@ EXTREMES = {
 UNDEFINED = ("empty", "rand", "dropout", "bernoulli", "multinomial", "normal", "uniform", "cauchy", "exponential")
 UNDEFINED += ("geometric", "rrelu", "fractional_max_pool", "lowrank", "resize_", "resize_as_", "unpool", "jiterator")
 # These cast a float to an integer, which C++ leaves undefined if it does not fit.
-INTEGER_CASTS = ("byte", "char", "short", "int", "long", "linspace", "logspace", "masked.logsumexp")
+INTEGER_CASTS = ("byte", "char", "short", "int", "long", "masked.logsumexp")
 # PyTorch's own algorithms disagree on infinities and NaNs: Welford's mean, a weight times padding, a masked score.
 FINITE_ONLY = ("var_mean", "std_mean", "_softmax_backward_data", "conv_transpose", "attention")
 # Its devices disagree on the sign of a zero from these, and on which of equal values an index points to.

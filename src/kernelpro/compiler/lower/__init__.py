@@ -238,6 +238,8 @@ class _Lowering(Context):
     def _decomposed(self, op: Op, depth: int) -> list[Tensor]:
         """Safe only if the decomposition is the same at other sizes: it may have read them."""
         supported(op.overload and depth < DEEPEST_DECOMPOSITION and op.shares is None)
+        # For integers these truncate their ends first, which their decompositions do not.
+        supported(op.name not in ("linspace", "logspace") or op.results[0].dtype.is_floating_point)
         parts = expand(op)
         if parts is None or parts != expand(op, scale=2) or any(part.name == op.name for part in parts.ops):
             raise Unsupported
