@@ -65,7 +65,7 @@ def test_a_card_that_fills_up_during_a_run_costs_no_candidate(monkeypatch):
 def test_what_does_not_fit_a_small_card_is_reported_as_not_done(monkeypatch):
     """The op takes 48 MB at full size, and its float64 run twice that."""
     Path("op.py").write_text(Path("silu.py").read_text().replace("16, 256", "4096, 1024"))
-    monkeypatch.setenv("CUDA_STAND_IN_MIB", "150")
+    monkeypatch.setenv("CUDA_STAND_IN_MIB", "100")
     with library.open_run("op.py") as run:
         frugal = run.judge.verify(Candidate(GREEDY.format("return torch.nn.functional.silu(x)")), True)
         large = run.judge.verify(Candidate(GREEDY.format("return x * x.repeat(9, 1)[: len(x)].sigmoid()")), True)
