@@ -88,9 +88,9 @@ class Site:
         most = max(2, MOST_TILES * min(programs, 4) // max(1, len(probed)))
         if programs <= most:
             return self._unrolled(numpy.arange(programs), depths)
-        chosen = numpy.sort(numpy.r_[0, numpy.random.default_rng(0).integers(programs, size=most - 2), programs - 1])
+        chosen = numpy.unique(numpy.r_[0, numpy.random.default_rng(0).integers(programs, size=most), programs - 1])
         tiles = self._unrolled(chosen, depths)
-        return Tiles(tiles.programs, tiles.progress, programs / most)
+        return Tiles(tiles.programs, tiles.progress, programs / len(chosen))
 
     def _unrolled(self, programs: Integers, depths: int) -> Tiles:
         tiles = Tiles(programs, numpy.zeros((depths, len(programs))))
