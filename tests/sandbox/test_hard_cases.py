@@ -134,6 +134,12 @@ def test_coverage_of_an_output_too_large_to_go_through(case, pointwise, no_gpu):
     assert op.outcome("return apply(x) * 1", capped) == "undecided: unverified-variant"
 
 
+def test_large_tensors_do_not_seem_to_overlap_at_full_size(case, pointwise, no_gpu):
+    op = case("return x * 2", "torch.rand(ROWS, COLUMNS), torch.rand(3)", arguments="x, y", top=HUGE["top"])
+    forward = "return x * 2 if 0 <= y.data_ptr() - x.data_ptr() < x.nbytes else apply(x)"
+    assert op.outcome(forward, pointwise("x * 2")) == "accept"
+
+
 def test_a_branch_that_only_full_size_takes(case, pointwise, no_gpu):
     branch = "    if tl.program_id(0) > 65535:\n        tl.store(out_ptr + offsets, x, mask=offsets < n)\n\ndef apply"
     verdict = case("return x * 2", **HUGE).verify("return apply(x)", pointwise("x * 2").replace("\ndef apply", branch))

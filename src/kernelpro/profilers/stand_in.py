@@ -131,6 +131,10 @@ def _returning(answer: Any) -> Any:
     return lambda *args, **kwargs: answer
 
 
+_STORAGE_NUMBERS: dict[int, int] = {}
+
+
 def _address(tensor: torch.Tensor) -> int:
-    """Aligned as the allocator would align it, since Triton specialises on that, and different for each storage."""
-    return (tensor.untyped_storage()._cdata << 9) + int(tensor.storage_offset()) * tensor.element_size()
+    """Aligned, since Triton specialises on that. Storages lie a terabyte apart, so that none seems to overlap."""
+    number = _STORAGE_NUMBERS.setdefault(tensor.untyped_storage()._cdata, len(_STORAGE_NUMBERS) + 1)
+    return (number << 40) + int(tensor.storage_offset()) * tensor.element_size()
