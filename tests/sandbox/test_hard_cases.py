@@ -134,6 +134,27 @@ def test_coverage_of_an_output_too_large_to_go_through(case, pointwise, no_gpu):
     assert op.outcome("return apply(x) * 1", capped) == "undecided: unverified-variant"
 
 
+def test_an_input_that_is_only_partly_read_at_full_size(case, no_gpu):
+    source = """
+@triton.jit
+def row_sums(x_ptr, out_ptr, width, end):
+    total = tl.zeros((1024,), tl.float32)
+    for start in range(0, end, 1024):
+        col = start + tl.arange(0, 1024)
+        total += tl.load(x_ptr + tl.program_id(0) * width + col, col < width, 0.0)
+    tl.store(out_ptr + tl.program_id(0), tl.sum(total))
+
+def apply(x, end):
+    out = x.new_empty(len(x))
+    row_sums[(len(x),)](x.contiguous(), out, x.shape[1], end)
+    return out
+"""
+    op = case("return x.sum(1)", "torch.rand(ROWS, COLUMNS)", top="ROWS, COLUMNS = 64, 128256")
+    assert op.outcome("return apply(x, x.shape[1])", source) == "accept"
+    verdict = op.verify("return apply(x, min(x.shape[1], 65536))", source)
+    assert verdict.verdict == "undecided" and "input[0] are never read" in verdict.findings[0].message
+
+
 def test_large_tensors_do_not_seem_to_overlap_at_full_size(case, pointwise, no_gpu):
     op = case("return x * 2", "torch.rand(ROWS, COLUMNS), torch.rand(3)", arguments="x, y", top=HUGE["top"])
     forward = "return x * 2 if 0 <= y.data_ptr() - x.data_ptr() < x.nbytes else apply(x)"

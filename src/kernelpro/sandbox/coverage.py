@@ -1,10 +1,10 @@
-"""Whether the launches at full size write all that is returned or read afterwards."""
+"""Whether the launches at full size write all that is used afterwards, and read all that the op does."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy
@@ -15,7 +15,7 @@ from kernelpro.profilers.calls import LibraryCall, storage_id
 from kernelpro.profilers.estimate import Recording
 from kernelpro.profilers.launches import Launch
 from kernelpro.profilers.roofline import distinct_bytes
-from kernelpro.profilers.stores import Site, most_written, sites_of, writes_both_ends, written_exactly
+from kernelpro.profilers.tiles import Site, most_touched, sites_of, touched_exactly, touches_both_ends
 
 CHEAP_LANES = 1 << 25  # are always gone through one by one
 MOST_LANES = 1 << 29  # are, if a sample of them suggests a gap
@@ -56,6 +56,17 @@ def gaps(recording: Recording, results: Mapping[str, torch.Tensor], given: set[i
             yield from _gap(name, tensor, stores[key], key in zeroed | given)
 
 
+def unread(recording: Recording, operands: Mapping[str, torch.Tensor]) -> Iterator[Gap]:
+    """For an op that needs every element of its operands."""
+    sites = [site for launch in recording.launches for site in sites_of(launch) if site.is_load]
+    by_library = {storage_id(x) for call in recording.work if isinstance(call, LibraryCall) for x in call.inputs}
+    for name, tensor in operands.items() if not recording.findings and all(site.tensors for site in sites) else ():
+        loads = [site for site in sites if storage_id(tensor) in map(storage_id, site.tensors.values())]
+        if loads and storage_id(tensor) not in by_library and all(site.has_known_addresses for site in loads):
+            found = (gap for gap in _gap(name, tensor, loads, False) if gap.certainty != "unknown")
+            yield from (replace(gap, certainty="likely") for gap in found)
+
+
 def _reads(piece: object, sites: Mapping[Launch, list[Site]]) -> Iterator[tuple[torch.Tensor, Site | None]]:
     if isinstance(piece, LibraryCall):
         overwrites = piece.name in ("aten.copy_", "aten.fill_", "aten.zero_") or piece.name.endswith("_like")
@@ -71,21 +82,22 @@ def _gap(
 ) -> Iterator[Gap]:
     """Of a temporary that a kernel reads, only the elements that `load` takes need to be written."""
     what = name or f"a temporary of shape {list(tensor.shape)}"
+    verb, done = ("read", "read") if stores and stores[0].is_load else ("write", "written")
     widths = {site.place.op.operands[0].type.element_bytes for site in (*stores, *filter(None, [load]))}
     if tensor.layout != torch.strided or not tensor.numel():
         return
     if widths - {tensor.element_size()} or not all(site.has_known_count for site in stores):
         yield Gap(name, f"how much of {what} is written depends on data", "unknown", has_old_values)
         return
-    written = written_exactly(stores, tensor, CHEAP_LANES)
+    written = touched_exactly(stores, tensor, CHEAP_LANES)
     if written is None:
-        share = most_written(stores) * tensor.element_size() / distinct_bytes(tensor)
+        share = most_touched(stores) * tensor.element_size() / distinct_bytes(tensor)
         is_known = all(site.has_known_addresses for site in stores)
-        if share >= 1 - 1e-9 and (not is_known or load or writes_both_ends(stores, tensor)):
+        if share >= 1 - 1e-9 and (not is_known or load or touches_both_ends(stores, tensor)):
             return
-        if (written := written_exactly(stores, tensor, MOST_LANES)) is None:
+        if (written := touched_exactly(stores, tensor, MOST_LANES)) is None:
             part = f"at most {share:.1%}" if share < 1 else "not both ends"
-            yield Gap(name, f"its launches seem to write {part} of {what}", "likely", has_old_values)
+            yield Gap(name, f"its launches seem to {verb} {part} of {what}", "likely", has_old_values)
             return
     if load:
         tiles = load.tiles[load.sample()] if len(load.tiles) else load.tiles
@@ -93,7 +105,7 @@ def _gap(
             yield Gap(name, f"{load.launch.name} reads elements of {what} that nothing wrote", "likely", False)
     elif not (elements := _as_viewed(written, tensor)).all():
         first = [int(index) for index in numpy.unravel_index(int(elements.argmin()), elements.shape)]
-        message = f"{elements.size - int(elements.sum())} elements of {what} are never written, the first at {first}"
+        message = f"{elements.size - int(elements.sum())} elements of {what} are never {done}, the first at {first}"
         yield Gap(name, message, "found" if name else "likely", has_old_values)
 
 

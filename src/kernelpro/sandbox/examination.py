@@ -23,6 +23,7 @@ MOST_INPUTS_TRIED = 8
 MOST_TF32_SLACK = 0.01  # of an output's largest value; one product takes a fifth of that
 MOST_SPECIALS, MOST_ALIASES, MOST_MASKED_INPUTS = 4, 2, 4
 REDUCTION = re.compile("sum|mean|avg|norm|prod|attention|max|var|std|amin|argmin|^min$|topk|sort|median|kth|cum|loss")
+SELECTIVE = re.compile("slice|select|split|unbind|strided|unfold|diag|tri[lu]|arange|eye|conv|pool|pad|sampl|attention")
 FELT = 20  # times the tolerance: how far other inputs should move an output
 USUAL_TOLERANCE = 1e-4  # KernelBench's
 
@@ -39,6 +40,7 @@ class Facts:
     is_constant: bool  # whatever the inputs and the weights, so that a kernel may have nothing to add
     exact_products: bool  # it amplifies TF32's error until little would be rejected, so the interpreter does without
     reduces: bool  # other than by a matmul or a convolution
+    reads_everything: bool  # it takes no slice, window or triangle of anything
     maskable: tuple[int, ...]  # the floating-point inputs in which blocks of -inf give no NaN
     units: Units | None
     specials: tuple[tuple[int, float], ...]  # an argument, and a value in it that the op singles out
@@ -77,6 +79,7 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         is_constant=_same_results(declared, varied),
         exact_products=any(amplifies_tf32(expectation, expect) for expectation in (declared, varied)),
         reduces=reduces,
+        reads_everything=not any(map(SELECTIVE.search, declared.trace.ops)),
         maskable=tuple(_maskable(varied, len(variable_inputs(inputs)))) if reduces else (),
         units=_units(varied, variable_inputs(inputs)),
         specials=tuple(sentinels.found[:MOST_SPECIALS]),

@@ -236,7 +236,8 @@ class Pool:
 
         def rehearse() -> Rehearsed:
             self._this_thread.cancellations = cancellations
-            with self.worker(key, False, Rehearsal) as worker:
+            reads_everything = isinstance(self._facts, Facts) and self._facts.reads_everything
+            with self.worker(key, False, Rehearsal, reads_everything) as worker:
                 if isinstance(subject, Candidate):
                     return self.call(worker, BUILD_PATIENCE, Rehearsal.candidate, subject.source)
                 return self.call(worker, BUILD_PATIENCE, Rehearsal.reference, subject)

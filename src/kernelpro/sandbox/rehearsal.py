@@ -19,9 +19,9 @@ from kernelpro.profilers.dry_run import record
 from kernelpro.profilers.estimate import Recording, estimate
 from kernelpro.profilers.launches import Launch
 from kernelpro.profilers.stand_in import fake_cuda
-from kernelpro.profilers.stores import lines_in_branches
+from kernelpro.profilers.tiles import lines_in_branches
 from kernelpro.records import Finding, Precision, Step
-from kernelpro.sandbox.coverage import Gap, gaps
+from kernelpro.sandbox.coverage import Gap, gaps, unread
 from kernelpro.sandbox.disguise import CudaIsCpu, pretend_gpu
 from kernelpro.sandbox.launches import LaunchLog
 from kernelpro.sandbox.leaves import named, state_of
@@ -41,8 +41,8 @@ class Rehearsed:
 
 
 class Rehearsal:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+    def __init__(self, setup: Setup, reads_everything: bool = False) -> None:
+        self.setup, self.reads_everything = setup, reads_everything
 
     def reference(self, precision: Precision) -> Rehearsed:
         with fake_cuda():
@@ -83,10 +83,11 @@ class Rehearsal:
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
         switches = tuple(sorted({switch for launch in log.launches for switch in launch.switches}))
         distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}.values()
+        findings = (*findings, *_overflows(distinct))
+        if self.setup.device == "cuda":  # which runs the full size
+            return Rehearsed(steps, essential, switches, findings)
         lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
-        return Rehearsed(
-            steps, essential, switches, (*findings, *_overflows(distinct)), _gaps(instance, recording), lines
-        )
+        return Rehearsed(steps, essential, switches, findings, _gaps(instance, recording, self.reads_everything), lines)
 
 
 @contextmanager
@@ -104,12 +105,13 @@ def _built_on_cpu(model_class: type) -> Any:
     return build
 
 
-def _gaps(instance: Instance, recording: Recording) -> tuple[Gap, ...]:
+def _gaps(instance: Instance, recording: Recording, reads_everything: bool) -> tuple[Gap, ...]:
     operands = dict(named(instance.inputs, "input")) | state_of(instance.model)
     leaves = operands | dict(named(recording.output, "output"))
     tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
-    given = {storage_id(tensor) for name, tensor in tensors.items() if name in operands}
-    return tuple(gaps(recording, tensors, given)) if recording.launches else ()
+    given = {name: tensor for name, tensor in tensors.items() if name in operands}
+    unwritten = gaps(recording, tensors, set(map(storage_id, given.values()))) if recording.launches else ()
+    return (*unwritten, *unread(recording, given if reads_everything else {}))
 
 
 def _overflows(launches: Iterable[Launch]) -> list[Finding]:

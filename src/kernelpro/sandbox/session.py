@@ -113,7 +113,7 @@ class Sandbox:
         self._admit(candidate, start)
         pool = self._pool
         if not pool.on_gpu:
-            pool.begin()
+            self._obstacle()  # the dry run needs the op's facts, if there are any
             return timing.estimated(pool, candidate, start)
         if obstacle := self._obstacle():
             return None, (obstacle,)

@@ -17,7 +17,6 @@ SENTINEL = 9e8  # a fill value such as -1e9 or finfo.min must not set the scale 
 OWN_NOISE_FACTOR = {4: 64.0, 2: 8.0}  # times the most that rounding errors moved that element in four trials
 OUTLYING_SHARE = 0.002  # of the elements may pass their own limit: trials miss some that lie at a threshold
 SMALLEST_OWN_LIMIT = 1e-30  # a value that underflowed may have been scaled up since
-FEWEST_FOR_BIAS = 256
 MOST_ONE_STEP_OFF = 0.35  # rounding noise moves few elements; truncating in place of rounding moves half
 
 
@@ -110,10 +109,10 @@ class Expected:
 
     def without_bias(self, yardsticks: Sequence[torch.Tensor], eps: float) -> Expected:
         """Rounding errors average out, but for that of one constant, which all elements share."""
-        if len(self.eager) < FEWEST_FOR_BIAS:
+        if len(self.eager) < FEW_ELEMENTS:
             return self
         mean_error = max(float(self.errors(values).abs().sum()) for values in (self.eager, *yardsticks))
-        return replace(self, bias_limit=2 * mean_error / self._magnitude + eps / 2)
+        return replace(self, bias_limit=2 * mean_error / self._magnitude + eps * (0.5 + len(self.eager) ** -0.5))
 
     def with_own_noise(self, trials: Sequence[torch.Tensor], eps: float) -> Expected:
         """Allow for elements that are small by cancellation. `trials` had rounding errors of the size of `eps`."""

@@ -1,4 +1,4 @@
-"""Which elements of a tensor a call's launches write, worked out from their Triton IR at sizes too large to run."""
+"""Which elements of a tensor a call's launches touch, worked out from their Triton IR at sizes too large to run."""
 
 from __future__ import annotations
 
@@ -174,31 +174,31 @@ def storage_elements(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def written_exactly(stores: Sequence[Site], target: torch.Tensor, most_lanes: int) -> NDArray[numpy.bool_] | None:
+def touched_exactly(sites: Sequence[Site], target: torch.Tensor, most_lanes: int) -> NDArray[numpy.bool_] | None:
     """By element of the storage. None if the addresses are not known, or too many."""
-    if not all(site.has_known_addresses and site.tiles.weight == 1 for site in stores):
+    if not all(site.has_known_addresses and site.tiles.weight == 1 for site in sites):
         return None
-    if max(storage_elements(target), sum(len(site.tiles) * site.lanes for site in stores)) > most_lanes:
+    if max(storage_elements(target), sum(len(site.tiles) * site.lanes for site in sites)) > most_lanes:
         return None
-    written = numpy.zeros(storage_elements(target), bool)
-    for site in stores:
+    touched = numpy.zeros(storage_elements(target), bool)
+    for site in sites:
         for elements in site.elements(site.tiles, target):
-            written[elements] = True
-    return written
+            touched[elements] = True
+    return touched
 
 
-def most_written(stores: Sequence[Site]) -> float:
-    """How many elements they write, from a sample of their tiles, plus five standard errors."""
-    stores = [site for site in stores if len(site.tiles)]
+def most_touched(sites: Sequence[Site]) -> float:
+    """How many elements they touch, from a sample of their tiles, plus five standard errors."""
+    sites = [site for site in sites if len(site.tiles)]
     starts: dict[ttir.Op, list[Integers]] = {}
-    for site in (site for site in stores if site.has_known_addresses):
+    for site in (site for site in sites if site.has_known_addresses):
         starts.setdefault(site.place.op, []).append(site.starts)
     ordered = {op: numpy.sort(numpy.concatenate(parts)) for op, parts in starts.items()}
     total = 0.0
-    for site in stores:
-        chosen = site.sample(SAMPLED_LANES // len(stores))
+    for site in sites:
+        chosen = site.sample(SAMPLED_LANES // len(sites))
         counts = site.active_counts(site.tiles[chosen])
-        if site.has_known_addresses:  # a tile that is written twice counts once
+        if site.has_known_addresses:  # a tile that is touched twice counts once
             known, own = ordered[site.place.op], site.starts[chosen]
             counts = counts / (known.searchsorted(own, "right") - known.searchsorted(own))
         is_whole = len(chosen) == len(site.tiles) and site.tiles.weight == 1
@@ -209,10 +209,10 @@ def most_written(stores: Sequence[Site]) -> float:
     return total
 
 
-def writes_both_ends(stores: Sequence[Site], target: torch.Tensor) -> bool:
+def touches_both_ends(sites: Sequence[Site], target: torch.Tensor) -> bool:
     first = int(target.storage_offset())
     missing = {first, first + sum((size - 1) * step for size, step in zip(target.shape, target.stride(), strict=True))}
-    for site in (site for site in stores if len(site.tiles)):
+    for site in (site for site in sites if len(site.tiles)):
         for elements in site.elements(site.ends(), target):
             missing = {end for end in missing if end not in elements}
     return not missing
