@@ -2,6 +2,7 @@ import importlib.util
 import sys
 import textwrap
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from kernelpro.compiler.plan import Plan, Structure
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
 from kernelpro.problem.step import Stepper
+from kernelpro.profilers.launches import compiling_only
+from kernelpro.profilers.stand_in import standing_in
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
 
@@ -75,6 +78,17 @@ class Compiled:
             else:
                 torch.testing.assert_close(mine, right, atol=0, rtol=0)
         return got
+
+    def check_wide(self, plan=None):
+        """With the 64-bit offsets that larger sizes would get, in the interpreter and through Triton's front end."""
+        source, target, launches = self.source(plan).replace("WIDE=wide", "WIDE=True"), self.builder.target, []
+        with patch.object(self, "source", lambda plan: source):
+            self.check(plan)
+            _, new = self.models(plan)
+        on_gpu = patch.object(torch.Tensor, "is_cuda", True)
+        with torch.no_grad(), on_gpu, standing_in(target), compiling_only(target, False, launches.append, len):
+            new(*self.problem.inputs())
+        assert any(launch.arguments.get("WIDE") for launch in launches)
 
 
 def _same_layout(tensor):

@@ -87,6 +87,7 @@ def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_ma
     tall = other_attention_tile(kernel, compiled.builder.first_schedule(kernel), compiled.builder.target)
     assert (tall.rows, tall.depth) == (128, 128)
     compiled.check(Plan(schedules={key: tall}))
+    compiled.check_wide(Plan(schedules={key: tall}))
 
 
 def test_keys_past_a_shared_mask_are_skipped_but_their_nans_are_not(generate):

@@ -101,7 +101,8 @@ def _first_failure(text: Writer, attend: Attend, test: Expr, first: str, end: st
     with text.loop(f"for {start} in range({first}, {end}, {SEARCH_BLOCK}):") as scope:
         text.bind(scope, key, "sought", f"{start} + tl.arange(0, {SEARCH_BLOCK})")
         holds = text.value(substitute(test, {attend.over: key.poly}))
-        text.write(f"{clear} = tl.minimum({clear}, tl.min(tl.where({holds}, {clear}, {scope.axes[key]})))")
+        failing = f"tl.min(tl.where({holds}, {clear}, {scope.axes[key]}))"
+        text.write(f"{clear} = tl.minimum({clear}, {failing}.to(tl.int32))")
     rounded = f"{clear} // BLOCK_K * BLOCK_K"
     text.write(f"{clear} = {rounded if attend.first is ZERO else f'tl.maximum({rounded}, {first})'}")
     return clear

@@ -15,7 +15,7 @@ from kernelpro.compiler.host import ForwardText, SizeNames
 from kernelpro.compiler.index import ONE, Atom, Poly, Symbol
 from kernelpro.compiler.ir import Call, Scalar
 from kernelpro.compiler.naming import bracketed, call_lines, indented, unbracketed
-from kernelpro.compiler.offsets import NARROW_LIMIT, largest_integers, widened
+from kernelpro.compiler.offsets import NARROW_LIMIT, has_literal_products, largest_integers, widened
 from kernelpro.compiler.plan import Schedule
 from kernelpro.compiler.schedule import is_read_again, shaped
 from kernelpro.compiler.steps import Step, Steps, reads, writes
@@ -96,6 +96,7 @@ class Forward:
         self.launched: dict[Kernel, str] = {}
         self.title = ""  # for a kernel that is the whole op
         self.limits: dict[Poly, int] = {}  # what the schedules can take
+        self.compared: set[Poly] = set()  # the sizes that the variable `wide` answers for
         self.compiled_in = self._compiled_in()
         self.specialised = _heaviest(steps.kernels)
         self.waiting = [c for c in self.program.sizes.conditions if self.program.sizes.origins(c)]
@@ -164,7 +165,7 @@ class Forward:
         for kernel in self.steps.once:
             self._launch(kernel)
         names = ", ".join(text.name(tensor) for kernel in self.steps.once for tensor in kernel.outputs)
-        inner, text.defined, text.dense = text.lines, known, dense
+        inner, text.defined, text.dense, self.compared = text.lines, known, dense, set()
         text.lines = [
             *outer,
             "if self.frozen is None:",
@@ -189,16 +190,14 @@ class Forward:
         text, schedule = self.text, self._unlimited(given, self.schedule_of(given))
         kernel = shaped(given, schedule)
         is_wide, growing = self._width(kernel, [axis.extent for axis in (kernel.row, kernel.col) if axis])
-        if kernel.col and any(loop.kind.startswith("arg") for loop in kernel.across):  # its places have 32 bits
-            self.limits.setdefault(kernel.col.extent, NARROW_LIMIT)
         source = write_kernel(kernel, schedule, self.steps, self.size_name, is_wide)
         for tensor in writes(kernel):
             if tensor not in self.steps.homes:
                 text.allocate(tensor)
-        body, wide = source.body, f"is_wide({', '.join(map(text.size, growing))})" * bool(growing)
-        if wide and source.matrices:
-            text.lines.append(f"wide = {wide}")
-            wide = "wide"
+        body, wide = source.body, "wide" * bool(growing)
+        if fresh := [text.size(size) for size in growing if size not in self.compared]:
+            text.lines += call_lines(f"wide = {'wide or ' * bool(self.compared)}is_wide(", fresh)
+            self.compared.update(growing)
         parameters, arguments = self._arguments(source, schedule, is_wide, given.key in self.specialised, wide)
         if wide:
             sizes = [name for number, name in source.numbers.items() if not isinstance(number, Scalar)]
@@ -228,7 +227,9 @@ class Forward:
         """Whether the example needs 64-bit offsets; and if not, the sizes by which another call might."""
         sizes = largest_integers(kernel, self.steps, extents)
         is_wide = any(size.hint >= NARROW_LIMIT for size in sizes)
-        return is_wide, [] if is_wide else [size for size in sizes if not size.is_constant]
+        growing = [size for size in sizes if not size.is_constant]
+        is_wide |= bool(growing) and has_literal_products(kernel, self.steps)
+        return is_wide, [] if is_wide else growing
 
     def _unlimited(self, kernel: Kernel, schedule: Schedule) -> Schedule:
         """A resident row limits its length. Along a batch that must not be, and there a loop costs no more."""

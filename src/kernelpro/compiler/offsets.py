@@ -6,12 +6,13 @@ import re
 import textwrap
 
 from kernelpro.compiler.index import Div, Mod, Poly, total, unnamed
-from kernelpro.compiler.ir import Tensor
+from kernelpro.compiler.ir import Load, Lookup, Tensor
 from kernelpro.compiler.naming import Names, indented
 from kernelpro.compiler.steps import Steps
 from kernelpro.compiler.tiling import Kernel
 
 NARROW_LIMIT = 2**31 - 2**22  # elements that 32-bit offsets reach, with room for the lanes past the end
+LONGEST_TILE = 2**15
 
 
 def reach(tensor: Tensor) -> Poly:
@@ -37,6 +38,20 @@ def largest_integers(kernel: Kernel, steps: Steps, extents: list[Poly]) -> list[
         ):
             kept.append(size)
     return kept
+
+
+def has_literal_products(kernel: Kernel, steps: Steps) -> bool:
+    """Whether an offset has a 32-bit index times a literal, which could wrap however wide the sizes are."""
+    accesses = [(x.tensor, x.index) for x in kernel.exprs if isinstance(x, Load)]
+    accesses += [(store.tensor, store.index) for store in kernel.stores]
+    for tensor, index in accesses:
+        for atoms, factor in steps.homes.get(tensor, tensor).offset(index).terms:
+            if len(atoms) == 1 and isinstance(atom := atoms[0], Lookup):
+                if abs(factor) > 1 and atom.value.dtype.itemsize < 8:
+                    return True
+            elif len(atoms) == 1 and atoms[0].axes and kernel.row not in atoms[0].axes and abs(factor) >= LONGEST_TILE:
+                return True
+    return False
 
 
 def widened(body: list[str], sizes: list[str], parameters: list[str]) -> list[str]:

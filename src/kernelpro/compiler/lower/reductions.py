@@ -138,6 +138,7 @@ def extreme(c: Context, x: Tensor, dim: Any = None, keepdim: bool = False, other
         return simple(c, x)
     dims, highest = _dims(x, dim), c.op.name.endswith("max")
     supported(_count(x, dims).hint < 2**31)
+    c.sizes.require(_count(x, dims), "<", 2**31)  # a place has 32 bits
 
     def element(index: Index) -> Number:
         return at(x, index) if x.dtype.is_floating_point or x.dtype.itemsize >= 4 else at(x, index).to(torch.int32)

@@ -34,6 +34,7 @@ def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) 
     length = x.shape[dim]
     supported(count <= LARGEST_K and length.hint < PLACE_MASK)
     c.sizes.require(length, ">=", count)
+    c.sizes.require(length, "<", PLACE_MASK)
 
     def key(value: Number, place: Poly) -> Number:
         """No two keys of a row are equal, so the next rank is the largest key below the last."""
