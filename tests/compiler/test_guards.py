@@ -1,5 +1,6 @@
 """What a forward read at capture is an argument of the kernels or is checked, and capture leaves no trace."""
 
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,10 +9,13 @@ import pytest
 import torch
 from torch import nn
 
+from kernelpro.compiler.runtime import without_support
 from kernelpro.problem.capture import capture_instance
 from kernelpro.problem.live import live_op
 from kernelpro.problem.opfile import Instance, Problem
 from kernelpro.sandbox import interpreter
+
+WEIGHT = "self.w = nn.Parameter(torch.ones(32))"
 
 
 def outcome(model, *inputs, **keywords):
@@ -68,6 +72,40 @@ def test_a_size_that_python_used_is_free_only_where_the_result_is_right(compile_
         torch.testing.assert_close(outcome(new.inner, x)[0], reference.inner(x), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("top", "init", "forward", "change"),
+    [
+        ("", "pass", "import os; return x * len(os.environ.get('GAIN', 'ab'))", "setenv('GAIN', 'abc')"),
+        ("import threading; LOCAL = threading.local()", "pass", "return x * getattr(LOCAL, 'k', 2)", "LOCAL.k = 3"),
+        ("class Act(nn.Tanh): pass", "self.act = Act()", "return self.act(x)", "Act.__call__ = lambda self, x: x"),
+        ("ACT = nn.LeakyReLU()", "pass", "return ACT(x)", "ACT.register_forward_hook(lambda *call: -call[2])"),
+        ("", "pass", "return x * abs(-2)", "scope['abs'] = lambda n: 7"),
+        ("", WEIGHT, "return x * self.w * getattr(self.w, 'k', 5)", "m.w.k = 2"),
+        ("", WEIGHT, "return x * isinstance(self.w, nn.Parameter)", "m._parameters['w'] = torch.ones(32)"),
+        ("import numpy", "self.table = numpy.ones(2)", "return x * float(self.table[1])", "m.table[1] = 3"),
+        ("", "self.act = nn.ReLU()", "return self.act(x) * 2", "m.act.__class__ = nn.Tanh"),
+        ("", "self.acts = nn.ModuleList([nn.ReLU()])", "return self.acts[-1](x)", "m.acts.append(nn.Tanh())"),
+        ("", "self.stop = 16", "return x[:, : self.stop] * 2", "m.stop = -4"),
+        ("", "self.k = 2.0", "return x * (self.k or 5)", "m.k = 0.0"),
+    ],
+)
+def test_a_change_between_two_calls_is_noticed(compile_text, monkeypatch, top, init, forward, change):
+    reference, new = compile_text(
+        f"{top}\nclass Model(nn.Module):\n    def __init__(self):\n        super().__init__()\n        {init}\n"
+        f"    def forward(self, x):\n        {forward}\ndef get_inputs():\n    return [torch.randn(8, 32)]\n"
+    ).models()
+    x = torch.randn(8, 32)
+    before, ran_kernels = outcome(new, x)
+    assert ran_kernels
+    torch.testing.assert_close(before, reference(x))
+    for model in (reference, new):
+        scope = vars(sys.modules[type(model).__module__])
+        exec(change, {**scope, "scope": scope, "m": model, "x": x, "setenv": monkeypatch.setenv})
+    wanted = reference(x)
+    assert not before.equal(wanted)
+    torch.testing.assert_close(outcome(new, x)[0], wanted)
+
+
 @pytest.mark.parametrize("name", ["device", "self_", "torch", "grid", "call", "cdiv", "tl", "out", "type", "x_ptr"])
 def test_an_argument_may_have_any_name(compile_text, name):
     compiled = compile_text(f"""
@@ -122,6 +160,28 @@ def test_outputs_past_two_billion_elements_get_wide_offsets(compile_op, monkeypa
     assert result.view(-1)[-1] == (32 if result.ndim == 3 else 1)
 
 
+def test_an_index_times_a_pinned_size_is_wide_from_the_start(compile_op):
+    """The table may grow, and a 32-bit index times a literal would then wrap whatever type the sizes have."""
+    compiled = compile_op("x.view(-1, 64)[y] * 2", "R(6400), I(0, 100, (9,)).int()")
+    assert "WIDE" not in without_support(compiled.source()) and "tl.int64) * 64" in compiled.source()
+    compiled.check()
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"), [("(x @ y).softmax(1).sum(0)", "R(70, 16), R(16, 40)"), ("x.max(1)[1]", "R(9, 40)")]
+)
+def test_wide_kernels_compile_and_agree(compile_op, forward, inputs):
+    compile_op(forward, inputs).check_wide()
+
+
+@pytest.mark.parametrize("forward", ["x.argmax()", "x.topk(2)[1]"])
+def test_places_of_32_bits_are_not_used_for_a_longer_row(compile_op, forward):
+    _, new = compile_op(forward, "R(2**20)").models()
+    obstacle = sys.modules[type(new).__module__].obstacle
+    with interpreter.install():
+        assert [bool(obstacle(new, torch.ones(1).expand(n), None, None)) for n in (2**21, 2**32)] == [False, True]
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -137,6 +197,20 @@ def test_capture_runs_no_hook():
     with nn.modules.module.register_module_forward_pre_hook(lambda layer, args: seen.append(args)):
         live_op(block, [torch.randn(8, 32)])
     assert not seen
+
+
+def test_a_drop_in_runs_no_class_hook_and_shares_the_hooks_that_there_are():
+    classes, seen = [], []
+
+    class Registered(Block):
+        def __init_subclass__(cls):
+            classes.append(cls)
+
+    block, x = Registered(), torch.randn(8, 32)
+    with block.norm.register_forward_hook(lambda layer, args, out: seen.append(out)):
+        (twin := live_op(block, [x]).model)(x)
+    twin(x)
+    assert len(seen) == 1 and not classes
 
 
 def test_a_hook_keeps_firing_around_the_kernels(compile_text):

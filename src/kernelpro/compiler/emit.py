@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from inspect import Parameter
 from typing import Any
 
@@ -25,7 +24,7 @@ from kernelpro.compiler.triton_ops import HELPERS
 from kernelpro.problem import Problem
 from kernelpro.problem.carry import carried_source
 from kernelpro.problem.graph import Graph, variable_for
-from kernelpro.problem.source import names_used, parse, renamed
+from kernelpro.problem.source import globals_read, renamed
 
 MODULES = "contextlib ctypes cupy enum functools hashlib inspect itertools math numpy operator os pathlib re sys torch"
 IMPORTS = {
@@ -122,9 +121,9 @@ def emit(
         ]
     last = "\n".join(["class ModelNew(Model):", *indented(methods)])
     ours = language.completed("\n\n\n".join([*functions.sources, *blocks]))
-    support = "\n\n\n".join(runtime.needed(_globals_read(f"{ours}\n{last}")))
-    support = language.respelled(support, ours)
-    read, supporting = _globals_read(f"{ours}\n{last}"), _globals_read(support)
+    read = globals_read(f"{ours}\n{last}")
+    support = language.respelled("\n\n\n".join(runtime.needed(read)), ours)
+    supporting = globals_read(support)
     imports = {name: language.imports.get(name, line) for name, line in IMPORTS.items() if name in read | supporting}
     defined = set(re.findall(r"^(?:def |class )?(\w+)(?:[(:]| =)", f"{ours}\n{support}", re.MULTILINE))
     others = {name for name, line in imports.items() if not carried.binds_as(name, line)}
@@ -135,11 +134,6 @@ def emit(
     later = sorted((lines[name] for name in supporting & lines.keys()), key=_import_order)
     opening, closing = "\n".join([_header(problem, language), "", *first]), "\n".join([runtime.HEADING, *later])
     return Emitted("\n\n\n".join([opening, ours, *carried.definitions, last, closing, support]) + "\n", launched)
-
-
-@lru_cache(maxsize=32)  # most files have the same support code, and reading it was half of the time to emit one
-def _globals_read(source: str) -> set[str]:
-    return set().union(*map(names_used, parse(source).body))
 
 
 def _imported_as(line: str, name: str, new_name: str | None) -> str:
@@ -209,9 +203,12 @@ def _entry(forward: Forward, record: str) -> list[str]:
         f"type(self).forward({', '.join(['self', *passed])})" if graph.path else f"super().forward({', '.join(passed)})"
     )
     running = [f"{prefix}run_kernels", forward.externals[0].text, *([record] if record and not graph.gradients else [])]
+    check = f"call.check({prefix}obstacle{', writes=True' * bool(forward.written)})"
+    if any(re.match(r"(not )?(hasattr|isinstance)\(", x) for x in graph.clauses):  # no part of a call's signature
+        check = f"{prefix}obstacle({_parameters(graph)})"
     body = [
         f"call = Call({', '.join(['self', f'{prefix.upper()}SETTINGS', *variables])})",
-        f"if reason := call.check({prefix}obstacle{', writes=True' * bool(forward.written)}):",
+        f"if reason := {check}:",
         "    warn_uncovered(reason)",
         f"    return {original}",
         f"return call.run({', '.join(running)})",

@@ -24,6 +24,7 @@ from kernelpro.records import InputError
 
 MOST_REAL_ELEMENTS = 1 << 24
 _PATCHING = threading.RLock()
+_RUN_BEFORE: set[tuple[str, int]] = set()
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ def capture_instance(
             if like or not isinstance(error.__cause__, Exception) or not _runs_for_real(problem, instance):
                 raise
             graph, whole.obstacle = None, f"{error} when run without values"
+        if fresh := whole.execution.installed_code() - _RUN_BEFORE:  # a library sets itself up in its first call
+            _RUN_BEFORE.update(fresh)
+            return capture_instance(problem, instance, like, changes)
         graphs = [graph] if graph else []
         for path, (args, kwargs) in {} if graph else whole.calls.items():
             if path and not any(path.startswith(f"{outer.path}.") for outer in graphs):

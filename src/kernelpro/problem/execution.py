@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +36,13 @@ def is_users(module_name: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def is_installed(file: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return any(map(_holds_packages, Path(file).parents))
+
+
+@lru_cache(maxsize=1024)
+def _holds_packages(folder: Path) -> bool:
+    is_searched = str(folder) in sys.path and folder.is_absolute()  # as after `pip install --target`
+    return folder.name in ("site-packages", "dist-packages") or (is_searched and any(folder.glob("*.dist-info")))
 
 
 def _key(code: CodeType) -> tuple[Any, ...]:
@@ -99,6 +106,10 @@ class Execution:
             if was_collecting:
                 gc.enable()
 
+    def installed_code(self) -> set[tuple[str, int]]:
+        """The file and first line of each function of an installed library that ran."""
+        return {(x.co_filename, x.co_firstlineno) for x in self.codes.values() if is_installed(x.co_filename)}
+
     def ran(self, code: CodeType) -> bool:
         return _key(code) in self.codes
 
@@ -109,11 +120,14 @@ class Execution:
                 yield place, instructions
 
     def uses(self, code: CodeType, free: Sequence[str] | None = None) -> dict[str, set[Use]]:
-        """Of globals and closure variables, by the lines of `code` that ran and those of the functions inside it."""
+        """Of globals, closure variables and imports, by the lines that ran of `code` and of the functions in it."""
         free = [name for name in code.co_freevars if free is None or name in free]
         found: dict[str, set[Use]] = defaultdict(set)
+        imported = {} if is_installed(code.co_filename) else _imported(code)
         for place, instructions in self._run_instructions(code):
             name, action = instructions[place].argval, instructions[place].opname
+            if action.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")) and name in imported:
+                found[imported[name]].add(tuple(_steps(instructions, place + 1)))
             if action in ("LOAD_GLOBAL", "LOAD_NAME") or (action == "LOAD_DEREF" and name in free):
                 found[name].add(tuple(_steps(instructions, place + 1)))
         for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
@@ -143,12 +157,13 @@ class Execution:
         """Whether it may run otherwise on a GPU, as after `x.device.type == "cuda"`."""
 
         def test(instructions: Sequence[dis.Instruction], place: int) -> bool:
-            nearby = [x.argval for x in instructions[place : place + 3]]
-            if nearby[:2] != ["device", "type"] or instructions[place + 2].opname not in CONSTANTS:
+            constant = instructions[place]
+            if constant.opname not in CONSTANTS or not re.search(r"'(cuda|cpu)(:\d+)?'", repr(constant.argval)):
                 return False
-            return any(kind in str(nearby[2]) for kind in ("cuda", "cpu"))
+            before, after = instructions[max(place - 1, 0)], instructions[place + 1 : place + 3]
+            return before.argval == "startswith" or any(x.opname in ("COMPARE_OP", "CONTAINS_OP") for x in after)
 
-        return any(self.autocasts.values()) or self._any_place(test)
+        return any(self.autocasts.values()) or ("device" in self.names() and self._any_place(test))
 
 
 def _is_for_one_device(frame: FrameType) -> bool:
@@ -169,6 +184,21 @@ def compares_with_booleans(code: CodeType) -> bool:
 @lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [x for x in dis.get_instructions(code) if x.opname not in IGNORED]
+
+
+def _imported(code: CodeType) -> dict[str, str]:
+    """For each variable that an import in `code` binds: what it imports, as `part_of` takes it."""
+    instructions, found, module = _instructions(code), dict[str, str](), ""
+    for place, (instruction, following) in enumerate(pairwise(instructions)):
+        if instruction.opname == "IMPORT_NAME":
+            level, names = (x.argval for x in instructions[place - 2 : place])
+            is_dotted_alias = not names and following.opname == "IMPORT_FROM"
+            module = "." * level + (instruction.argval.rpartition(".")[0] if is_dotted_alias else instruction.argval)
+        if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            after = next(x for x in instructions[place + 1 :] if x.opname not in ("SWAP", "POP_TOP"))
+            name = f" {instruction.argval}" if instruction.opname == "IMPORT_FROM" else ""
+            found |= {after.argval: f"import {module}{name}"} if after.opname.startswith("STORE_") else {}
+    return found
 
 
 def _steps(instructions: Sequence[dis.Instruction], place: int) -> Iterator[tuple[Any, ...]]:

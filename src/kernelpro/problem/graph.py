@@ -17,7 +17,21 @@ SMALLEST_SIZE = 8  # smaller integers are structure (strides, windows, axes): ne
 
 # The names that the Python of a kernel file uses beside the forward's arguments.
 RESERVED = {
-    *("self", "torch", "triton", "tl", "libdevice", "math", "numpy", "super", "type", "isinstance", "id", "len"),
+    *(
+        "self",
+        "torch",
+        "triton",
+        "tl",
+        "libdevice",
+        "math",
+        "numpy",
+        "super",
+        "type",
+        "isinstance",
+        "hasattr",
+        "id",
+        "len",
+    ),
     *("bool", "int", "float", "list", "min", "max", "abs", "device", "grid", "rows", "cols", "tasks", "tensors"),
     *("reason", "fits", "setting", "call", "arguments", "vec", "cdiv", "ceil_div", "power_of_two", "describe"),
     *("with_tf32", "note_writes", "overlaps", "changed_setting", "launch_obstacle", "has_global_hooks", "is_wide"),

@@ -111,6 +111,11 @@ def part_of(owner: Any, key: Any) -> Any:
     if key == "original()":  # the class whose forward the kernels stand in for
         kinds = [x for x in owner.__class__.__mro__ if all(base.__name__ != "ModelNew" for base in x.__mro__)]
         return next(x for x in kinds if getattr(x, "forward", torch.nn.Module.forward) is not torch.nn.Module.forward)
+    if key.startswith("import "):  # inside a function; a name after the module's is taken from it
+        module, *names = key.split()[1:]
+        level = len(module) - len(module.lstrip("."))
+        found = owner.__builtins__["__import__"](module[level:], owner.__globals__, None, names, level)
+        return functools.reduce(getattr, names, found)
     if isinstance(owner, types.FunctionType) and not key.startswith("."):
         if key in owner.__code__.co_freevars and owner.__closure__:
             return owner.__closure__[owner.__code__.co_freevars.index(key)].cell_contents

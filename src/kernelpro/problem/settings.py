@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from kernelpro.problem import devices
 from kernelpro.problem.execution import Execution, Use, is_installed, is_users
 from kernelpro.problem.graph import Free, Uncapturable
 from kernelpro.problem.matching import ABSENT, kind_of, part_of
@@ -41,6 +42,11 @@ class Reads:
     path: str
     attributes: dict[str, Any] = field(default_factory=dict)
     is_called: bool = False
+
+
+def _as_written(call: Any) -> Any:
+    """A layer's `__call__` as the op file has it, and as a kernel file's copy will."""
+    return call.__wrapped__ if getattr(call, "__globals__", None) is vars(devices) else call
 
 
 class Describer:
@@ -82,6 +88,8 @@ class Describer:
             if reads.is_called and reads.path:
                 settings["hooks()"] = self.value(part_of(owner, "hooks()"), "a hook")
                 attributes["forward"] = DEFERRED
+                if any(is_users(x.__module__) for x in type(owner).__mro__):
+                    settings["__call__"] = self.value(_as_written(type(owner).__call__), "__call__")
         for name, known in (dict.fromkeys(self._special_methods(owner), DEFERRED) | attributes).items():
             if name in BOOKKEEPING or name in ("__dict__", "__class__"):
                 continue
@@ -215,7 +223,8 @@ class Describer:
             own = [*(x for x in own if x not in BOOKKEEPING), *value._modules, *value._parameters, *value._buffers]
         bases = [x for x in type(value).__mro__ if is_users(x.__module__)]
         members = [key for base in bases for key, x in vars(base).items() if self._is_used_member(key, x)]
-        is_open = isinstance(value, argparse.Namespace | SimpleNamespace) or bases
+        is_open = isinstance(value, argparse.Namespace | SimpleNamespace) or bool(bases)
+        is_open |= not self.names.isdisjoint(["getattr", "hasattr"])
         return list(dict.fromkeys([*["vars()"] * bool(is_open and hasattr(value, "__dict__")), *own, *members]))
 
     def _is_used_member(self, name: str, member: Any) -> bool:
@@ -236,6 +245,9 @@ class Describer:
             if value is ABSENT and hasattr(builtins, name):
                 if name in ("open", "input", "eval", "exec", "globals"):
                     raise Uncapturable(f"{code.co_name} calls {name}(), whose result a guard cannot check")
+                if (("attribute", "__getattribute__"),) in {x[:1] for x in uses[name]} and code.co_name[:2] != "__":
+                    raise Uncapturable(f"{code.co_name} calls {name}.__getattribute__(), which capture cannot follow")
+                parts |= {} if is_installed(code.co_filename) else {name: kind_of(ABSENT)}  # a global would hide it
             elif function.__globals__ is namespace and name in free and name not in code.co_freevars:
                 parts[name] = Free(name, "<int>")
             elif is_installed(code.co_filename):

@@ -6,9 +6,11 @@ import ast
 import dis
 import io
 import re
+import symtable
 import threading
 import tokenize
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -22,6 +24,17 @@ def parse(source: str) -> ast.Module:
     """Python 3.11 keeps one recursion depth for all threads, so two that parse at once can raise `SystemError`."""
     with _PARSING:
         return ast.parse(source)
+
+
+@lru_cache(maxsize=32)  # most kernel files have the same support code
+def globals_read(source: str) -> set[str]:
+    """The module-level names in a whole file. It is many times faster than `names_used` on each statement."""
+    with _PARSING:
+        tables, found = [symtable.symtable(source, "<file>", "exec")], set[str]()
+    while tables:
+        tables += (table := tables.pop()).get_children()
+        found.update(table.get_globals() if isinstance(table, symtable.Function) else table.get_identifiers())
+    return found
 
 
 def names_used(statement: ast.stmt) -> set[str]:

@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -58,6 +58,8 @@ class Tracer:
         self.inputs: dict[str, Value] = {}
         self.weights: dict[str, Value] = {}
         self.stand_ins: dict[int, tuple[str, torch.Tensor]] = {}
+        self.originals: dict[int, tuple[str, torch.Tensor]] = {}  # by the id of the stand-in
+        self.lacked: list[str] = []  # clauses about attributes that the forward looked for on tensors
         self.tied: dict[str, str] = {}
         self.fixed: dict[str, Any] = {}
         self.sources: dict[str, Term] = {}
@@ -127,6 +129,10 @@ class Tracer:
             settings = describer.model(self.module)
         externals = self.inputs | self.weights
         clauses, more = clauses_and_branches(self.recorder, self.execution, externals, result, self._device())
+        for text, tensor in self.originals.values() if "Parameter" in self.execution.names() else ():
+            clauses.append(
+                f"{'not ' * (not isinstance(tensor, torch.nn.Parameter))}isinstance({text}, torch.nn.Parameter)"
+            )
         return Graph(
             self.path,
             _parameters(signature),
@@ -141,7 +147,7 @@ class Tracer:
             {text: self.recorder.value(tensor) for text, tensor in self.assigned.items()},
             self.recorder.tracks_gradients,
             self.recorder.names(),
-            clauses=(*(f"{text} is {first}" for text, first in self.tied.items()), *clauses),
+            clauses=(*(f"{text} is {first}" for text, first in self.tied.items()), *clauses, *self.lacked),
             asks_for_autocast=any("autocast" in name for name in self.execution.names()),
             asks_for_types=not {"isinstance", "<type>", "type"}.isdisjoint(self.execution.names()),
         )
@@ -175,7 +181,9 @@ class Tracer:
                     shape, order = self.changes[text], sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
                     strides = torch.empty_permuted(shape, order).stride()
                 stand_in = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+                stand_in._is_param = isinstance(tensor, torch.nn.Parameter)
                 table[text] = self.recorder.declare(stand_in)
+                self.originals[id(stand_in)] = text, tensor
                 # An input is never tied: the next call may pass other tensors.
                 self.stand_ins[id(tensor if table is self.weights else stand_in)] = text, stand_in
                 is_free = id(tensor) not in self.held_constant if table is self.inputs else tensor.requires_grad
@@ -364,8 +372,17 @@ class Tracer:
                 return self._recurrent(reads, *args, **kwargs)
             return call(layer, *args, **kwargs)
 
+        def missing(tensor: torch.Tensor, name: str) -> Any:
+            if id(tensor) in self.originals and is_users(sys._getframe(1).f_globals.get("__name__")):
+                text, original = self.originals[id(tensor)]
+                if name in vars(original):
+                    raise Uncapturable(f"{self.recorder.line()}: it reads {text}.{name}, an attribute of a tensor")
+                self.lacked.append(f"not hasattr({text}, {name!r})")
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
         with self._patches:
             self._watch_class(module_class)
+            self._patches.enter_context(patch.object(FakeTensor, "__getattr__", missing, create=True))
             self._patches.enter_context(patch.multiple(module_class, __setattr__=write, _call_impl=enter))
             for name in GLOBAL_HOOKS:
                 self._patches.enter_context(patch.object(torch.nn.modules.module, name, {}))
