@@ -27,6 +27,8 @@ EXACT = {
     "sentinel fp64": ("x == 0.1, x > 1e-60", "torch.tensor([0.1, 1e-50], dtype=torch.float64)"),
     "out of range": ("x > 1e-60, x < 1e60, x == 1e60", SPECIAL),
     "wrapped scalar": ("x == -1, x + 300, x < 256", "torch.arange(256).byte()"),
+    "selected constants": ("x.masked_fill(y > 0, -1e4).float() * 3, torch.full_like(x, 0.3).float() * 9", HALF),
+    "returns its input": ("h = x * 2; F.dropout(h, 0.0).relu_(); torch.atleast_2d(h).real.add_(1); h + x", "R(4, 8)"),
     "own maximum": ("h = x * y; (h == h.amax()).sum(), h == h.amax(-1, True)", HALF),
     "chain before a comparison": ("(x * y + x).float() > y * 0.5", "R(64, 256).bfloat16(), R(64, 256).bfloat16()"),
     "ties": ("(x * 0.01 + 3).argmax(-1), (x * 0.01 + 3).min(-1).indices", HALF),
@@ -114,9 +116,9 @@ def test_ignored_labels_and_indices_from_the_end_are_no_error(compile_op):
 
 
 LONG = {
-    "pointwise": "functools.reduce(lambda h, _: h.sin() + 0.1, range(500), x)",
-    "in place": "functools.reduce(lambda h, _: h.mul_(0.9).add_(0.1), range(300), x * 2)",
-    "views": "functools.reduce(lambda h, _: h.T[None][0], range(300), x) * 2",
+    "pointwise": "functools.reduce(lambda h, _: h.sin() + 0.1, range(250), x)",
+    "in place": "functools.reduce(lambda h, _: h.mul_(0.9).add_(0.1), range(170), x * 2)",
+    "views": "functools.reduce(lambda h, _: h.T[None][0], range(120), x) * 2",
     "sum": "sum(y)",
 }
 

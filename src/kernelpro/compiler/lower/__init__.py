@@ -347,7 +347,8 @@ def _is_size(side: Any) -> bool:
 def _same_view(op: Op) -> bool:
     source = next(value for value in op.tensors() if value.id == op.shares)
     unchanged = ("alias", "detach", "detach_", "contiguous", "to", "type_as", "resolve_conj", "resolve_neg", "positive")
-    return op.name in unchanged and source.dtype == op.results[0].dtype
+    is_unchanged = op.name in (*unchanged, "real", "conj", "atleast_1d", "atleast_2d", "atleast_3d")
+    return is_unchanged and [(x.dtype, len(x.shape)) for x in op.results] == [(source.dtype, len(source.shape))]
 
 
 @cache

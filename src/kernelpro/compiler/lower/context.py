@@ -152,6 +152,13 @@ class Context:
         passed_as = dtype if dtype.is_floating_point else number.type
         return Number(cast(Scalar(number.name, number.template, number.parts, passed_as), dtype))
 
+    def element_of(self, argument: Any, dtype: torch.dtype) -> Number:
+        """A number as a tensor of `dtype` would hold it: -10000.0 is -9984 in bfloat16."""
+        if (wide := compute_type(dtype)) != dtype and isinstance(argument, int | float):
+            argument = torch.tensor(float(argument), dtype=torch.float64).to(dtype).item()
+            return self.scalar(argument, wide)
+        return self.scalar(argument, wide).to(dtype).to(wide)
+
     def broadcast(self, tensors: Sequence[Tensor]) -> Index:
         return self.broadcast_shapes([tensor.shape for tensor in tensors])
 

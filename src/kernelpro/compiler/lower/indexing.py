@@ -182,7 +182,7 @@ def pad(c: Context, x: Tensor, pad: Sequence[Any], mode: str = "constant", value
         if mode != "constant":
             return x[map(_folded_back, inner, x.shape, [mode] * len(inner))]
         guards = [guard for position, size in zip(inner, x.shape, strict=True) for guard in in_range(position, size)]
-        return within(guards, x[inner], c.scalar(0 if value is None else value, compute_type(x.dtype)).expr)
+        return within(guards, x[inner], c.element_of(0 if value is None else value, x.dtype).expr)
 
     return c.define(shape, element)
 
@@ -313,14 +313,14 @@ def filled(c: Context, first: Any, size: Any = None, fill_value: Any = None, val
     fill = next(x for x in (FILLS[kind], fill_value, value) if x is not None)
     like = size is None and isinstance(first, Tensor)
     shape = first.shape if like else [c.extent(c.size(length)) for length in (first if size is None else size)]
-    dtype = compute_type(c.op.results[0].dtype)
-    return c.define(shape, lambda i: at(fill, i) if isinstance(fill, Tensor) else c.scalar(fill, dtype))
+    dtype = c.op.results[0].dtype
+    return c.define(shape, lambda i: at(fill, i) if isinstance(fill, Tensor) else c.element_of(fill, dtype))
 
 
 @lowers("scalar_tensor", "tensor")
 def scalar_tensor(c: Context, value: Any) -> Tensor:
     supported(not isinstance(value, list))
-    return c.define((), lambda i: c.scalar(value, compute_type(c.op.results[0].dtype)))
+    return c.define((), lambda i: c.element_of(value, c.op.results[0].dtype))
 
 
 @lowers("arange")

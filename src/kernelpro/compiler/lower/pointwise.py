@@ -200,6 +200,8 @@ PREDICATES: dict[str, Formula] = {
 }
 # The last bit of an operand can change their result by a whole step.
 STEPPED = {"floor", "ceil", "trunc", "round", "sign", "floor_divide", "remainder", "fmod", "threshold", "nan_to_num"}
+# These take a scalar in the tensor's own type. Arithmetic takes it in float32.
+TAKE_ELEMENTS = {"remainder", "fmod", "where", "masked_fill", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
 ALIASES = {
     **{"multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "negative": "neg"},
     **{"absolute": "abs", "clip": "clamp", "hardtanh": "clamp", "max": "maximum", "min": "minimum"},
@@ -243,12 +245,11 @@ def pointwise(c: Context, arguments: dict[str, Any]) -> Tensor:
 
     is_narrow = common != compute_type(common)
     is_stepped = name in STEPPED or arguments.get("rounding_mode") is not None
-    converts = is_narrow and (name in PREDICATES or name in ("remainder", "fmod")) and "logical" not in name
+    converts = is_narrow and (name in PREDICATES or name in TAKE_ELEMENTS) and "logical" not in name
     if name == "threshold" and is_narrow:  # PyTorch rounds the limit on a GPU and not on a CPU
         supported(torch.tensor(limit := c.fixed(given[1]), dtype=common).item() == limit)
 
     def operand(key: str, argument: Any, index: Index) -> Any:
-        """PyTorch converts both sides of a comparison to their common type, so a bfloat16 equals -10000.0 at -9984."""
         if isinstance(argument, Tensor):
             if key in ("condition", "mask", "pred") or "logical" in name:
                 return at(argument, index).to(torch.bool)
@@ -256,9 +257,7 @@ def pointwise(c: Context, arguments: dict[str, Any]) -> Tensor:
             return (value.to(dtype).to(common) if converts and argument.dtype != common else value).to(dtype)
         if not isinstance(argument, Term | int | float | complex):
             return argument
-        if converts and isinstance(argument, int | float):
-            return c.scalar(torch.tensor(float(argument), dtype=torch.float64).to(common).item(), dtype)
-        return c.scalar(argument, dtype).to(common if converts else dtype).to(dtype)
+        return c.element_of(argument, common) if converts else c.scalar(argument, dtype)
 
     def element(index: Index) -> Number:
         pairs = zip([*arguments, "limits"], given, strict=False)

@@ -181,7 +181,7 @@ def vector_norm(c: Context, x: Tensor, dim: Any = None, keepdim: bool = False, o
 
 @lowers("cosine_similarity")
 def cosine_similarity(c: Context, x: Tensor, x2: Tensor, dim: int, eps: Any) -> Tensor:
-    supported(x.dtype == x2.dtype)
+    supported(x.dtype == x2.dtype and (x.shape or x2.shape))
     shape = c.broadcast([x, x2])
     dim, floor = wrap(dim, len(shape)), c.scalar(eps, compute_type(x.dtype))
 
