@@ -8,6 +8,7 @@ import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.compiler.lower.context import RULES
+from kernelpro.compiler.plan import Structure
 from kernelpro.hardware import load_target
 from kernelpro.profilers.launches import compiling_only
 from kernelpro.profilers.stand_in import standing_in
@@ -141,6 +142,12 @@ def test_an_op_whose_rule_fails_stays_a_pytorch_call(compile_op, monkeypatch):
     compiled = compile_op("x.flip(0).tanh()", "R(4, 9)")
     assert compiled.library_calls == ("flip",)
     compiled.check()
+
+
+def test_a_failure_after_lowering_is_an_obstacle_and_no_traceback(compile_op, monkeypatch):
+    monkeypatch.setattr("kernelpro.compiler.build.fuse", lambda *args: 1 / 0)
+    builder = compile_op("x.tanh()", "R(4, 9)").builder
+    assert not builder.kernels(Structure()) and "ZeroDivisionError" in builder.obstacles[0]
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from kernelpro.compiler.emit import TRITON, Language, emit
 from kernelpro.compiler.fusion import fuse
 from kernelpro.compiler.generality import unproven
 from kernelpro.compiler.ir import Call
-from kernelpro.compiler.lower import CannotLower, lower
+from kernelpro.compiler.lower import LOG, CannotLower, lower
 from kernelpro.compiler.lower.convolution import share_steps
 from kernelpro.compiler.plan import Plan, Schedule, Structure
 from kernelpro.compiler.rewrites import simplify
@@ -77,6 +77,9 @@ class Builder:
                     found.append(arrange(program, fuse(program, structure, self.target.cores), self.terms))
                 except CannotLower as error:
                     self.obstacles.append(str(error))
+                except Exception as error:
+                    LOG.debug("the compiler failed, so the forward stays in PyTorch", exc_info=True)
+                    self.obstacles.append(f"the compiler failed on it with {type(error).__name__}: {error}")
         return self._steps[structure]
 
     def kernels(self, structure: Structure) -> dict[str, Kernel]:
