@@ -121,6 +121,8 @@ class Recorder(TorchDispatchMode):
             raise Uncapturable(f"{self.line()}: {name} cannot be run without its values") from None
         operands = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if any(x.layout != torch.strided for x in results):
+            raise Uncapturable(f"{self.line()}: {name} makes a sparse tensor")
         shares = next((self.value(x).id for x in operands if results and _share_memory(x, results[0])), None)
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         writes = tuple(self.value(leaf).id for leaf in tree_leaves(written) if leaf is not None)
