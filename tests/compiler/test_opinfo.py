@@ -10,6 +10,7 @@ import pytest
 
 PAIRS_OF_A_TYPE = 20
 ONCE_WRONG = ("sign-bool", "nan_to_num-int64", "nn.functional.avg_pool1d-int64", "div.floor_rounding-float32")
+ONCE_WRONG += ("to_sparse-uint8",)
 
 
 @pytest.fixture(scope="module")

@@ -235,6 +235,7 @@ def diagonal(c: Context, x: Tensor, dim1: int, dim2: int) -> Tensor:
 
 @lowers("unfold")
 def unfold(c: Context, x: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
+    supported(x.shape)
     dim, width, stride = wrap(dimension, len(x.shape)), c.extent(c.size(size)), c.size(step)
     shape = (*replaced(x.shape, dim, c.extent((x.shape[dim] - width) // stride + 1)), width)
     return c.define(shape, lambda i: _read(x, replaced(i[:-1], dim, i[dim] * stride + i[-1])))
