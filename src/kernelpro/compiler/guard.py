@@ -56,7 +56,9 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
         else:
             clauses.append(text.condition(condition).replace(str(NARROW_LIMIT), "2**31 - 2**22"))
     clauses += [f"{x.text}.shape == {text.sizes(x.shape)}" for x in unread]
-    clauses += graph.clauses
+    for clause in dict.fromkeys(graph.clauses):
+        reason = "two of its tensors are one" if clause.startswith("len(") else f"they need `{clause}`"
+        text.lines += [f"if not ({clause}):", f"    return {json.dumps(reason)}"]
     return Guard(text.lines + _all_of(clauses, forward), _settings(forward, pinned))
 
 
