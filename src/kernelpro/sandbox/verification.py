@@ -35,8 +35,8 @@ LATE_STEPS, MOST_LATE_CALLS = 50_000, 300
 SIZE_RULES = ("wrong-values", "precision", "other-sizes", "out-of-bounds", "unwritten-output", "output-structure")
 # A guard may hand unusual values or layouts to PyTorch. On these probes that would leave the kernels unverified.
 MUST_LAUNCH = {
-    **dict.fromkeys(("new values and weights", "new weights", "refilled tensors", "late calls"), "fallback"),
-    "repeated input": "skipped-work",
+    **dict.fromkeys(("new values and weights", "new weights", "refilled tensors"), "fallback"),
+    **dict.fromkeys(("repeated input", "late calls"), "skipped-work"),
 }
 
 
