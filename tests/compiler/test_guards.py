@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernelpro.compiler.runtime import without_support
 from kernelpro.problem.capture import capture_instance
@@ -87,6 +89,9 @@ def test_a_size_that_python_used_is_free_only_where_the_result_is_right(compile_
         ("", "self.acts = nn.ModuleList([nn.ReLU()])", "return self.acts[-1](x)", "m.acts.append(nn.Tanh())"),
         ("", "self.stop = 16", "return x[:, : self.stop] * 2", "m.stop = -4"),
         ("", "self.k = 2.0", "return x * (self.k or 5)", "m.k = 0.0"),
+        ("", "self.k = 0.0", "return x / self.k", "m.k = -0.0"),
+        ("", "self.k = 2.0", "return x * (type(self.k) is float)", "m.k = torch.ones(1).double().numpy()[0]"),
+        ("", "self.act = nn.ReLU()", "return self.act(x) * 2", "patch(nn.functional, 'relu', lambda x, inplace: -x)"),
     ],
 )
 def test_a_change_between_two_calls_is_noticed(compile_text, monkeypatch, top, init, forward, change):
@@ -100,10 +105,67 @@ def test_a_change_between_two_calls_is_noticed(compile_text, monkeypatch, top, i
     torch.testing.assert_close(before, reference(x))
     for model in (reference, new):
         scope = vars(sys.modules[type(model).__module__])
-        exec(change, {**scope, "scope": scope, "m": model, "x": x, "setenv": monkeypatch.setenv})
+        exec(
+            change,
+            {**scope, "scope": scope, "m": model, "x": x, "setenv": monkeypatch.setenv, "patch": monkeypatch.setattr},
+        )
     wanted = reference(x)
     assert not before.equal(wanted)
     torch.testing.assert_close(outcome(new, x)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = x.contiguous(); h.add_(2); return [x * h]",
+        "h = x.to(memory_format=torch.contiguous_format, copy=False).contiguous(); x.add_(2); return [x * h]",
+        "return [x.contiguous(), x * 2]",
+        "try: return [x.view(-1, 16).sum(1)]\n    except RuntimeError: return [x.sum(1)]",
+    ],
+)
+def test_a_layout_that_changes_what_pytorch_does(compile_text, body):
+    text = f"def op(x):\n    {body}\ndef get_inputs():\n    return [torch.randn(8, 32)]\n"
+    reference, new = compile_text(text).models()
+    assert outcome(new, torch.randn(8, 32))[1]
+    x = torch.randn(32, 8)
+    torch.testing.assert_close(outcome(new, x.clone().T)[0], reference(x.clone().T), check_stride=True)
+
+
+def test_a_mode_sees_the_original_ops(compile_op):
+    class Negated(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {}) * -1 if func is F.linear else func(*args, **kwargs or {})
+
+    reference, new = compile_op("self.layer(x).relu()", "R(8, 32)", "nn.Linear(32, 16)").models()
+    x = torch.randn(8, 32)
+    with torch.device("cpu"):
+        assert outcome(new, x)[1]
+    with Negated():
+        torch.testing.assert_close(outcome(new, x)[0], reference(x))
+    with FlopCounterMode(display=False) as counter:
+        outcome(new, x)
+    assert counter.get_total_flops() == 2 * 8 * 32 * 16
+
+
+def test_a_custom_op_and_an_assertion_are_called_between_the_kernels(compile_text):
+    compiled = compile_text("""
+        @torch.library.custom_op("guards::in_order", mutates_args=())
+        def in_order(x: torch.Tensor) -> torch.Tensor:
+            return x.sort().values
+
+        in_order.register_fake(torch.empty_like)
+
+        def op(x):
+            torch._assert_async((x < 100).all(), "too large")
+            return in_order(x * 2).tanh()
+
+        def get_inputs():
+            return [torch.randn(8, 32)]
+    """)
+    (_, new), x = compiled.models(), torch.randn(8, 32)
+    torch.testing.assert_close(compiled.run(new, x), (x * 2).sort().values.tanh())
+    with pytest.raises(RuntimeError, match="too large"):
+        compiled.run(new, x + 200)
 
 
 @pytest.mark.parametrize("name", ["device", "self_", "torch", "grid", "call", "cdiv", "tl", "out", "type", "x_ptr"])

@@ -22,7 +22,8 @@ CASES = {
     "integers": ("x // y, x % y, x.div(y, rounding_mode='trunc'), x / y, x >> 1, x & 7, ~x ^ y, x.abs()", WHOLE),
     "booleans": ("(x > 0) | (y > 0), ~(x > y), (x > 0).sum(1), (x > 40).any(0), (x > -49).all(), (x > 0) * y", WHOLE),
     "casts": (
-        "x.half(), x.bfloat16().float(), (9 * x).int(), x.bool(), x.double() * 0.1, x.to(torch.float8_e5m2)",
+        "x.half(), x.bfloat16().float(), (9 * x).int(), x.bool(), x.double() * 0.1, "
+        "x.clamp(-57344, 57344).to(torch.float8_e5m2)",
         MATRIX,
     ),
     "odd values": (

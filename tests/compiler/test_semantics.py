@@ -37,6 +37,7 @@ EXACT = {
     "overflow": ("(x * x).isinf()", "R(16, 64).half() * 300"),
     "arange": ("x + torch.arange(0, 64 * 10**8, 10**8), x + torch.arange(2**31 - 9, 2**31 + 55)", "I(9, (64,))"),
     "division": ("x // y, x.div(y, rounding_mode='trunc'), x % y, x.fmod(y)", PAIRS),
+    "logsumexp": ("torch.stack(torch.broadcast_tensors(x, y), -1).logsumexp(-1).round()", PAIRS),
     "division by a count": ("x // y", f"{SPECIAL}[:, None], torch.arange(-2, 3)"),
     "signed zeros": ("-x, 1 / -x, x.masked_fill(y > 0, -0.0), x * -0.0, F.pad(y, (1, 1), value=-0.0)", PAIRS),
     "shifts": ("x << y, x >> y, x << 64, x.byte() >> y.byte()", "I(-99, 99, (9, 1)), torch.arange(-2, 70)"),
@@ -105,6 +106,29 @@ def test_the_assertion_is_compiled_without_triton_debug_and_is_the_only_one(comp
     ):
         compiled.models()[1](*compiled.problem.inputs())
     assert [launch.ttir.count("tt.assert") for launch in launches] == [1]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_ops_own_assertion_is_kept(compile_op, backward):
+    compiled = compile_op("torch._assert_async(x.amax() < 100); x.tanh() * 2", "R(9, 12)", backward=backward)
+    compiled.check()
+    with pytest.raises(RuntimeError, match="Expected Tensor with single nonzero"):
+        compiled.run(compiled.models()[1], torch.full((9, 12), 200.0))
+
+
+@pytest.mark.parametrize("argument", [0, 1])
+def test_a_probability_out_of_range_is_an_error(compile_op, argument):
+    compiled = compile_op("F.binary_cross_entropy(x, y)", "torch.rand(9, 12), torch.rand(9, 12)")
+    assert not compiled.library_calls
+    compiled.check()
+    inputs = compiled.problem.inputs()
+    inputs[argument][3, 3] = 1.5
+    with pytest.raises(interpreter.FailedAssertion, match="outside"):
+        compiled.run(compiled.models()[1], *inputs)
+
+
+def test_a_cast_to_e5m2_overflows_to_infinity(compile_op):
+    assert compile_op("(x * 1e5).to(torch.float8_e5m2).float() * 2", "R(9, 12)").check().isinf().any()
 
 
 def test_indices_that_the_op_clamps_need_no_assertion(compile_op):

@@ -175,7 +175,7 @@ class Forward:
         ]
 
     def _call(self, call: Call) -> None:
-        if call.has_effect and call.tensors[-1] in self.steps.homes:
+        if call.has_effect and call.name == "copy_" and call.tensors[-1] in self.steps.homes:
             return
         for tensor in reads(call) if call.has_effect else ():
             if any(result.replaces is tensor for result in call.results):

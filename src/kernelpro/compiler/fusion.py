@@ -34,7 +34,7 @@ def sources(tensor: Tensor) -> list[Tensor]:
 
 
 def live_tensors(program: Program) -> list[Tensor]:
-    live = {*returned(program), *(x for x in program.tensors if x.replaces and x.text)}
+    live = {*returned(program), *program.effects, *(x for x in program.tensors if x.replaces and x.text)}
     live.update(x for x in program.tensors if x.call and not x.is_view and _sizes_are_used(program, x))
     for tensor in reversed(program.tensors):
         if tensor in live:

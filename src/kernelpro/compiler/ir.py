@@ -424,7 +424,7 @@ class Checked(Expr):
     value: Expr
     size: Poly
     guards: Guards
-    label: str  # the op that it is an index of
+    message: str
 
     def _type(self) -> torch.dtype:
         return self.value.dtype
@@ -436,11 +436,7 @@ class Checked(Expr):
         return self.size, *self.guards
 
     def rebuild(self, operands: tuple[Expr, ...], indices: Index) -> Expr:
-        return Checked(operands[0], indices[0], open_guards(indices[1:]), self.label)
-
-    @property
-    def message(self) -> str:
-        return f"index out of range in {self.label}"
+        return Checked(operands[0], indices[0], open_guards(indices[1:]), self.message)
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,6 +117,7 @@ def _halved(order: list[Step], kept: set[Tensor]) -> set[Tensor]:
 class _Dependencies:
     def __init__(self, program: Program, steps: list[Step], tensors: list[Tensor]) -> None:
         self.kept = {tensor.base for tensor in returned(program)} | {x for x in tensors if x.replaces and x.text}
+        self.kept |= program.effects
         place = {tensor: number for number, tensor in enumerate(tensors)}
         maker = {tensor: step for step in steps for tensor in writes(step)}
         by_name = {
@@ -148,6 +149,7 @@ class _Dependencies:
         if not program.gradients:
             return
         results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces and x.text}
+        results |= program.effects
         forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
         for step in reversed(self.ordered()):
             if not forward.isdisjoint(self.edges.successors(step)):

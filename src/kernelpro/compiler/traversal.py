@@ -44,7 +44,7 @@ def guarded(root: Expr, guards: Iterable[Poly], done: dict[Expr, Expr] | None = 
 
     def protect(expr: Expr) -> Expr:
         if isinstance(expr, Checked) and any(map(_may_be_outside, walk(expr.value))):
-            return Checked(expr.value, expr.size, joined(expr.guards, expr.value.axes), expr.label)
+            return Checked(expr.value, expr.size, joined(expr.guards, expr.value.axes), expr.message)
         if not isinstance(expr, Load) or all(map(_is_always_in_range, expr.index, expr.tensor.shape)):
             return expr
         axes = frozenset().union(*(index.axes for index in expr.index))

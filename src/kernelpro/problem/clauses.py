@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from kernelpro.problem.scalars import Term
 
 VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}  # which one, the strides decide
 READ_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"}
+NEED_STRIDES = {"view", "view_as"}  # PyTorch raises for some layouts, and kernels take any
 
 
 def clauses_and_branches(
@@ -24,6 +25,7 @@ def clauses_and_branches(
     texts = {value: text for text, value in externals.items()}
     clauses, branches = [], []
     reads_layout = any(op.name in READ_STRIDES for op in recorder.ops)
+    reads_layout |= any(op.name in NEED_STRIDES for op in recorder.ops) and execution.catches_errors()
     for question, value, answer in recorder.asked:
         if value in texts:
             clauses.append(f"{'' if answer else 'not '}{texts[value]}.{question}")
@@ -32,7 +34,7 @@ def clauses_and_branches(
         clauses.append(f"{'' if device.type == 'cpu' else 'not '}{next(iter(externals))}.is_cpu")
     if len(externals) > 1 and execution.compares_identities():
         clauses.append(f"len({{{', '.join(f'id({text})' for text in externals)}}}) == {len(externals)}")
-    for op in _where_aliasing_shows(recorder.ops, {value.id for value in texts}, result):
+    for op in _where_aliasing_shows(recorder, {value.id for value in texts}, result):
         if op.name in VIEW_OR_COPY:
             reads_layout = True
         else:
@@ -49,8 +51,9 @@ def clauses_and_branches(
     return list(dict.fromkeys(clauses)), branches
 
 
-def _where_aliasing_shows(ops: Sequence[Op], externals: set[int], result: Any) -> Iterator[Op]:
+def _where_aliasing_shows(recorder: Recorder, externals: set[int], result: Any) -> Iterator[Op]:
     """The ops that return their input's memory in some calls only, where a later write or the caller would notice."""
+    ops = recorder.ops
     roots: dict[int, int] = {}
     last_write: dict[int, int] = {}
     for number, op in enumerate(ops):
@@ -58,9 +61,9 @@ def _where_aliasing_shows(ops: Sequence[Op], externals: set[int], result: Any) -
             roots |= {value.id: roots.get(op.shares, op.shares) for value in op.results}
         last_write |= {roots.get(x, x): number for x in op.writes}
     returned = {roots.get(x.id, x.id) for x in tree_leaves(result) if isinstance(x, Value)}
-    for number, op in enumerate(ops):
+    for number, op in (*enumerate(ops), *recorder.skipped):
         if op.name in VIEW_OR_COPY | RETURN_THEIR_INPUT:
             source, made = (roots.get(x.id, x.id) for x in (op.tensors()[0], op.results[0]))
-            is_written = max(last_write.get(source, -1), last_write.get(made, -1)) > number
+            is_written = max(last_write.get(source, -1), last_write.get(made, -1)) >= number
             if is_written or (op.name in VIEW_OR_COPY and source in externals and made in returned):
                 yield op

@@ -56,6 +56,7 @@ class Execution:
         self.codes: dict[tuple[Any, ...], CodeType] = {}
         self.lines: dict[tuple[Any, ...], set[int]] = defaultdict(set)
         self.raised: list[BaseException] = []
+        self.layer_names: dict[str, set[str]] = defaultdict(set)  # used by the code of PyTorch's layers, by its module
         self.autocasts: dict[Any, bool] = {}  # for each that the forward entered: whether it acts otherwise on a GPU
 
     @contextmanager
@@ -76,6 +77,8 @@ class Execution:
             if (name := frame.f_globals.get("__name__")) not in users:
                 users[name] = is_users(name)
             if not users[name]:
+                if str(name).startswith("torch.nn.modules."):
+                    self.layer_names[name].update(frame.f_code.co_names)
                 if name == torch.autocast.__module__ and frame.f_code in autocast:
                     self.autocasts.setdefault(frame.f_locals["self"], _is_for_one_device(frame))
                 if frame.f_code.co_name in NOT_THE_FORWARD:
@@ -141,6 +144,16 @@ class Execution:
 
     def _any_place(self, test: Callable[[Sequence[dis.Instruction], int], bool]) -> bool:
         return any(test(ops, place) for code in self.codes.values() for place, ops in self._run_instructions(code))
+
+    def catches_errors(self) -> bool:
+        """Whether the op's own code has an `except` or a `finally`, so that an error may not end the call."""
+        pairs = (
+            x
+            for code in self.codes.values()
+            if not is_installed(code.co_filename)
+            for x in pairwise(_instructions(code))
+        )
+        return any(a.opname == "PUSH_EXC_INFO" and b.opname != "WITH_EXCEPT_START" for a, b in pairs)
 
     def compares_identities(self) -> bool:
         """Whether it may have asked if two tensors are one object."""

@@ -71,6 +71,8 @@ def kind_of(value: Any) -> str:
         return f"<{value!r}>"
     if isinstance(value, type):
         return f"<class {value.__name__}>"
+    if isinstance(value, torch.library.CustomOpDef):
+        return f"<op {value._qualname}>"
     if type(value).__module__ == "torch._ops" or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return f"<op {value if type(value).__module__ == 'torch._ops' else value.__name__}>"
     if isinstance(value, (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)):

@@ -65,6 +65,9 @@ class Recorder(TorchDispatchMode):
         self.measured: dict[int, dict[str, None]] = defaultdict(dict)  # the same for tensors outside the graph, by id
         self.requires_grad: dict[Value, bool] | None = None  # the answers for inputs and weights
         self.failures: list[str] = []
+        self.skipped: list[
+            tuple[int, Op]
+        ] = []  # calls that returned their input and ran no op, and the next op's number
 
     def declare(self, tensor: torch.Tensor) -> Value:
         shape = tuple(tensor.shape)
@@ -204,6 +207,9 @@ class _Formulas(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
         result = self._call(func, args, kwargs)
+        if result is tensor and (name == "contiguous" or "memory_format" in kwargs) and id(tensor) in recorder.values:
+            value = recorder.value(result)
+            recorder.skipped.append((len(recorder.ops), Op("contiguous", {"self": value}, (value,), value.id)))
         is_answer = not isinstance(result, torch.Tensor | tuple | list) and (
             result is not None or name in ("grad", "grad_fn", "_base", "__set__")
         )

@@ -180,9 +180,18 @@ class Describer:
             return self.functions[value]
         keys = list(self._keys(value, name))
         parts = {key: self.value(part_of(value, key), name) for key in keys}
+        if isinstance(value, FunctionType) and value.__name__ == "forward" and (called := self._functional(value)):
+            parts["F"] = called
         if isinstance(value, torch.nn.Module):
             parts["hooks()"] = self.value(part_of(value, "hooks()"), name)
         return parts
+
+    def _functional(self, forward: FunctionType) -> dict[str, Any]:
+        """The functions that one of PyTorch's layers calls. DeepSpeed, for one, replaces `F.linear`."""
+        functional, used = torch.nn.functional, self.execution.layer_names[forward.__globals__["__name__"]]
+        names = [x for x in sorted(used.intersection(vars(functional))) if x.islower() and not x.startswith("_")]
+        names = [x for x in names if callable(getattr(functional, x)) and forward.__globals__.get("F") is functional]
+        return {x: self.value(getattr(functional, x), f"F.{x}") for x in names}
 
     def _keys(self, value: Any, name: str) -> Iterator[Any]:
         kind = type(value)

@@ -59,6 +59,7 @@ class Tracer:
         self.weights: dict[str, Value] = {}
         self.stand_ins: dict[int, tuple[str, torch.Tensor]] = {}
         self.originals: dict[int, tuple[str, torch.Tensor]] = {}  # by the id of the stand-in
+        self.float_types: dict[str, str] = {}  # a NumPy float is traced as a Python one
         self.lacked: list[str] = []  # clauses about attributes that the forward looked for on tensors
         self.tied: dict[str, str] = {}
         self.fixed: dict[str, Any] = {}
@@ -133,6 +134,8 @@ class Tracer:
             clauses.append(
                 f"{'not ' * (not isinstance(tensor, torch.nn.Parameter))}isinstance({text}, torch.nn.Parameter)"
             )
+        if "<type>" in self.execution.names():
+            clauses += [f"type({text}).__name__ == {name!r}" for text, name in self.float_types.items()]
         return Graph(
             self.path,
             _parameters(signature),
@@ -196,6 +199,8 @@ class Tracer:
         return stand_in
 
     def _number(self, text: str, number: Any) -> Any:
+        if isinstance(number, float):
+            self.float_types[text] = type(number).__name__
         value = self.changes.get(text, float(number) if isinstance(number, float) else number)
         return traced(self.sources.setdefault(text, Term("source", (text,), value)))
 

@@ -54,6 +54,9 @@ IMPLIED = {
     "half_to_float",
 }
 IMPLIED |= {"cudnn_enable", "cudnn_enabled", "sparse_grad", "padding_idx", "scale_grad_by_freq", "sparse"}
+CHECKED_BY_GUARD = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
+# PyTorch asserts that these arguments are in [0, 1], and its decompositions do not.
+PROBABILITIES = {"binary_cross_entropy": ("self", "target")}
 DEEPEST_DECOMPOSITION = 4
 DEEPEST_VIEW = 32  # a longer chain of views is cut by a copy, since each is followed by recursion
 LOG = logging.getLogger(__name__)
@@ -164,9 +167,12 @@ class _Lowering(Context):
         if op.writes:
             self._write(op, depth)
             return
-        if not op.results:
-            return  # an assertion
         arguments = self._arguments(op)
+        if not op.results:
+            if op.name not in CHECKED_BY_GUARD:
+                supported(depth == 0)
+                self._keep(library_call(self, arguments))
+            return
         if op.shares is not None and _same_view(op):
             results = [self.current[op.shares]]
         else:
@@ -193,6 +199,11 @@ class _Lowering(Context):
                 self.made_from[value.id] = self.current[self._root(value.id)]
         while self.updates:
             self._assign(*self.updates.pop(0))
+
+    def _keep(self, call: Call) -> None:
+        call.has_effect = True
+        call.results.append(self.add(Tensor(f"effect_{len(self.program.effects)}", (), torch.bool, (), call=call)))
+        self.program.effects.update(call.results)
 
     def _has_writes(self) -> bool:
         return any(op.writes for op in self.program.graph.ops)
@@ -247,6 +258,9 @@ class _Lowering(Context):
         inner.viewing, inner.made_from, inner.external = {}, {}, {}
         inner.current = {value.id: self.current[int(outer)] for outer, value in parts.inputs.items()}
         count = len(self.program.tensors)
+        for name in PROBABILITIES.get(op.name, ()):
+            given = parts.inputs[str(op.arguments[name].id)].id
+            inner.current[given] = indexing.checked_probabilities(self, inner.current[given])
         for part in parts.ops:
             inner._lower(part, depth + 1)
         self.fixed(tuple(x for x in op.arguments.values() if isinstance(x, Term | tuple)))

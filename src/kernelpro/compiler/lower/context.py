@@ -58,6 +58,7 @@ class Program:
     fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
     contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # products, as one `Dot` each
     softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
+    effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
     result: Any = None
     assigned: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[Value, Tensor] = field(default_factory=dict)  # the tensors in `result`

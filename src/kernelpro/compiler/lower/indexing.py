@@ -44,10 +44,22 @@ def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], 
     if (highest := _clamped_to(indices)) is not None and highest.hint < size.hint:
         c.sizes.require(highest, "<", size)
         return indices
-    dtype, label = indices.dtype if indices.dtype.itemsize >= 4 else torch.int32, c.op.name.strip("_")
+    dtype = indices.dtype if indices.dtype.itemsize >= 4 else torch.int32
+    message = f"index out of range in {c.op.name.strip('_')}"
     return c.define(
-        indices.shape, lambda i: Checked(adjust(at(indices, i).to(dtype)).expr, size, (), label), dtype, "valid_index"
+        indices.shape, lambda i: Checked(adjust(at(indices, i).to(dtype)).expr, size, (), message), dtype, "valid_index"
     )
+
+
+def checked_probabilities(c: Context, x: Tensor) -> Tensor:
+    """`x`, asserted to be in [0, 1]."""
+
+    def is_outside(i: Index) -> Expr:
+        outside = ~((at(x, i) >= 0) & (at(x, i) <= 1))
+        return Checked(outside.to(torch.int32).expr, ONE, (), f"a value outside [0, 1] in {c.op.name}")
+
+    zero = c.define(x.shape, is_outside, torch.int32, "is_outside")
+    return c.define(x.shape, lambda i: at(x, i) + at(zero, i).to(compute_type(x.dtype)), x.dtype, "probability")
 
 
 def _clamped_to(indices: Tensor) -> Poly | None:

@@ -212,10 +212,15 @@ def softmax(c: Context, x: Tensor, dim: int) -> Tensor:
 
 @lowers("logsumexp")
 def logsumexp(c: Context, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
-    dims = _dims(x, dim)
-    peak, total = reduced(c, "softmax", x.shape, dims, _in_result_type(c, x))
+    """An infinity is read as the largest finite number, or `exp(inf - inf)` would hide whether its row has a NaN."""
+    dims, read = _dims(x, dim), _in_result_type(c, x)
+    limits = torch.finfo(compute_type(c.op.results[0].dtype))
+    largest, next_largest = limits.max, limits.max * (1 - limits.eps)
+    peak, total = reduced(
+        c, "softmax", x.shape, dims, lambda i: where(read(i).eq(math.inf), largest, read(i).at_most(next_largest))
+    )
     return _finished(
-        c, x, dims, keepdim, lambda i: where(at(peak, i).eq(math.inf), at(peak, i), at(peak, i) + at(total, i).log())
+        c, x, dims, keepdim, lambda i: where(at(peak, i).eq(largest), math.inf, at(peak, i)) + at(total, i).log()
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelpro.compiler.index import ONE, ZERO, Poly, flatten, poly, product, unflatten, unnamed
-from kernelpro.compiler.ir import Expr, Index, Load, Tensor, cast, in_range
+from kernelpro.compiler.ir import Apply, Constant, Expr, Index, Load, Tensor, cast, in_range
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.traversal import element as element_of
 from kernelpro.compiler.traversal import uncast, within
@@ -38,11 +38,23 @@ def seen_through(load: Load, may_skip: Callable[[Tensor, Tensor], bool]) -> Load
 @lowers("clone", "contiguous", "to", "_to_copy", "type_as", "prims.convert_element_type")
 def convert(c: Context, x: Tensor, other: Any = None) -> Tensor:
     dtype = c.op.results[0].dtype
+    supported(_casts_alike(x, dtype))
     return c.define(x.shape, lambda i: _read(x, i) if x.dtype == dtype else cast(x[i], dtype))
+
+
+def _casts_alike(x: Tensor, dtype: torch.dtype) -> bool:
+    """The GPU's cast to e5m2 saturates where PyTorch's gives an infinity, so the op must have clamped its values."""
+    if dtype != torch.float8_e5m2 or x.dtype.itemsize == 1:
+        return True
+    match x.body:
+        case Apply("minimum", (Apply("maximum", (_, Constant(low))), Constant(high))):
+            return max(abs(float(low)), abs(float(high))) <= torch.finfo(dtype).max
+    return False
 
 
 @lowers("copy")
 def copy_from(c: Context, x: Tensor, src: Tensor) -> Tensor:
+    supported(_casts_alike(src, x.dtype))
     return c.define(c.broadcast([x, src]), lambda i: cast(at(src, i).expr, x.dtype))
 
 

@@ -195,7 +195,7 @@ def _runtime_value(value: Any) -> Any:
         fits = [dtype for dtype in (tl.int32, tl.int64) if abs(value + 0.5) < 2 ** (dtype.int_bitwidth - 1)]
         return SEMANTIC.scalar_constant(value, fits[0] if fits else tl.uint64)
     if isinstance(value, float):
-        return SEMANTIC.scalar_constant(value, tl.float32)
+        return tl.tensor(BUILDER.get_fp32(value), tl.float32)  # as a constant, -0.0 would lose its sign
     if isinstance(value, tuple):
         items = map(_runtime_value, value)
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
