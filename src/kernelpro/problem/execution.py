@@ -78,7 +78,7 @@ class Execution:
                 users[name] = is_users(name)
             if not users[name]:
                 if str(name).startswith("torch.nn.modules."):
-                    self.layer_names[name].update(frame.f_code.co_names)
+                    self.layer_names[str(name)].update(frame.f_code.co_names)
                 if name == torch.autocast.__module__ and frame.f_code in autocast:
                     self.autocasts.setdefault(frame.f_locals["self"], _is_for_one_device(frame))
                 if frame.f_code.co_name in NOT_THE_FORWARD:

@@ -208,7 +208,7 @@ class _Formulas(TorchFunctionMode):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
         result = self._call(func, args, kwargs)
         if result is tensor and (name == "contiguous" or "memory_format" in kwargs) and id(tensor) in recorder.values:
-            value = recorder.value(result)
+            value = recorder.values[id(result)][1]
             recorder.skipped.append((len(recorder.ops), Op("contiguous", {"self": value}, (value,), value.id)))
         is_answer = not isinstance(result, torch.Tensor | tuple | list) and (
             result is not None or name in ("grad", "grad_fn", "_base", "__set__")
