@@ -86,6 +86,32 @@ def test_a_sentinel_that_is_never_drawn(case):
     assert op.outcome("return x * (slots > 0)") == "reject: special-values"
 
 
+def test_rows_of_padding(case):
+    op = case("return F.normalize(x)")
+    assert op.outcome("return x / x.norm(dim=1, keepdim=True).clamp(min=1e-12)") == "accept"
+    assert op.outcome("return x / x.norm(dim=1, keepdim=True)") == "reject: padding"
+    assert case("return x.amax(1)").outcome("return x.amax(1).clamp(min=-1e30)") == "reject: padding"
+
+
+@pytest.mark.parametrize("mask", ["torch.ones(9, 300, dtype=torch.long)", "torch.rand(9, 300) > 0.3"])
+def test_other_masks(case, mask):
+    op = case("return (x * m).sum(1) / m.sum(1).clamp(min=1)", f"torch.randn(9, 300), {mask}", arguments="x, m")
+    assert op.outcome("return (x * m).sum(1) / m.sum(1).clamp(min=0.5)") == "accept"
+    assert op.outcome("return (x * m).sum(1) / m.sum(1)") == "reject: mask-values"
+
+
+def test_a_mask_that_indices_come_from_is_left_alone(case):
+    op = case("return F.embedding(m.cumsum(1) - 1, x)", "torch.randn(9, 8), torch.ones(4, 9).long()", arguments="x, m")
+    assert "other masks" not in op.verify("return x[m.cumsum(1) - 1]").checks
+
+
+def test_indices_that_repeat_and_lengths_of_zero(case):
+    op = case("return x.index_add(0, i, x)", "torch.randn(50, 8), torch.randperm(50)", arguments="x, i")
+    assert op.outcome("out = x.clone()\nout[i] += x\nreturn out") == "reject: special-values"
+    op = case("return x / n.clamp(min=1)", "torch.randn(50), torch.randint(1, 9, (50,))", arguments="x, n")
+    assert op.outcome("return x / n") == "reject: special-values"
+
+
 def test_a_nan_may_not_become_an_infinity(case):
     op = case("return x.masked_fill(x < 0.3, -torch.inf)")
     assert op.outcome("return x.where(x >= 0.3, -torch.inf)") == "reject: nan-handling"
@@ -165,6 +191,23 @@ def test_a_branch_that_only_full_size_takes(case, pointwise, no_gpu):
     branch = "    if tl.program_id(0) > 65535:\n        tl.store(out_ptr + offsets, x, mask=offsets < n)\n\ndef apply"
     verdict = case("return x * 2", **HUGE).verify("return apply(x)", pointwise("x * 2").replace("\ndef apply", branch))
     assert verdict.verdict == "undecided" and "takes the branch" in verdict.findings[0].message
+
+
+def test_python_that_only_full_size_runs(case, pointwise, no_gpu):
+    op = case("return x * 2", "torch.rand(SHAPE)", top="SHAPE = (\n    20000,\n    8192,\n)")
+    verdict = op.verify("return apply(x.half().float() if x.numel() > 2**24 else x)", pointwise("x * 2"))
+    assert verdict.verdict == "undecided" and "PyTorch computes in line" in verdict.findings[0].message
+    assert op.outcome("n = 8 if x.numel() > 2**24 else 4\nreturn apply(x * n) / n", pointwise("x * 2")) == "accept"
+
+
+def test_offsets_in_a_narrow_type(case, pointwise, no_gpu):
+    op = case("return x * 2", **HUGE)
+    assert (
+        op.outcome("return apply(x)", pointwise("x * 2", start=".to(tl.int16).to(tl.int32)"))
+        == "reject: offset-overflow"
+    )
+    rounded = pointwise("x * 2").replace("x_ptr + offsets", "x_ptr + offsets.to(tl.float32).to(tl.int32)")
+    assert "through float32" in op.verify("return apply(x)", rounded).findings[0].message
 
 
 def test_a_slow_candidate_gets_every_probe_at_a_smaller_size(case, no_gpu):

@@ -110,13 +110,36 @@ def footprint(launch: Launch) -> Footprint:
     return Footprint(function, tuple(accesses), tuple(dots), executions)
 
 
-def overflowing_lines(launch: Launch) -> tuple[int, ...]:
-    """The source lines whose addresses are wrong at this launch's sizes, because a 32-bit offset wraps."""
-    function = ttir.parse(launch.ttir)
+def _at_corners(launch: Launch, function: ttir.Function) -> Callable[..., Points]:
+    """The programs at the ends of the grid, in the first and the last iteration of each loop."""
     x, y, _ = launch.grid
     corners = numpy.array([0, x - 1, x * y - 1, launch.programs // 2, launch.programs - 1] * 2)
     progress = numpy.repeat([[0, 1 - 1e-12]], len(corners) // 2, axis=1)
-    points = partial(Points, launch, function, corners, progress)
+    return partial(Points, launch, function, corners, progress)
+
+
+def rounding_lines(launch: Launch) -> list[int]:
+    """The source lines that turn an integer too large for it into a float32, from which an address is worked out."""
+    function = ttir.parse(launch.ttir)
+    points = _at_corners(launch, function)()
+    pending = [place.op.operands[0] for place in places(function.body) if place.op.name in ACCESSES]
+    seen, lines = set[ttir.Value](), set[int]()
+    while pending:
+        if (value := pending.pop()) in seen or (place := points.origin.get(value)) is None:
+            continue
+        seen.add(value)
+        op = place.op
+        is_rounded = op.name in ("arith.sitofp", "arith.uitofp") and value.type.element == "f32"
+        if is_rounded and points.is_exact(op.operands[0]) and numpy.ptp(points[op.operands[0]]) > 2**24:
+            lines.add(op.line or 0)
+        pending += () if op.name in (*ACCESSES, "tt.reduce", "arith.cmpf") else op.operands
+    return sorted(lines)
+
+
+def overflowing_lines(launch: Launch) -> tuple[int, ...]:
+    """The source lines whose addresses are wrong at this launch's sizes, because an offset wraps."""
+    function = ttir.parse(launch.ttir)
+    points = _at_corners(launch, function)
     exact, wrapped = points(), points(wrap=True)
     lines = set()
     for place in places(function.body):

@@ -95,7 +95,7 @@ class Points:
     ) -> None:
         self.launch, self.function, self.programs, self.progress = launch, function, programs, progress
         self.first_lane = first_lane  # evaluate one element of each tile
-        self.wrap = wrap  # let 32-bit integers overflow, as they do on the GPU
+        self.wrap = wrap  # let integers under 64 bits overflow, as they do on the GPU
         self.loaded = loaded
         self.guessed: set[Value] = set()
         self.origin: dict[Value, Place] = {}
@@ -206,8 +206,10 @@ class Points:
             if op.name == "arith.cmpi" and self.loaded is None:
                 return _with_rank(numpy.ones(1, numpy.int64), value)
         result = self._arithmetic(op, value, [self.known[operand] for operand in op.operands])
-        if self.wrap and value.type.element == "i32" and not value.type.pointer:
-            result = result.astype(numpy.int32).astype(numpy.int64)
+        if self.wrap and value.type.element in ("i8", "i16", "i32") and not value.type.pointer:
+            result = result.astype(f"i{value.type.element_bytes}").astype(numpy.int64)
+        if op.name == "arith.extui" and self.wrap and op.operands[0].type.element in ("i8", "i16"):
+            result = result % (1 << 8 * op.operands[0].type.element_bytes)
         return result
 
     def _arithmetic(self, op: Op, value: Value, inputs: list[Integers]) -> Integers:

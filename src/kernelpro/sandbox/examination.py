@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from kernelpro.sandbox import tolerance
 from kernelpro.sandbox.clock import Effects
 from kernelpro.sandbox.expectation import Expectation
 from kernelpro.sandbox.leaves import bits, named, same_bits, sample
-from kernelpro.sandbox.probes import Probe, Units, Weights, variable_inputs
+from kernelpro.sandbox.probes import Probe, Units, Weights, is_mask, variable_inputs
 from kernelpro.sandbox.sentinels import Sentinels
 
 Expect = Callable[[Probe], Expectation | None]
 MOST_INPUTS_TRIED = 8
 MOST_TF32_SLACK = 0.01  # of an output's largest value; one product takes a fifth of that
-MOST_SPECIALS, MOST_ALIASES, MOST_MASKED_INPUTS = 4, 2, 4
+MOST_SPECIALS, MOST_ALIASES, MOST_MASKED_INPUTS, MOST_MASKS = 4, 2, 4, 2
 REDUCTION = re.compile("sum|mean|avg|norm|prod|attention|max|var|std|amin|argmin|^min$|topk|sort|median|kth|cum|loss")
 SELECTIVE = re.compile("slice|select|split|unbind|strided|unfold|diag|tri[lu]|arange|eye|conv|pool|pad|sampl|attention")
 FELT = 20  # times the tolerance: how far other inputs should move an output
@@ -42,6 +43,8 @@ class Facts:
     reduces: bool  # other than by a matmul or a convolution
     reads_everything: bool  # it takes no slice, window or triangle of anything
     maskable: tuple[int, ...]  # the floating-point inputs in which blocks of -inf give no NaN
+    blank_rows: tuple[tuple[int, str], ...]  # such an input, and "0" or "-inf": whole rows of that give no NaN
+    masks: tuple[tuple[int, bool], ...]  # as `Probe.mask`
     units: Units | None
     specials: tuple[tuple[int, float], ...]  # an argument, and a value in it that the op singles out
     aliases: tuple[tuple[int, int], ...]  # an argument that the op changes, and one like it that it only reads
@@ -81,8 +84,10 @@ def facts_of(declared: Expectation, expect: Expect) -> Facts:
         reduces=reduces,
         reads_everything=not any(map(SELECTIVE.search, declared.trace.ops)),
         maskable=tuple(_maskable(varied, len(variable_inputs(inputs)))) if reduces else (),
+        blank_rows=tuple(_blank_rows(varied, variable_inputs(inputs))) if reduces else (),
+        masks=tuple(_masks(varied, inputs, sentinels.addressing))[:MOST_MASKS],
         units=_units(varied, variable_inputs(inputs)),
-        specials=tuple(sentinels.found[:MOST_SPECIALS]),
+        specials=tuple(sentinels.specials()[:MOST_SPECIALS]),
         aliases=tuple(_aliases(varied, inputs))[:MOST_ALIASES],
         dense=tuple(name for name, x in varied.expected.items() if _is_dense(x.eager, varied.before.get(name))),
     )
@@ -98,11 +103,29 @@ def _eager_results(usual: Expectation, **changes: Any) -> list[torch.Tensor]:
     return [sample(tensor).double() for tensor in tensors.values()]
 
 
+def _is_defined(usual: Expectation, **changes: Any) -> bool:
+    results = _eager_results(usual, **changes)
+    return bool(results) and not any(values.isnan().any() for values in results)
+
+
 def _maskable(usual: Expectation, inputs: int) -> Iterator[int]:
-    for place in range(min(inputs, MOST_MASKED_INPUTS)):
-        results = _eager_results(usual, planted="-inf", planted_in=place, span="first")
-        if results and not any(values.isnan().any() for values in results):
-            yield place
+    places = range(min(inputs, MOST_MASKED_INPUTS))
+    return (place for place in places if _is_defined(usual, planted="-inf", planted_in=place, span="first"))
+
+
+def _blank_rows(usual: Expectation, inputs: list[torch.Tensor]) -> Iterator[tuple[int, str]]:
+    """Padding leaves such rows."""
+    for place, tensor in enumerate(inputs[:MOST_MASKS]):
+        for value in ("0", "-inf") if tensor.ndim > 1 else ():
+            if _is_defined(usual, planted=value, planted_in=place, span="rows"):
+                yield place, value
+
+
+def _masks(usual: Expectation, inputs: list[Any], addressing: set[int]) -> Iterator[tuple[int, bool]]:
+    for place, leaf in enumerate(tree_leaves(inputs)):
+        if place not in addressing and is_mask(leaf):
+            kinds = ((place, whole_rows) for whole_rows in (True, False))
+            yield from islice((mask for mask in kinds if _is_defined(usual, mask=mask)), 1)
 
 
 def _units(usual: Expectation, inputs: list[torch.Tensor]) -> Units | None:

@@ -17,7 +17,7 @@ from kernelpro.sandbox.leaves import sample
 
 Weights = Literal["declared", "random", "rescaled", "He-initialised"]
 Arrangement = Literal["ascending", "descending", "clustered"]
-Span = Literal["one", "first", "last"]
+Span = Literal["one", "first", "last", "rows"]
 Allocate = Callable[[int, torch.device], torch.UntypedStorage]
 Change = Callable[[torch.Tensor], object]
 
@@ -46,6 +46,7 @@ SPANS: dict[Span, str] = {
     "one": "one {}",
     "first": "{} in the first three quarters of each row",
     "last": "{} in the last three quarters of each row",
+    "rows": "{} in all of every third row",
 }
 
 
@@ -78,6 +79,9 @@ class Probe:
     planted_in: int = 0
     span: Span = "one"
     special: tuple[int, float] | None = None  # a third of the argument with this number is set to this value
+    mask: tuple[int, bool] | None = (
+        None  # this argument is flipped at random; and whether some rows are then all one value
+    )
     arrangement: Arrangement | None = None
     units: Units | None = None
     aliased: tuple[int, int] | None = None  # the first of these arguments is passed as the second too
@@ -99,7 +103,8 @@ class Probe:
     @property
     def has_ordinary_values(self) -> bool:
         """So that rounding errors are independent, and a few elements do not outweigh the rest."""
-        return self.values in ("declared", "normal", "rescaled") and not (self.units or self.special or self.aliased)
+        is_changed = self.units or self.special or self.aliased or self.mask or self.span == "rows"
+        return self.values in ("declared", "normal", "rescaled") and not is_changed
 
     def describe(self) -> str:
         parts = [
@@ -107,6 +112,8 @@ class Probe:
             (self.arrangement, ARRANGEMENTS.get(self.arrangement, "")),
             (self.planted, f"{SPANS[self.span].format(self.planted)} in floating-point input {self.planted_in}"),
             (self.special, "a third of argument {} set to {}".format(*self.special or "__")),
+            (self.mask, "another mask as argument {}".format(*self.mask or "_")),
+            (self.mask and self.mask[1], "all false in some rows and all true in others"),
             (self.units, "features scaled by powers of two, and the other operands by their inverses"),
             (self.aliased, "argument {} passed as argument {} too".format(*self.aliased or "__")),
             (self.gradient_layout != "declared", f"a {self.gradient_layout} incoming gradient"),
@@ -155,6 +162,8 @@ def varied_inputs(declared: list[Any], probe: Probe, allocate: Allocate) -> list
     if probe.special:
         tensor, value = leaves[probe.special[0]], probe.special[1]
         tensor.masked_fill_(torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 3 == 1, value)
+    if probe.mask:
+        _flip(leaves[probe.mask[0]], probe.mask[1])
     if probe.aliased:
         leaves[probe.aliased[1]] = leaves[probe.aliased[0]]
     inputs = tree_unflatten(leaves, nest)
@@ -182,10 +191,30 @@ def _arrange(arrangement: Arrangement | None, tensor: torch.Tensor) -> None:
 
 def _plant(tensor: torch.Tensor, value: float, span: Span) -> None:
     where: tuple[Any, ...] = tuple(int(torch.randint(size, ())) for size in tensor.shape)
-    if span != "one" and tensor.ndim:
+    if span == "rows" and tensor.ndim > 1:
+        where = (..., slice(1, None, 3), slice(None))
+    elif span != "one" and tensor.ndim:
         kept = -(-tensor.shape[-1] // 4)
         where = (..., slice(-kept) if span == "first" else slice(kept, None))
     tensor[where] = torch.tensor(value).to(tensor.dtype)
+
+
+def _flip(mask: torch.Tensor, whole_rows: bool) -> None:
+    flipped = (mask != 0) ^ (torch.rand(mask.shape, device=mask.device) < 1 / 3)
+    if whole_rows:
+        rows = flipped.reshape(-1, mask.shape[-1])
+        rows[1::4], rows[3::4] = False, True
+        flipped = rows.view(mask.shape)
+    mask.copy_(flipped)
+
+
+def is_mask(leaf: Any) -> bool:
+    """Booleans, or numbers that are all 0 or 1 and that no other probe changes."""
+    if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.numel() < 2 or 0 in leaf.stride():
+        return False
+    if leaf.dtype == torch.bool or leaf.is_complex() or is_variable(leaf):
+        return leaf.dtype == torch.bool
+    return set(sample(leaf).float().unique().tolist()) in ({1}, {0, 1})
 
 
 def is_variable(tensor: torch.Tensor) -> bool:

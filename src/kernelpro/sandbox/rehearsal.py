@@ -27,6 +27,7 @@ from kernelpro.sandbox.launches import LaunchLog
 from kernelpro.sandbox.leaves import named, state_of
 from kernelpro.sandbox.loading import import_candidate
 from kernelpro.sandbox.rig import Setup
+from kernelpro.sandbox.watch import WorkingLines
 from kernelpro.tools import npu
 
 
@@ -38,6 +39,7 @@ class Rehearsed:
     findings: tuple[Finding, ...] = ()
     gaps: tuple[Gap, ...] = ()
     lines_in_branches: tuple[int, ...] = ()
+    working_lines: tuple[int, ...] = ()
 
 
 class Rehearsal:
@@ -59,13 +61,13 @@ class Rehearsal:
             return self.setup.declared.unallocated("cpu" if self.setup.declared.backward else "cuda", model_class)
 
     def _rehearse(self, instance: Instance, precision: Precision) -> Rehearsed:
-        target, log = self.setup.target, LaunchLog()
+        target, log, working = self.setup.target, LaunchLog(), WorkingLines()
         with chdir(self.setup.directory):
             step = Stepper(self.setup.declared).of(instance.model)
 
         def call() -> Any:
             log.launches = []
-            with log.install():
+            with log.install(), working:
                 return step(*instance.inputs)
 
         with (
@@ -87,7 +89,8 @@ class Rehearsal:
         if self.setup.device == "cuda":  # which runs the full size
             return Rehearsed(steps, essential, switches, findings)
         lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
-        return Rehearsed(steps, essential, switches, findings, _gaps(instance, recording, self.reads_everything), lines)
+        found = (*_rounded_offsets(distinct), *_gaps(instance, recording, self.reads_everything))
+        return Rehearsed(steps, essential, switches, findings, found, lines, tuple(sorted(working.lines)))
 
 
 @contextmanager
@@ -114,13 +117,20 @@ def _gaps(instance: Instance, recording: Recording, reads_everything: bool) -> t
     return (*unwritten, *unread(recording, given if reads_everything else {}))
 
 
+def _rounded_offsets(launches: Iterable[Launch]) -> Iterator[Gap]:
+    for launch in launches:
+        for line in footprint.rounding_lines(launch):
+            message = f"line {line} of {launch.name} takes an offset through float32, which rounds it past 2^24"
+            yield Gap("", message, "likely", False)
+
+
 def _overflows(launches: Iterable[Launch]) -> list[Finding]:
     lines = {(launch.name, line) for launch in launches for line in footprint.overflowing_lines(launch)}
     return [
         Finding(
             "offset-overflow",
             "error",
-            f"At full size, a 32-bit offset in line {line} of {name} passes the limit of 2^31 and wraps around.",
+            f"At full size, an offset in line {line} of {name} passes the limit of its integer type and wraps around.",
             "Cast the program id, the row or the loaded index to tl.int64 before multiplying it by a stride.",
             name,
         )

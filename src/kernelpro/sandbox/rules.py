@@ -18,6 +18,8 @@ FIXES = {
     "bias": "Look for a wrong constant or count, such as a divisor that includes masked elements.",
     "row-order": "Do not take the blocks of a row to be alike: one block may hold all of the largest values.",
     "masked-block": "Guard `-inf - -inf`: a block, or all blocks so far, may hold nothing else.",
+    "padding": "Keep the reference's epsilon or clamp: a row may be all zeros, all -inf or all masked.",
+    "mask-values": "Read the mask in every call. Any of its elements may be set, and all or none of a row.",
     "special-values": "Treat the value named as the reference does, also in a count or a mean.",
     "aliased-arguments": "Where arguments share memory, keep the reference's order of reads and writes, or fall back.",
     "race": "Let one program own each element, or use atomics or a second launch.",
@@ -85,6 +87,8 @@ RULE_OF_PROBE = {
     "sorted and clustered rows": "row-order",
     "blocks of -inf": "masked-block",
     "special values": "special-values",
+    "blank rows": "padding",
+    "other masks": "mask-values",
     "aliased arguments": "aliased-arguments",
     "refilled tensors": "stale-result",
     "late calls": "late-calls",
@@ -117,6 +121,8 @@ def further_probes(varied: Probe, facts: Facts, precision: Precision, backward: 
         replace(varied, name="other mode", other_mode=not varied.other_mode),
         *([replace(varied, name="other scalars", other_scalars=True)] if facts.has_scalars else []),
         *(replace(varied, name="special values", special=special) for special in facts.specials),
+        *(replace(varied, name="other masks", mask=mask) for mask in facts.masks),
+        *(replace(varied, name="blank rows", planted=x, planted_in=at, span="rows") for at, x in facts.blank_rows),
         *(replace(varied, name="aliased arguments", aliased=pair) for pair in facts.aliases),
         *(replace(varied, name="strided gradients", gradient_layout=layout) for layout in gradient_layouts),
         *(replace(varied, name=name, values=kind) for name, kind in rarer.items() if inputs),
@@ -139,4 +145,5 @@ def row_probes(varied: Probe, facts: Facts, for_long_rows: bool = False) -> list
     return [
         *(replace(varied, name="sorted and clustered rows", arrangement=kind) for kind in arrangements),
         *(replace(masked, planted_in=place, span=span) for place in facts.maskable for span in spans),
+        *([replace(varied, name="feature scales", units=facts.units)] if facts.units and for_long_rows else []),
     ]

@@ -51,6 +51,7 @@ class Observation:
     integers: tuple[int, ...] = ()  # that were passed to kernels
     only_copies: bool = False
     library_ops: tuple[str, ...] = ()
+    working_lines: tuple[int, ...] = ()  # of the candidate, in which PyTorch computed something
     breaches: tuple[tuple[str, str], ...] = ()  # a rule, and what broke it
     interpreted: interpreter.Report = field(default_factory=interpreter.Report)
     time_ms: float = 0.0
@@ -210,6 +211,7 @@ class Subject:
         observation = self._observation(outcome, breaches)
         ops = tuple(dict.fromkeys(watch.library_ops))
         release_memory(self.device)
+        observation = replace(observation, working_lines=tuple(watch.working_lines))
         return replace(observation, library_ops=ops, interpreted=report, extra_bytes=extra_bytes())
 
     def _overwritten_output(self, outcome: Outcome) -> str | None:

@@ -60,6 +60,7 @@ class _Verification:
         self.varied = replace(varied, exact_products=self.facts.exact_products)
         self.checks: list[str] = []
         self.switches: set[str] = set()
+        self.working_lines: set[int] = set()
         self.tried: set[int] = set()
         self.launched_at: set[int] = set()
         self.uses_library = False
@@ -96,6 +97,7 @@ class _Verification:
         if (seen := self.trial.check(size, probe, look_for_copies=look_for_copies)) is None:
             return None
         self.switches.update(seen.switches)
+        self.working_lines.update(seen.working_lines)
         self.steps.setdefault(size, seen.interpreted.steps + STEPS_PER_OP * (self.facts.ops + seen.launches))
         for first, last, was_run in seen.interpreted.branches:
             self.branches[first, last] = was_run or self.branches.get((first, last), False)
@@ -356,6 +358,8 @@ class _Verification:
         for (first, last), was_run in self.branches.items():
             if not was_run and any(first <= line <= last for line in rehearsed.lines_in_branches):
                 return f"At full size it takes the branch in line {first}, which no size that can be run here does."
+        if unrun := [line for line in rehearsed.working_lines if line not in self.working_lines]:
+            return f"At full size PyTorch computes in line {unrun[0]}, which it does at no size that can be run here."
         if gaps and self._is_affordable(self.full):
             return gaps[0].message
         if gaps:

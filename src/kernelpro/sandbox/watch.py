@@ -10,13 +10,16 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
 import triton.testing
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelpro.profilers.calls import tensors_in
 from kernelpro.sandbox.arithmetic import MATMULS, MOVES, name_of, with_tf32_operands
+from kernelpro.sandbox.workers import CANDIDATE_FILE
 
 GUARD_BYTES = 1024  # keeps the allocator's alignment
 LARGEST_GUARDED_BYTES = 64 << 20
@@ -38,6 +41,7 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.device, self.emulates_tf32 = device, emulates_tf32
         self.library_ops: list[str] = []
+        self.working_lines: set[int] = set()
         self._guarded: list[tuple[torch.Tensor, str]] = []
         self._stream: Any = None
         self._side_streams: dict[int, Any] = {}
@@ -89,6 +93,7 @@ class Watch(TorchDispatchMode):
         result = op(*args, **kwargs or {})
         if name not in NO_WORK and not op.is_view:
             self.library_ops.append(name)
+        self.working_lines.update(_working_line(op, args, result))
         if name not in UNINITIALISED | FILLED or type(result) is not torch.Tensor or result.layout != torch.strided:
             return result
         if result.device.type != self.device or not result.numel() or result.is_pinned():
@@ -101,6 +106,31 @@ class Watch(TorchDispatchMode):
             return result
         guarded = self.allocate(storage.nbytes(), result.device, f"a tensor of shape {list(result.shape)}")
         return result.set_(guarded.copy_(storage), 0, result.shape, result.stride())
+
+
+class WorkingLines(TorchDispatchMode):
+    """Only notes the candidate's lines that compute with PyTorch, as `Watch` does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        self.lines.update(_working_line(op, args, result))
+        return result
+
+
+def _working_line(op: Any, args: Any, result: Any) -> list[int]:
+    """The candidate's innermost line, if this op of it can change a value."""
+    tensors = tensors_in((args, result))
+    is_cast = name_of(op) in ("to", "_to_copy", "copy") and len({x.dtype for x in tensors}) > 1
+    if not is_cast and (name_of(op) in NO_WORK or op.is_view or not tensors_in(result)):
+        return []
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(CANDIDATE_FILE):
+        frame = frame.f_back
+    return [frame.f_lineno] if frame else []
 
 
 def own_threads() -> set[threading.Thread]:
