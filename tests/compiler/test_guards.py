@@ -15,6 +15,7 @@ from kernelpro.compiler.runtime import without_support
 from kernelpro.problem.capture import capture_instance
 from kernelpro.problem.live import live_op
 from kernelpro.problem.opfile import Instance, Problem
+from kernelpro.problem.shrink import SMALL_COST, cost, reduced_problems
 from kernelpro.sandbox import interpreter
 
 WEIGHT = "self.w = nn.Parameter(torch.ones(32))"
@@ -340,3 +341,37 @@ def test_a_split_by_a_tensors_values_is_an_obstacle_and_no_error(compile_op):
     forward = "torch.stack([part.tanh().mean(0) for part in x.split(y.tolist())])"
     compiled = compile_op(forward, "R(40000, 2048), torch.bincount(I(0, 4, (40000,)), minlength=4)")
     assert "op.py, line 12" in compiled.builder.obstacles[0]
+
+
+@pytest.mark.parametrize(
+    "decorator",
+    [
+        "torch.no_grad()",
+        "torch.inference_mode()",
+        "torch.compiler.disable",
+        "torch.autocast('cpu', enabled=False)",
+        "torch.profiler.record_function('step')",
+    ],
+)
+def test_a_decorated_op_shrinks_and_runs_its_kernels(compile_text, decorator):
+    compiled = compile_text(f"""
+        @{decorator}
+        def act(x):
+            return x.tanh() * 2
+
+        class Model(nn.Module):
+            @{decorator}
+            def forward(self, x):
+                return act(x + 1)
+
+        def get_inputs():
+            return [torch.randn(16384, 16384)]
+    """)
+    assert cost(reduced_problems(compiled.problem)[0]) <= 2 * SMALL_COST
+    compiled.check(inputs=[torch.randn(37, 50)])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, its path is the one that is captured")
+@pytest.mark.parametrize("forward", ["x + (x.device.type == 'cuda')", "x + x.is_cpu"])
+def test_a_path_for_the_cpu_is_not_compiled_for_a_gpu(compile_op, forward):
+    assert "another path on a GPU" in compile_op(forward, "R(8, 32)").builder.obstacles[0]

@@ -113,6 +113,11 @@ def test_reduced_sizes_are_small_and_odd_and_each_axis_is_long_once(write):
     assert all(max(shapes(other)[0][axis] for other in others) > 4096 for axis in (0, 1))
 
 
+def test_every_sample_op_shrinks_to_what_the_interpreter_can_run(fixtures):
+    costs = {path.stem: cost(reduced_problems(load_problem(path))[0]) for path in (fixtures / "ops").glob("[!_]*.py")}
+    assert costs and {name: least for name, least in costs.items() if least > 20 * SMALL_COST} == {}
+
+
 def test_reduced_sizes_keep_the_graph_and_the_ratios_it_needs(write):
     forward = "return sum(x.view(len(x), -1, 32).chunk(2, 1)[0] * (1.0 / x.shape[1]) for _ in range(DEPTH))"
     problem = load_problem(write(OP.replace("return x.softmax(-1)", forward) + "DEPTH = 9\n"))

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.execution import Execution
-from kernelpro.problem.graph import Op, Value
+from kernelpro.problem.graph import Op, Uncapturable, Value
 from kernelpro.problem.recorder import RETURN_THEIR_INPUT, Recorder
 from kernelpro.problem.scalars import Term
 
@@ -31,7 +31,9 @@ def clauses_and_branches(
             clauses.append(f"{'' if answer else 'not '}{texts[value]}.{question}")
         reads_layout |= value not in texts and question.startswith("is_contiguous")
     if externals and (execution.asks_for_device() or any(question == "is_cpu" for question, _, _ in recorder.asked)):
-        clauses.append(f"{'' if device.type == 'cpu' else 'not '}{next(iter(externals))}.is_cpu")
+        if device.type == "cpu":
+            raise Uncapturable("the forward may take another path on a GPU, so it can be captured only on one")
+        clauses.append(f"not {next(iter(externals))}.is_cpu")
     if len(externals) > 1 and execution.compares_identities():
         clauses.append(f"len({{{', '.join(f'id({text})' for text in externals)}}}) == {len(externals)}")
     for op in _where_aliasing_shows(recorder, {value.id for value in texts}, result):

@@ -76,7 +76,8 @@ class Snapshot:
         if kind is FunctionType:
             if is_installed(value.__code__.co_filename) and not hasattr(value, "__wrapped__"):
                 return ()
-            parts.append(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            parts.append((variable, cell) for variable, cell in cells if not _is_torchs_decorator(value, cell))
             parts.append([(f"a default of {value.__name__}", (value.__defaults__, value.__kwdefaults__))])
         elif kind in (MethodType, type(len)):
             parts.append([(name, value.__self__), (name, getattr(value, "__func__", None))])
@@ -165,6 +166,13 @@ def _present(owner: Any, names: Iterable[str]) -> dict[str, Any]:
         except (AttributeError, ValueError):  # an empty slot or cell
             continue
     return found
+
+
+def _is_torchs_decorator(wrapper: FunctionType, cell: CellType) -> bool:
+    """These keep, in attributes, what they restore when the call ends."""
+    held = _present(cell, ["cell_contents"]).get("cell_contents")
+    is_context = issubclass(type(held), torch.autocast | torch.profiler.record_function)
+    return is_context and not is_users(wrapper.__globals__.get("__name__"))
 
 
 def _file_of(function: Any) -> str:

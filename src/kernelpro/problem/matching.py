@@ -75,6 +75,8 @@ def kind_of(value: Any) -> str:
         return f"<op {value._qualname}>"
     if type(value).__module__ == "torch._ops" or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher"):
         return f"<op {value if type(value).__module__ == 'torch._ops' else value.__name__}>"
+    if isinstance(value, types.FunctionType) and not is_library(value.__module__):  # a decorator took over its names
+        return f"<{value.__globals__['__name__'].partition('.')[0]} {value.__code__.co_name}>"
     if isinstance(value, (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType)):
         name = value.__qualname__ if value.__name__ == "forward" else value.__name__
         return f"<{str(getattr(value, '__module__', None) or 'method').partition('.')[0]} {name}>"

@@ -100,7 +100,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func._schema.name.removeprefix("aten::").replace("::", ".")
-        if func.namespace == "prim":
+        if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if len(self.ops) > MAX_OPS:
             raise Uncapturable(f"{self.line()}: the forward runs more than {MAX_OPS} ops")
