@@ -155,4 +155,5 @@ def _without_kernel(blank: Result, nodes: Sequence[Node]) -> Result:
     unsettled = ranking.best((node for node in nodes if node.verdict.verdict != "reject"), "time")
     example = unsettled or nodes[0]
     status: Status = "undecided" if unsettled else "failed"
-    return replace(blank, status=status, node=example.id, findings=(*blank.findings, *example.verdict.findings))
+    findings = tuple(dict.fromkeys([*blank.findings, *example.verdict.findings]))
+    return replace(blank, status=status, node=example.id, findings=findings)

@@ -61,9 +61,15 @@ def _parameters(sections: str, kernel: str) -> tuple[int, ...]:
 
 
 def _options(source: Source) -> tuple[str, ...]:
-    from cupy._core.core import assemble_cupy_compiler_options
+    """As CuPy passes them. Its own function for this is private, and from 14.3 on leaves out the headers."""
+    import cupy
+    from cuda.pathfinder import find_nvidia_header_directory
 
-    return (*assemble_cupy_compiler_options(source.options), "-ftz=true")
+    bundled = Path(cupy.__file__).parent / "_core" / "include"
+    cccl = [bundled / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
+    folders = [*cccl, bundled, *filter(None, [find_nvidia_header_directory("cudart")])]
+    standard = [] if any(re.match("--?std=", option) for option in source.options) else ["--std=c++17"]
+    return (*source.options, *standard, *(f"-I{folder}" for folder in folders), "-ftz=true")
 
 
 def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, dict[str, str]]:
