@@ -69,6 +69,45 @@ def test_entries_that_are_small_by_cancellation_may_be_off(case):
     assert op.outcome("return x - x.logsumexp(-1, keepdim=True)", complete=False) == "accept"
 
 
+def test_a_running_sum_may_round_in_float32(case):
+    op = case("return x.cumsum(1)", "torch.randn(4, 16411)")
+    by_blocks = """
+        parts, carry = [], 0
+        for block in x.split(1024, 1):
+            parts.append(block.cumsum(1){} + carry)
+            carry = parts[-1][:, -1:]
+        return torch.cat(parts, 1)
+    """
+    assert op.outcome(by_blocks.format("")) == "accept"
+    assert op.outcome(by_blocks.format(".half().float()")).startswith("reject")
+
+
+def test_a_running_product_may_overflow_in_another_order(case):
+    op = case("return x.cumprod(1)", "torch.rand(ROWS, COLUMNS)", top="ROWS, COLUMNS = 2**15, 2**15")
+    in_log_steps = """
+        for step in (2**level for level in range(15)):
+            x = torch.cat([x[:, :step], x[:, step:] * x[:, :-step]], 1)
+        return x
+    """
+    assert op.outcome(in_log_steps) == "accept"
+    assert op.outcome("return x.cumprod(1).clamp(-1e38, 1e38)").startswith("reject")
+
+
+def test_tf32_attention_may_scale_after_its_product(case):
+    op = case(
+        "return F.scaled_dot_product_attention(q, k, v)", "*torch.rand(3, 7, 3, 5, 4)", "", "q, k, v", precision="tf32"
+    )
+    cut = "def cut(x):\n    return torch.where(x.isfinite(), (x.view(torch.int32) & -0x{}).view(torch.float32), x)"
+    forward = "return F.scaled_dot_product_attention(cut(q), cut(k), cut(v))"
+    assert op.outcome(forward, cut.format("2000")) == "accept"
+    assert op.outcome(forward, cut.format("10000")).startswith("reject")
+
+
+def test_attention_may_keep_a_nan_that_the_cpu_drops(case):
+    op = case("return F.scaled_dot_product_attention(q, k, v)", "*torch.rand(3, 7, 3, 5, 4)", "", "q, k, v")
+    assert op.outcome("return torch._safe_softmax(q @ k.mT / 2, -1) @ v") == "accept"
+
+
 def test_features_of_very_different_scales(case):
     op = case("return self.linear(x)", "torch.randn(9, 40)", "self.linear = torch.nn.Linear(40, 24, bias=False)")
     split = """

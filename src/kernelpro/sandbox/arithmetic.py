@@ -33,6 +33,10 @@ MATMULS = {
 }
 MATMULS |= {"mv": (0, 1), "addmv": (1, 2), "dot": (0, 1)}
 CONVOLUTIONS = {"convolution": (0, 1), "_convolution": (0, 1), "convolution_backward": (0, 1, 2)}
+FUSED_ATTENTION = {
+    "_scaled_dot_product_flash_attention_for_cpu": (0, 1, 2),
+    "_scaled_dot_product_efficient_attention": (0, 1, 2),
+}
 SELECTIONS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin"}
 COMPARISONS = {"gt", "ge", "lt", "le", "hardshrink", "threshold", "heaviside", "bucketize"}
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod"}
@@ -85,6 +89,7 @@ class Trace(TorchDispatchMode):
         self.decisions: list[Decision] = []
         self.coarsest_eps = 0.0  # of the types that anything was computed in
         self.sums_infinity = False
+        self.product_overflows = False
         self.look_for_infinities = look_for_infinities
         self._rounded: set[StorageWeakRef] = set()
 
@@ -109,10 +114,19 @@ class Trace(TorchDispatchMode):
             self._rounded.update(StorageWeakRef(r.untyped_storage()) for r in results if not is_real(r))
         if not op.is_view and name not in MOVES and (reals := list(filter(is_real, results))):
             self.coarsest_eps = max(self.coarsest_eps, torch.finfo(reals[0].dtype).eps)
+            if name in ("prod", "cumprod") and is_real(args[0]) and args[0].numel() and not op._schema.is_mutable:
+                self.product_overflows |= _can_overflow(args[0], _axis(op, args, kwargs))
             if self.look_for_infinities and torch.Tag.pointwise not in op.tags and _adds_up(name):
                 self.sums_infinity |= any(bool(tensor.isinf().any()) for tensor in reals)
                 self.sums_infinity |= "attention" in name and any(bool(t.isinf().any()) for t in args[:3])
         return result
+
+
+def _can_overflow(factors: torch.Tensor, axis: int | None) -> bool:
+    """Whether some adjacent factors overflow. A GPU multiplies such runs first; the CPU goes in order, in float64."""
+    factors, axis = (factors.flatten(), 0) if axis is None else (factors, axis)
+    logs = factors.float().abs().log2().nan_to_num(0, 0, 0).cumsum(axis)
+    return bool((logs - logs.cummin(axis).values.clamp(max=0)).max() >= 128)
 
 
 def _adds_up(name: str) -> bool:
@@ -182,6 +196,11 @@ def in_tf32(matmuls: bool) -> Iterator[None]:
         yield
 
 
+def in_fused_tf32() -> TorchDispatchMode:
+    """Fused attention cuts its operands as they are. PyTorch's own scales them first, and so cuts elsewhere."""
+    return _Truncated(CONVOLUTIONS | MATMULS | FUSED_ATTENTION)
+
+
 class Jitter(TorchDispatchMode):
     """Gives the operands and results of a float64 run random errors of the size of float32's."""
 
@@ -234,6 +253,9 @@ class Rounding(TorchDispatchMode):
         result = op(*args, **kwargs)
         if name == "_log_softmax":  # `x - logsumexp(x)` is as usual a form, and rounds at the size of x
             result += self._noise(result) * args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0)
+        if name == "cumsum" and is_real(result):  # a GPU keeps the running sum in float32, and the CPU in float64
+            peaks = result.abs().nan_to_num(0, 0, 0).cummax(args[1]).values
+            result += self._noise(result) * peaks * min(1, 2 * FLOAT32_ROUNDOFF / self.eps)
         return result
 
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from kernelpro.problem.blame import first_line
@@ -17,6 +18,7 @@ from kernelpro.records import Precision
 from kernelpro.sandbox import arithmetic
 from kernelpro.sandbox.arithmetic import (
     CONVOLUTIONS,
+    FUSED_ATTENTION,
     MATMULS,
     Decision,
     Guided,
@@ -127,8 +129,11 @@ class Expectation:
             has_rnn or ops & MATMULS.keys() or any("attention" in op for op in ops)
         )
         found: list[tuple[float, Context]] = []
+        factor = HALF_FACTOR if precision == "half" else TF32_FACTOR
         if convolves or multiplies:
-            found.append((HALF_FACTOR if precision == "half" else TF32_FACTOR, arithmetic.in_tf32(multiplies)))
+            found.append((factor, arithmetic.in_tf32(multiplies)))
+        if multiplies and ops & FUSED_ATTENTION.keys():
+            found.append((factor, arithmetic.in_fused_tf32()))
         if self.rig.device == "cuda" and (convolves or has_rnn):
             found.append((TF32_FACTOR, torch.backends.cudnn.flags(enabled=True, allow_tf32=True)))
         if precision == "half" and (convolves or multiplies):
@@ -144,18 +149,19 @@ class Expectation:
         yardsticks = [(factor, values[name]) for factor, values in drawn if values]
         planted = self.probe.planted is not None
         expected = expect(eager, self._truth[name], yardsticks, self.before.get(name))
-        if is_continuous(eager.dtype) and len(eager) and not self.lost:
+        if is_continuous(eager.dtype) and len(eager) and not self.lost and not self.trace.product_overflows:
             expected = expected.on_own_scales([values for _, values in yardsticks])
             eps = max(self.trace.coarsest_eps, torch.finfo(eager.dtype).eps)
             if eps >= torch.finfo(torch.float16).eps and self.probe.has_ordinary_values:
                 expected = expected.without_bias([values for _, values in yardsticks], eps)
+        spreads = self.trace.product_overflows or (planted and bool(CONVOLUTIONS.keys() & self.trace.ops))
         return replace(
             expected,
             one_step=eager.dtype != torch.bool and (name in self._rounded or eager.is_floating_point()),
             biased_by_ties=self.probe.values in ("ties", "offset"),
-            same_kind=not planted and not self.trace.sums_infinity,
+            same_kind=not (planted or self.trace.sums_infinity or self.trace.product_overflows),
             keeps_nan=self.probe.planted == "nan",
-            may_spread=self.trace.sums_infinity or (planted and bool(CONVOLUTIONS.keys() & self.trace.ops)),
+            may_spread=self.trace.sums_infinity or spreads,
             may_heal=self.trace.sums_infinity,
         )
 
@@ -248,6 +254,9 @@ class Expectation:
         # A few products on, one last bit has changed where TF32 cuts, and its error is a new draw. Of the hundreds of
         # statistics in a deep network, one then exceeds twice a single draw. After one product, all draws are alike.
         redrawn = [drawn for _ in range(NOISE_TRIALS) for drawn in self._drawn_yardsticks(Jitter(generator))]
+        # In short rows, the CPU's fused attention takes NaN scores for masked ones and gives 0.
+        is_fused = self.probe.planted and FUSED_ATTENTION.keys() & self.trace.ops
+        unfused = [self.sampled(self.guided(), sdpa_kernel(SDPBackend.MATH))] if is_fused else []
         lenient = {}
         for name, expected in self.expected.items():
             if is_continuous(expected.eager.dtype):
@@ -256,6 +265,9 @@ class Expectation:
                 expected = expected.with_noise(noise, coarsest_eps)
             moved = max((int(expected.wrong(values[name]).sum()) for values in ties if values), default=0)
             others = tuple(values[name] for values in (*thresholds, *ties) if values)
+            others += tuple(
+                expected.truth.where(~x[name].isnan(), torch.nan) for x in unfused if x and x[name].isnan().any()
+            )
             lenient[name] = replace(expected, others=expected.others + others, excused=moved)
         return self._without_unused_nans(lenient) if self.probe.planted else lenient
 
