@@ -193,7 +193,13 @@ def try_op(path, count, chance, scratch):
     seed = Compiler(problem, reduced, target, Terms()).seeds()[0]
     drawn, tally = list(mutants(seed.source)), Counter()
     with Sandbox(problem, reduced, target, Terms(), scratch) as sandbox, interpreter.install(), chdir(scratch):
-        tally["unmutated", verdict_of(sandbox, seed).verdict] += 1
+        unmutated = verdict_of(sandbox, seed)
+        tally["unmutated", unmutated.verdict] += 1
+        if (
+            unmutated.verdict != "accept"
+        ):  # a verifier that rejects the kernel itself shows nothing by rejecting its mutants
+            print(f"{unmutated.verdict}: {problem.name}, unmutated: {unmutated.findings}", flush=True)
+            return tally
         problems = [small, *reduced[1:]]
         originals = list(results(seed.source, problems))
         for kind, words, source in chance.sample(drawn, min(count, len(drawn))):

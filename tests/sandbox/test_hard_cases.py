@@ -108,6 +108,27 @@ def test_attention_may_keep_a_nan_that_the_cpu_drops(case):
     assert op.outcome("return torch._safe_softmax(q @ k.mT / 2, -1) @ v") == "accept"
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_gelu_may_be_more_exact_than_float64_in_its_tail(case, backward):
+    op = case("return F.gelu(x, approximate='tanh')", "torch.randn(60, 1000)", backward=backward)
+    by_sigmoid = """
+        y = x.double() * torch.sigmoid(1.5957691216057308 * (x.double() + 0.044715 * x.double() ** 3))
+        tail = (x < -6) & (x > -20)
+        return torch.where(tail, y.float() + {}, F.gelu(x, approximate="tanh"))
+    """
+    assert op.outcome(by_sigmoid.format(0)) == "accept"
+    assert op.outcome(by_sigmoid.format(1e-9)) == "reject: small-entries"
+
+
+@pytest.mark.parametrize("name", ["elu", "hardswish", "hardtanh", "softshrink"])
+def test_a_gradient_at_nan_may_be_either_of_pytorchs_two(case, name):
+    op = case(f"return F.{name}(x)", "torch.randn(8, 256)", backward=True)
+    at_nan = f"return torch.where(x.isnan(), x * {{}}, F.{name}(x.masked_fill(x.isnan(), 0)))"
+    assert op.outcome(f"return F.{name}(x)") == "accept"
+    assert op.outcome(at_nan.format(1)) == "accept"
+    assert op.outcome(at_nan.format(3)) == "reject: nan-handling"
+
+
 def test_features_of_very_different_scales(case):
     op = case("return self.linear(x)", "torch.randn(9, 40)", "self.linear = torch.nn.Linear(40, 24, bias=False)")
     split = """

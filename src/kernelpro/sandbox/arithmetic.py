@@ -37,11 +37,14 @@ FUSED_ATTENTION = {
     "_scaled_dot_product_flash_attention_for_cpu": (0, 1, 2),
     "_scaled_dot_product_efficient_attention": (0, 1, 2),
 }
+# At a NaN, the vectorised CPU loops of these ops take the other branch than their scalar loops do.
+BRANCHING_GRADIENTS = {f"{name}_backward" for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink")}
 SELECTIONS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin"}
 COMPARISONS = {"gt", "ge", "lt", "le", "hardshrink", "threshold", "heaviside", "bucketize"}
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod"}
 MOVES = {"_to_copy", "copy", "clone", "cat", "stack", "index", "index_select", "gather", "embedding", "_unsafe_view"}
 FLOAT32_ROUNDOFF = 2.0**-24
+GELU_TAIL_ERROR = 2.0**-49  # of float64, as a share of x or of the incoming gradient
 
 
 def name_of(op: Any) -> str:
@@ -201,6 +204,15 @@ def in_fused_tf32() -> TorchDispatchMode:
     return _Truncated(CONVOLUTIONS | MATMULS | FUSED_ATTENTION)
 
 
+class ScalarLoops(TorchDispatchMode):
+    """Gives BRANCHING_GRADIENTS a strided operand, which PyTorch does not vectorise."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(op) in BRANCHING_GRADIENTS:
+            args = (torch.stack([args[0]] * 2, -1)[..., 0], *args[1:])
+        return op(*args, **kwargs or {})
+
+
 class Jitter(TorchDispatchMode):
     """Gives the operands and results of a float64 run random errors of the size of float32's."""
 
@@ -253,6 +265,8 @@ class Rounding(TorchDispatchMode):
         result = op(*args, **kwargs)
         if name == "_log_softmax":  # `x - logsumexp(x)` is as usual a form, and rounds at the size of x
             result += self._noise(result) * args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0)
+        if name in ("gelu", "gelu_backward"):  # their `1 + tanh` cancels even in float64, where a sigmoid does not
+            result += self._noise(result) * args[0].nan_to_num(0, 0, 0) * (GELU_TAIL_ERROR / self.eps)
         if name == "cumsum" and is_real(result):  # a GPU keeps the running sum in float32, and the CPU in float64
             peaks = result.abs().nan_to_num(0, 0, 0).cummax(args[1]).values
             result += self._noise(result) * peaks * min(1, 2 * FLOAT32_ROUNDOFF / self.eps)

@@ -17,6 +17,7 @@ from kernelpro.problem.blame import first_line
 from kernelpro.records import Precision
 from kernelpro.sandbox import arithmetic
 from kernelpro.sandbox.arithmetic import (
+    BRANCHING_GRADIENTS,
     CONVOLUTIONS,
     FUSED_ATTENTION,
     MATMULS,
@@ -25,6 +26,7 @@ from kernelpro.sandbox.arithmetic import (
     Jitter,
     Nudge,
     Rounding,
+    ScalarLoops,
     Steered,
     Trace,
 )
@@ -255,8 +257,8 @@ class Expectation:
         # statistics in a deep network, one then exceeds twice a single draw. After one product, all draws are alike.
         redrawn = [drawn for _ in range(NOISE_TRIALS) for drawn in self._drawn_yardsticks(Jitter(generator))]
         # In short rows, the CPU's fused attention takes NaN scores for masked ones and gives 0.
-        is_fused = self.probe.planted and FUSED_ATTENTION.keys() & self.trace.ops
-        unfused = [self.sampled(self.guided(), sdpa_kernel(SDPBackend.MATH))] if is_fused else []
+        has_variant = self.probe.planted and (FUSED_ATTENTION.keys() | BRANCHING_GRADIENTS) & set(self.trace.ops)
+        variant = self.sampled(self.guided(), sdpa_kernel(SDPBackend.MATH), ScalarLoops()) if has_variant else {}
         lenient = {}
         for name, expected in self.expected.items():
             if is_continuous(expected.eager.dtype):
@@ -265,9 +267,9 @@ class Expectation:
                 expected = expected.with_noise(noise, coarsest_eps)
             moved = max((int(expected.wrong(values[name]).sum()) for values in ties if values), default=0)
             others = tuple(values[name] for values in (*thresholds, *ties) if values)
-            others += tuple(
-                expected.truth.where(~x[name].isnan(), torch.nan) for x in unfused if x and x[name].isnan().any()
-            )
+            if variant and is_continuous(expected.eager.dtype):
+                truth, other = expected.truth.double(), variant[name].double()
+                others += (truth.where(torch.isclose(other, truth, equal_nan=True), other),)
             lenient[name] = replace(expected, others=expected.others + others, excused=moved)
         return self._without_unused_nans(lenient) if self.probe.planted else lenient
 
