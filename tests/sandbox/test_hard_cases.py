@@ -129,6 +129,20 @@ def test_a_gradient_at_nan_may_be_either_of_pytorchs_two(case, name):
     assert op.outcome(at_nan.format(3)) == "reject: nan-handling"
 
 
+@pytest.mark.parametrize(
+    "norm", ["batch_norm(y, None, None, training=True)", "group_norm(y, 2)", "layer_norm(y, y.shape[-1:])"]
+)
+def test_a_later_mean_does_not_average_out_the_error_of_a_norms_mean(case, norm):
+    head = "y = 0.7 + 1e-4 * x.tanh()\n"
+    op = case(f"{head}return F.{norm}.mean(-1) + 1", "torch.randn(1, 4, 20000)")
+    rows = 2 if "group" in norm else 4
+    mean_off_by = f"""{head}y = y.double().reshape({rows}, -1)
+variance, mean = torch.var_mean(y, 1, correction=0, keepdim=True)
+return ((y - mean * (1 + {{}})) / (variance + 1e-5).sqrt()).view(1, 4, -1).mean(-1).float() + 1"""
+    assert op.outcome(mean_off_by.format(2**-22)) == "accept"
+    assert op.outcome(mean_off_by.format(2**-17)).startswith("reject")
+
+
 def test_features_of_very_different_scales(case):
     op = case("return self.linear(x)", "torch.randn(9, 40)", "self.linear = torch.nn.Linear(40, 24, bias=False)")
     split = """

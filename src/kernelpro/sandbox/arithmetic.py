@@ -39,6 +39,7 @@ FUSED_ATTENTION = {
 }
 # At a NaN, the vectorised CPU loops of these ops take the other branch than their scalar loops do.
 BRANCHING_GRADIENTS = {f"{name}_backward" for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink")}
+NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_group_norm", "native_layer_norm"}
 SELECTIONS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin"}
 COMPARISONS = {"gt", "ge", "lt", "le", "hardshrink", "threshold", "heaviside", "bucketize"}
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod"}
@@ -213,6 +214,19 @@ class ScalarLoops(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def _round_mean(name: str, args: Sequence[Any], result: Any, generator: torch.Generator) -> None:
+    """All elements of a norm share the error of its float32 mean, so a later mean of them does not average it out."""
+    if name not in NORMS or not result[1].numel():
+        return
+    out, mean, rstd = result[:3]
+    shift = torch.empty_like(mean).uniform_(-FLOAT32_ROUNDOFF, FLOAT32_ROUNDOFF, generator=generator) * mean * rstd
+    weight = args[2 if name == "native_layer_norm" else 1]
+    if name == "native_group_norm":
+        shift = shift.repeat_interleave(out.shape[1] // mean.shape[1], 1)
+    shift = shift if weight is None else shift * weight
+    out += shift if name == "native_layer_norm" else shift.view(*shift.shape, *[1] * (out.ndim - 2))
+
+
 class Jitter(TorchDispatchMode):
     """Gives the operands and results of a float64 run random errors of the size of float32's."""
 
@@ -235,7 +249,9 @@ class Jitter(TorchDispatchMode):
         elif is_arithmetic:
             written = int(op._schema.is_mutable)
             args = (*args[:written], *tree_map_only(torch.Tensor, self.shaken, args[written:]))
-        return op(*args, **kwargs or {})
+        result = op(*args, **kwargs or {})
+        _round_mean(name, args, result, self.generator)
+        return result
 
 
 class Rounding(TorchDispatchMode):
@@ -263,6 +279,7 @@ class Rounding(TorchDispatchMode):
         else:
             args = tree_map_only(torch.Tensor, self._shaken, args)
         result = op(*args, **kwargs)
+        _round_mean(name, args, result, self.generator)
         if name == "_log_softmax":  # `x - logsumexp(x)` is as usual a form, and rounds at the size of x
             result += self._noise(result) * args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0)
         if name in ("gelu", "gelu_backward"):  # their `1 + tanh` cancels even in float64, where a sigmoid does not
