@@ -222,3 +222,11 @@ def test_a_plan_keeps_its_own_conditions_whatever_was_built_since(compile_op):
     plans = Plan(), Plan(Structure(library=frozenset(compiled.builder.products())))
     generated, with_library = map(compiled.source, plans)
     assert list(map(compiled.source, plans)) == [generated, with_library]
+
+
+def test_a_copy_that_has_the_name_of_its_source_is_described(compile_op):
+    forward = "torch.cat([x, *(F.dropout(self.layer(x + step), 0.0) for step in range(9))], 1)"
+    compiled = compile_op(forward, "R(2, 8, 6, 6)", "nn.Conv2d(8, 4, 3, padding=1, bias=False)")
+    plan = Plan(Structure(library=frozenset(compiled.builder.products())))
+    assert "= conv2d" in compiled.source(plan)
+    compiled.check(plan)

@@ -108,7 +108,7 @@ def formula(kernel: Kernel) -> list[str]:
 
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
-        if known.get(store.value) != store.tensor.name:
+        if known.get(store.value) != store.tensor.name or f"{store.tensor.name} = {text}" not in lines:
             known[store.value] = names.of(store.tensor.replaces or store.tensor, store.tensor.name)
             lines.append(f"{known[store.value]} = {text}")
     return [part for line in dict.fromkeys(lines) for part in textwrap.wrap(line, 110, subsequent_indent="    ")]
