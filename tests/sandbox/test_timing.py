@@ -117,7 +117,7 @@ def test_repacking_weights_is_timed_unless_they_are_frozen(case, frozen, is_time
 def test_the_winner_is_compared_in_every_element(case):
     size = leaves.WHOLE_ELEMENTS + 1
     unsampled = min(set(range(size // 2, size // 2 + 99)) - set(leaves.sample_positions(size, "cpu").tolist()))
-    op, forward = case("return -x", f"torch.rand({size})"), f"y = -x\ny[{unsampled}] = 7\nreturn y"
+    op, forward = case("return -x", f"torch.rand({size})"), f"{SLEEP}y = -x\ny[{unsampled}] = 7\nreturn y"
     assert measure(op, forward)[1] == []
     assert measure(op, forward, final=True) == (None, ["wrong-values"])
 
