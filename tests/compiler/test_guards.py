@@ -93,6 +93,14 @@ def test_a_size_that_python_used_is_free_only_where_the_result_is_right(compile_
         ("", "self.k = 0.0", "return x / self.k", "m.k = -0.0"),
         ("", "self.k = 2.0", "return x * (type(self.k) is float)", "m.k = torch.ones(1).double().numpy()[0]"),
         ("", "self.act = nn.ReLU()", "return self.act(x) * 2", "patch(nn.functional, 'relu', lambda x, inplace: -x)"),
+        ("", "pass", "return x.tanh() * 2", "patch(torch.Tensor, 'tanh', torch.Tensor.sigmoid)"),
+        ("", "pass", "return x.tanh() * 2", "patch(torch.Tensor, '__mul__', lambda x, y: x + y)"),
+        ("", "pass", "return 1 - x**2", "patch(torch.Tensor, '__rsub__', lambda x, y: x + y)"),
+        ("", "pass", "return abs(x) + 1", "patch(torch.Tensor, '__abs__', lambda x: -x)"),
+        ("", "pass", "return -x + 1", "patch(torch.Tensor, '__neg__', lambda x: x)"),
+        ("", "pass", "return x * (0 < x)", "patch(torch.Tensor, '__gt__', lambda x, y: x.lt(y))"),
+        ("", "pass", "return x[1:] * 2", "patch(torch.Tensor, '__getitem__', lambda x, at: x.narrow(0, 0, 7))"),
+        ("", "self.flat = nn.Flatten()", "return self.flat(x) * 2", "patch(torch.Tensor, 'flatten', lambda x, *_: -x)"),
     ],
 )
 def test_a_change_between_two_calls_is_noticed(compile_text, monkeypatch, top, init, forward, change):

@@ -27,6 +27,18 @@ ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 IGNORED = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG", "NOP")
 # Shape propagation, imports and SymPy run other packages' code, and only the first time that they meet something.
 NOT_THE_FORWARD = ("__torch_dispatch__", "_find_and_load", "node")
+# The special methods behind each operator, instruction and built-in function, without their underscores.
+BINARY = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow", "@": "matmul"}
+BINARY |= {"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift"}
+OPERATORS = {
+    **{symbol: f"{name} r{name}" for symbol, name in BINARY.items()},
+    **{f"{symbol}=": f"i{name} {name} r{name}" for symbol, name in BINARY.items()},
+    **{"<": "lt gt", ">": "lt gt", "<=": "le ge", ">=": "le ge", "==": "eq", "!=": "ne"},
+    **{"UNARY_NEGATIVE": "neg", "UNARY_INVERT": "invert", "GET_ITER": "iter", "UNPACK_SEQUENCE": "iter"},
+    **dict.fromkeys(("BINARY_SUBSCR", "BINARY_SLICE", "[]"), "getitem"),
+    **dict.fromkeys(("STORE_SUBSCR", "STORE_SLICE"), "setitem"),
+    **{"abs": "abs", "len": "len", "pow": "pow rpow", "sum": "add radd"},
+}
 
 
 def is_users(module_name: Any) -> bool:
@@ -141,6 +153,13 @@ class Execution:
     def names(self) -> set[str]:
         """All that the code which ran could have given to an attribute."""
         return {x for code in self.codes.values() for x in (*code.co_names, *code.co_consts) if isinstance(x, str)}
+
+    def operators(self) -> set[str]:
+        """The special methods that the operators and built-in functions in the code which ran could have called."""
+        ran = [ops[place] for code in self.codes.values() for place, ops in self._run_instructions(code)]
+        used = {x.argrepr if x.opname == "BINARY_OP" else x.opname for x in ran}
+        used |= {x.argval for x in ran if x.opname in ("COMPARE_OP", "LOAD_GLOBAL")}
+        return {f"__{name}__" for x in used for name in OPERATORS.get(x, "").split()}
 
     def _any_place(self, test: Callable[[Sequence[dis.Instruction], int], bool]) -> bool:
         return any(test(ops, place) for code in self.codes.values() for place, ops in self._run_instructions(code))

@@ -108,6 +108,8 @@ def part_of(owner: Any, key: Any) -> Any:
         return [*forward, *owner._backward_pre_hooks.values(), *owner._backward_hooks.values()]
     if key == "overrides()":  # methods that the object replaces, other than forward
         return [x for x in vars(owner) if x != "forward" and callable(getattr(owner.__class__, x, None))]
+    if key == "Tensor()":
+        return torch.Tensor
     if key == "layers()":
         return list(owner._modules)
     if key == "weights()":

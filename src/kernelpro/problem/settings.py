@@ -72,7 +72,18 @@ class Describer:
                 by_path[path].attributes.setdefault(name, DEFERRED)
         original = part_of(module, "original()")
         settings = {"original()": {"is": kind_of(original), "forward": self.value(original.forward, "forward")}}
-        return settings | {key: x for key, x in self._watched(by_path[""]).items() if key not in ("is", "forward")}
+        settings |= {key: x for key, x in self._watched(by_path[""]).items() if key not in ("is", "forward")}
+        return settings | ({"Tensor()": methods} if (methods := self._tensor_methods()) else {})
+
+    def _tensor_methods(self) -> dict[str, Any]:
+        """Those that the forward could have called, since a program may replace them on the class."""
+        named = self.names.union(*self.execution.layer_names.values()) - set(dir(type))
+        methods = {name: getattr(torch.Tensor, name, None) for name in sorted(named | self.execution.operators())}
+        return {
+            name: self.value(x, f"Tensor.{name}") if kind_of(x).startswith("<def ") else kind_of(x)
+            for name, x in methods.items()
+            if callable(x)
+        }
 
     def _watched(self, reads: Reads) -> dict[Any, Any]:
         owner, attributes = reads.owner, dict(reads.attributes)
