@@ -1,4 +1,4 @@
-"""Other ways to do the reference's arithmetic, as dispatch modes: in float64, in TF32, with other rounding errors.
+"""Other ways to do the reference's arithmetic, as dispatch modes: in float64, in TF32, with other decisions.
 
 A *decision* is an op whose result jumps: a comparison, a rounding to an integer, a top-k, a random draw. A right kernel
 may decide otherwise where the operand is within rounding error of the jump, so decisions can be recorded in one run,
@@ -39,13 +39,10 @@ FUSED_ATTENTION = {
 }
 # At a NaN, the vectorised CPU loops of these ops take the other branch than their scalar loops do.
 BRANCHING_GRADIENTS = {f"{name}_backward" for name in ("elu", "hardswish", "hardtanh", "hardshrink", "softshrink")}
-NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_group_norm", "native_layer_norm"}
 SELECTIONS = {"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue", "median", "cummax", "cummin"}
 COMPARISONS = {"gt", "ge", "lt", "le", "hardshrink", "threshold", "heaviside", "bucketize"}
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "frac", "sign", "sgn", "floor_divide", "remainder", "fmod"}
 MOVES = {"_to_copy", "copy", "clone", "cat", "stack", "index", "index_select", "gather", "embedding", "_unsafe_view"}
-FLOAT32_ROUNDOFF = 2.0**-24
-GELU_TAIL_ERROR = 2.0**-49  # of float64, as a share of x or of the incoming gradient
 
 
 def name_of(op: Any) -> str:
@@ -61,7 +58,7 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.float64, copy=True) if is_real(tensor) else tensor.clone()
 
 
-def _kind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind | None:
+def decision_kind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind | None:
     name = name_of(op)
     if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name:
         return "draw"
@@ -103,7 +100,7 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(op)
-        kind = _kind(op, args, kwargs)
+        kind = decision_kind(op, args, kwargs)
         operand = sample(args[0]) if kind and kind != "draw" else None
         result = op(*args, **kwargs)
         results = tensors_in(result)
@@ -120,7 +117,7 @@ class Trace(TorchDispatchMode):
             self.coarsest_eps = max(self.coarsest_eps, torch.finfo(reals[0].dtype).eps)
             if name in ("prod", "cumprod") and is_real(args[0]) and args[0].numel() and not op._schema.is_mutable:
                 self.product_overflows |= _can_overflow(args[0], _axis(op, args, kwargs))
-            if self.look_for_infinities and torch.Tag.pointwise not in op.tags and _adds_up(name):
+            if self.look_for_infinities and torch.Tag.pointwise not in op.tags and adds_up(name):
                 self.sums_infinity |= any(bool(tensor.isinf().any()) for tensor in reals)
                 self.sums_infinity |= "attention" in name and any(bool(t.isinf().any()) for t in args[:3])
         return result
@@ -133,7 +130,7 @@ def _can_overflow(factors: torch.Tensor, axis: int | None) -> bool:
     return bool((logs - logs.cummin(axis).values.clamp(max=0)).max() >= 128)
 
 
-def _adds_up(name: str) -> bool:
+def adds_up(name: str) -> bool:
     return name in MATMULS | CONVOLUTIONS or any(
         part in name for part in ("sum", "mean", "avg", "norm", "prod", "attention")
     )
@@ -214,82 +211,6 @@ class ScalarLoops(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _round_mean(name: str, args: Sequence[Any], result: Any, generator: torch.Generator) -> None:
-    """All elements of a norm share the error of its float32 mean, so a later mean of them does not average it out."""
-    if name not in NORMS or not result[1].numel():
-        return
-    out, mean, rstd = result[:3]
-    shift = torch.empty_like(mean).uniform_(-FLOAT32_ROUNDOFF, FLOAT32_ROUNDOFF, generator=generator) * mean * rstd
-    weight = args[2 if name == "native_layer_norm" else 1]
-    if name == "native_group_norm":
-        shift = shift.repeat_interleave(out.shape[1] // mean.shape[1], 1)
-    shift = shift if weight is None else shift * weight
-    out += shift if name == "native_layer_norm" else shift.view(*shift.shape, *[1] * (out.ndim - 2))
-
-
-class Jitter(TorchDispatchMode):
-    """Gives the operands and results of a float64 run random errors of the size of float32's."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
-        self.generator = generator
-
-    def shaken(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not is_real(tensor):
-            return tensor
-        noise = torch.empty_like(tensor).uniform_(-FLOAT32_ROUNDOFF, FLOAT32_ROUNDOFF, generator=self.generator)
-        return noise.add_(1).mul_(tensor)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(op)
-        is_arithmetic = _adds_up(name) or any(part in name for part in ("softmax", "var", "std", "loss"))
-        is_arithmetic = is_arithmetic or name in ("add", "sub", "rsub", "mul", "div", "exp", "log", "sin", "cos", "pow")
-        if is_arithmetic and "batch_norm" in name:
-            args = (self.shaken(args[0]), *args[1:])  # its running statistics are written without the schema saying so
-        elif is_arithmetic:
-            written = int(op._schema.is_mutable)
-            args = (*args[:written], *tree_map_only(torch.Tensor, self.shaken, args[written:]))
-        result = op(*args, **kwargs or {})
-        _round_mean(name, args, result, self.generator)
-        return result
-
-
-class Rounding(TorchDispatchMode):
-    """Gives the operands of all arithmetic in a float64 run the errors of a type whose epsilon is `eps`."""
-
-    def __init__(self, generator: torch.Generator, eps: float) -> None:
-        super().__init__()
-        self.generator, self.eps = generator, eps
-
-    def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.empty_like(like).uniform_(-self.eps / 2, self.eps / 2, generator=self.generator)
-
-    def _shaken(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._noise(tensor).add_(1).mul_(tensor) if is_real(tensor) else tensor
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(op), kwargs or {}
-        is_exact = name in MOVES or name in ("eq", "ne", "where", "masked_fill") or _kind(op, args, kwargs)
-        if is_exact or op.is_view or torch.Tag.inplace_view in op.tags or not args:
-            return op(*args, **kwargs)
-        if "batch_norm" in name and "backward" not in name:
-            args = (self._shaken(args[0]), *args[1:])  # its running statistics are written without the schema saying so
-        elif op._schema.is_mutable:
-            args = (args[0], *tree_map_only(torch.Tensor, self._shaken, args[1:]))
-        else:
-            args = tree_map_only(torch.Tensor, self._shaken, args)
-        result = op(*args, **kwargs)
-        _round_mean(name, args, result, self.generator)
-        if name == "_log_softmax":  # `x - logsumexp(x)` is as usual a form, and rounds at the size of x
-            result += self._noise(result) * args[0].amax(args[1], keepdim=True).nan_to_num(0, 0, 0)
-        if name in ("gelu", "gelu_backward"):  # their `1 + tanh` cancels even in float64, where a sigmoid does not
-            result += self._noise(result) * args[0].nan_to_num(0, 0, 0) * (GELU_TAIL_ERROR / self.eps)
-        if name == "cumsum" and is_real(result):  # a GPU keeps the running sum in float32, and the CPU in float64
-            peaks = result.abs().nan_to_num(0, 0, 0).cummax(args[1]).values
-            result += self._noise(result) * peaks * min(1, 2 * FLOAT32_ROUNDOFF / self.eps)
-        return result
-
-
 Nudge = Callable[[int, Decision, torch.Tensor], torch.Tensor | None]
 
 
@@ -305,7 +226,7 @@ class Guided(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _kind(op, args, kwargs):
+        if not decision_kind(op, args, kwargs):
             return op(*args, **kwargs)
         self.index += 1
         if self.index >= len(self.earlier) or (decision := self.earlier[self.index]).name != name_of(op):
@@ -354,7 +275,7 @@ class Steered(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        self.index += bool(kind := _kind(op, args, kwargs))
+        self.index += bool(kind := decision_kind(op, args, kwargs))
         if kind != "select" or self.index not in self.proposals:
             return result
         *values, own = tensors_in(result)

@@ -23,14 +23,13 @@ from kernelpro.sandbox.arithmetic import (
     MATMULS,
     Decision,
     Guided,
-    Jitter,
     Nudge,
-    Rounding,
     ScalarLoops,
     Steered,
     Trace,
 )
 from kernelpro.sandbox.leaves import Leaf, has_nan, sample
+from kernelpro.sandbox.noise import Jitter, Rounding
 from kernelpro.sandbox.probes import Probe, variable_inputs
 from kernelpro.sandbox.rig import Outcome, Rig
 from kernelpro.sandbox.tolerance import Expected, expect, is_continuous, largest
