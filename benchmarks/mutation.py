@@ -195,9 +195,7 @@ def try_op(path, count, chance, scratch):
     with Sandbox(problem, reduced, target, Terms(), scratch) as sandbox, interpreter.install(), chdir(scratch):
         unmutated = verdict_of(sandbox, seed)
         tally["unmutated", unmutated.verdict] += 1
-        if (
-            unmutated.verdict != "accept"
-        ):  # a verifier that rejects the kernel itself shows nothing by rejecting its mutants
+        if unmutated.verdict != "accept":  # rejecting its mutants would then show nothing
             print(f"{unmutated.verdict}: {problem.name}, unmutated: {unmutated.findings}", flush=True)
             return tally
         problems = [small, *reduced[1:]]
