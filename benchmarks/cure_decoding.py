@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from kernelpro.cure.bench import plain_greedy
+from kernelpro.cure.benchmark import plain_greedy
 from kernelpro.cure.kernels import load_kernels
 from kernelpro.cure.pretrained import load_decoder
 from kernelpro.cure.repair import Settings

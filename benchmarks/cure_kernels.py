@@ -20,7 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from triton.testing import do_bench
 
 from kernelpro.agents.settings import Limits, Settings
-from kernelpro.api.ops import load_op
+from kernelpro.api.op_files import load_op
 from kernelpro.api.optimize import optimize_file
 from kernelpro.cure import NAMES
 from kernelpro.cure.kernels import load_kernel

@@ -10,10 +10,10 @@ import tempfile
 from pathlib import Path
 
 import kernelpro
-from kernelpro.compiler.cuda import CudaCompiler
+from kernelpro.compiler.backends.cuda import CudaCompiler
 from kernelpro.hardware import default_target
 from kernelpro.problem import load_problem, reduced_problems
-from kernelpro.profilers import sass
+from kernelpro.profilers.readers import sass
 from kernelpro.records import Terms
 
 WANTED_SHARE = 0.8

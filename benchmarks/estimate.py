@@ -21,9 +21,9 @@ from scipy.stats import spearmanr
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_cuda import fake_cuda
 from kernelpro.problem import load_problem
-from kernelpro.profilers.dry_run import dry_run
-from kernelpro.profilers.stand_in import fake_cuda
+from kernelpro.profilers.estimate.dry_run import dry_run
 from kernelpro.records import InputError
 
 PUBLISHED = "results/timing/H100_Modal/baseline_time_torch.json"

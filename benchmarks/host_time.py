@@ -26,10 +26,10 @@ from torch._dynamo.backends.common import aot_autograd
 from triton.backends.nvidia.driver import CudaLauncher
 
 from kernelpro.compiler.build import Builder
-from kernelpro.compiler.plan import Plan
+from kernelpro.compiler.ir.plan import Plan
 from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_cuda import gpu_target
 from kernelpro.problem import load_problem
-from kernelpro.profilers.stand_in import gpu_target
 from kernelpro.records import Terms
 
 RMSNORM = Path(__file__).parents[1] / "examples" / "residual_rmsnorm.py"

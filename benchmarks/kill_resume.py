@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 OP = """
 import torch
@@ -45,7 +45,7 @@ def announced(line):
 
 
 def stored(out):
-    return {node.id: node for node, _ in Store(out / "run.db").nodes()}
+    return {node.id: node for node, _ in RunStore(out / "run.db").nodes()}
 
 
 def survivors():

@@ -20,14 +20,14 @@ from pathlib import Path
 from npu_cases import TARGET, recorded
 from triton.compiler.errors import CompilationError
 
-from kernelpro.agents import referee
+from kernelpro.agents import evaluation
 from kernelpro.agents.coder import NOT_JUDGED_YET, Brief, BuiltInCoder
 from kernelpro.agents.critic import RuleCritic
-from kernelpro.agents.graph import Search, Team
 from kernelpro.agents.learning import AdvisedCritic, Learning
 from kernelpro.agents.ledger import Ledger
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import Limits, Settings
+from kernelpro.agents.workflow import Agents, Search
 from kernelpro.compiler import MOVES, Compiler
 from kernelpro.knowledge.admission import open_base
 from kernelpro.knowledge.distillation import distill, failing
@@ -36,14 +36,14 @@ from kernelpro.knowledge.retrieval import BOTH
 from kernelpro.knowledge.synthesis import Episode, entry_from
 from kernelpro.problem import load_problem
 from kernelpro.records import Finding, Measurement, Node, Terms, Verdict
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 from kernelpro.tools.npu import check
 
 BUDGET = 30
 ARMS = {"none": (), "syntax": ("syntax",), "bottleneck": ("bottleneck",), "both": BOTH}
 RULES = RuleCritic({move.name: move.answers for move in MOVES})
 PLANTED = 7  # as many as in Hawk's ablation
-BAD_MOVES = [("more-rows",), ("more-columns", "more-rows"), ("more-depth", "more-rows")]
+BAD_MOVES = [("double-block-m",), ("double-block-n", "double-block-m"), ("double-block-k", "double-block-m")]
 
 say = partial(print, file=sys.stderr, flush=True)
 
@@ -78,12 +78,17 @@ class Port:
 
     def __init__(self, path):
         self.problem = load_problem(path)
-        self.compiler, self.judge = FromHopper(self.problem, (self.problem,), TARGET, Terms()), Checker(self.problem)
+        self.compiler, self.evaluator = (
+            FromHopper(self.problem, (self.problem,), TARGET, Terms()),
+            Checker(self.problem),
+        )
         self.start = self.judged(self.compiler.seeds()[0], None, 1)
         self.errors = sorted({finding.rule for finding in self.start.verdict.findings if finding.severity == "error"})
 
     def judged(self, candidate, parent, number):
-        return referee.assess_completely(self.judge, Node(number, parent and parent.id, candidate, NOT_JUDGED_YET))
+        return evaluation.assess_completely(
+            self.evaluator, Node(number, parent and parent.id, candidate, NOT_JUDGED_YET)
+        )
 
     def count(self, strategy, base, axes, records=False):
         """The number of candidates after the start, up to the one that is valid; None if there is none."""
@@ -95,14 +100,14 @@ class Port:
 
     def tree(self, critic):
         with tempfile.TemporaryDirectory() as folder:
-            ledger = Ledger(Store(Path(folder) / "run.db"))
-            team = Team(BuiltInCoder(self.compiler, say), self.judge, Profiler(TARGET), critic)
+            ledger = Ledger(RunStore(Path(folder) / "run.db"))
+            agents = Agents(BuiltInCoder(self.compiler, say), self.evaluator, Profiler(TARGET), critic)
 
             def stop_if_valid(node):
                 if node.verdict.verdict == "accept":
                     search.stop()
 
-            search = Search(team, ledger, Settings(), Limits(BUDGET, jobs=1), stop_if_valid)
+            search = Search(agents, ledger, Settings(), Limits(BUDGET, jobs=1), stop_if_valid)
             search.run()
             return ledger.nodes
 

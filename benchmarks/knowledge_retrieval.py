@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 
 from kernelpro.hardware import load_target
+from kernelpro.knowledge.database import Base
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.entry import Check, Entry, Triggers
 from kernelpro.knowledge.retrieval import Query, Retriever
-from kernelpro.knowledge.store import Base
 from kernelpro.records import Terms
 
 OPS = ["softmax", "matmul", "convolution", "norm", "sum", "mean", "pool", "gelu"]

@@ -26,7 +26,7 @@ from kernelpro.hardware import load_target
 from kernelpro.problem import Problem, load_problem, reduced_problems
 from kernelpro.records import Candidate, Terms
 from kernelpro.sandbox import Sandbox, interpreter, warm_up
-from kernelpro.sandbox.loading import import_candidate
+from kernelpro.sandbox.workers.loading import import_candidate
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "fixtures" / "ops"
 SAMPLE_OPS = (

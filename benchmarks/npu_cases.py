@@ -13,7 +13,7 @@ from npu_planner import Job
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
-from kernelpro.profilers.stand_in import fake_cuda
+from kernelpro.intercept.fake_cuda import fake_cuda
 from kernelpro.tools.npu import record_for_npu
 
 TARGET = load_target("ascend910b2")

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 ROOT = Path(__file__).parents[1]
 BATCHES = ("sample-ops", "kernelbench-strict", "kernelbench-paper")
@@ -48,7 +48,7 @@ def keep(archive, results):
 
 
 def timings(database):
-    for node, _ in Store(database).nodes():
+    for node, _ in RunStore(database).nodes():
         if node.measurement:
             yield {"problem": database.parent.name, "plan": node.candidate.plan, "measurement": node.measurement}
 

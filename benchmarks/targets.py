@@ -15,8 +15,8 @@ from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Terms
-from kernelpro.sandbox.rehearsal import Rehearsal
-from kernelpro.sandbox.rig import Setup
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers.full_size import DryRunWorker
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "fixtures" / "ops"
 TARGETS = "b200,rtx5090,rtx3090,a10g,t4"
@@ -33,7 +33,7 @@ def cell(problem, target, terms, verbose):
     setup = Setup([problem], problem, "cpu", target, terms, Path.cwd())
     try:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            steps = Rehearsal(setup).candidate(seeds[0].source).steps
+            steps = DryRunWorker(setup).candidate(seeds[0].source).steps
     except Exception as error:  # exceeding shared or tensor memory raises, as a launch would
         return f"**fails**: {first_line(error)}", False
     binaries = [step.binary for step in steps if step.binary]

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import kernelpro
 from kernelpro.cure.kernels import load_kernel
-from kernelpro.sandbox.clock import time_once
+from kernelpro.sandbox.timing.clock import time_once
 
 TOKENS, WIDTH, INNER, VOCABULARY = 8192, 4096, 14336, 128256
 WARM_UP_CALLS, CALLS = 3, 25

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize", "optimize_file", "profile"]
 
-_HOMES = {
+_MODULES = {
     "InputError": "records",
     "Limits": "agents.settings",
     "Models": "llm.choice",
@@ -33,6 +33,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'kernelpro' has no attribute {name!r}")
-    return getattr(import_module(f"kernelpro.{_HOMES[name]}"), name)
+    return getattr(import_module(f"kernelpro.{_MODULES[name]}"), name)

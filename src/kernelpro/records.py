@@ -98,7 +98,7 @@ class Step:
     time_ms: float
     launches: int = 1
     bytes_moved: int = 0
-    flops: int = 0  # of matrix products and convolutions
+    flops: int = 0  # of matmuls and convolutions
     bound: Bound = "memory"
     binary: Binary | None = None
     idle_ms: float = 0.0  # the part of time_ms in which the GPU waits for the host to launch it

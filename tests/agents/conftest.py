@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelpro.records import Candidate, Finding, Measurement, Step, Verdict
-from kernelpro.sandbox.timing import EARLIER_BASELINES
+from kernelpro.sandbox.measurement import EARLIER_BASELINES
 
 EAGER_MS, FLOOR_MS = 1.0, 0.001
 

@@ -7,23 +7,23 @@ import pytest
 from kernelpro.agents import ranking
 from kernelpro.agents.coder import Brief, BuiltInCoder
 from kernelpro.agents.critic import RuleCritic
-from kernelpro.agents.graph import Search, Team
 from kernelpro.agents.ledger import Ledger
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import Limits, Settings
+from kernelpro.agents.workflow import Agents, Search
 from kernelpro.hardware import load_target
 from kernelpro.records import Candidate, Finding, InputError, Node, Verdict
-from kernelpro.search.memory import Lesson
-from kernelpro.search.store import Store
+from kernelpro.search.lessons import Lesson
+from kernelpro.search.store import RunStore
 
 
 @pytest.fixture
 def make(tmp_path, scripted):
     def make(script, budget=30, jobs=1, **settings):
-        ledger, coder, judge = Ledger(Store(tmp_path / "run.db")), scripted.Coder(script), scripted.Judge()
-        team = Team(coder, judge, Profiler(load_target("h100"), "none"), RuleCritic({}))
-        search = Search(team, ledger, Settings(**settings), Limits(budget, jobs=jobs), lambda node: None)
-        return SimpleNamespace(search=search, ledger=ledger, coder=coder, judge=judge)
+        ledger, coder, evaluator = Ledger(RunStore(tmp_path / "run.db")), scripted.Coder(script), scripted.Judge()
+        agents = Agents(coder, evaluator, Profiler(load_target("h100"), "none"), RuleCritic({}))
+        search = Search(agents, ledger, Settings(**settings), Limits(budget, jobs=jobs), lambda node: None)
+        return SimpleNamespace(search=search, ledger=ledger, coder=coder, evaluator=evaluator)
 
     return make
 
@@ -46,7 +46,7 @@ def test_a_wrong_kernel_is_repaired_and_then_improved(make):
 def test_only_a_would_be_best_gets_every_check_and_failing_them_rejects_it(make):
     made = make({None: ["0.5"], "0.5": ["0.499", "0.1 subtle", "0.3"]})
     made.search.run()
-    assert [source for kind, source in made.judge.calls if kind == "complete"] == ["0.5", "0.1 subtle", "0.3"]
+    assert [source for kind, source in made.evaluator.calls if kind == "complete"] == ["0.5", "0.1 subtle", "0.3"]
     assert sources(ranking.deliverable(made.ledger.nodes)) == ["0.5", "0.3"]
     assert made.ledger.node(3).measurement is None
 
@@ -79,12 +79,12 @@ def test_a_slow_candidate_does_not_hold_up_the_others_and_a_stop_does_not_blame_
     def stop_after_two():
         with made.ledger.changed:
             made.ledger.changed.wait_for(lambda: len(made.ledger.nodes) == 2, 60)
-        made.judge.hanging.wait(60)
+        made.evaluator.hanging.wait(60)
         made.search.stop()
 
     threading.Thread(target=stop_after_two).start()
     assert made.search.run() == "interrupted"
-    assert made.judge.cancelled.is_set()
+    assert made.evaluator.cancelled.is_set()
     assert sources(make({}).ledger.nodes) == ["0.6", "0.7"]
 
 

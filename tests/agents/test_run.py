@@ -42,14 +42,14 @@ def script(monkeypatch, scripted):
     """Sets the candidates that the built-in coder will write, and returns the judge."""
 
     def script(*sources, timing="estimated"):
-        judge = scripted.Judge(timing)
+        evaluator = scripted.Judge(timing)
         compiler = SimpleNamespace(notes=(), library_calls=("aten.sort",), seeds=lambda: list(map(Candidate, sources)))
-        monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: judge)
+        monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: evaluator)
         monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)
         monkeypatch.setattr(run_module, "reduced_problems", lambda problem: (problem,))
         monkeypatch.setattr(run_module, "this_machine", lambda: Machine("a card" if timing == "measured" else None))
         monkeypatch.setattr("kernelpro.sandbox.warm_up", lambda: None)
-        return judge
+        return evaluator
 
     return script
 
@@ -123,9 +123,9 @@ def test_a_gain_is_claimed_only_over_baselines_that_were_timed_beside_the_kernel
 
 
 def test_a_winner_that_fails_its_final_timing_gives_way_to_a_fully_checked_runner_up(op, script):
-    judge = script("0.1 cheat", "0.2 subtle", "0.3", timing="measured")
+    evaluator = script("0.1 cheat", "0.2 subtle", "0.3", timing="measured")
     assert optimize(op).node == 3
-    assert ("complete", "0.3") in judge.calls
+    assert ("complete", "0.3") in evaluator.calls
     assert (op.parent / "out/kernel.py").read_text() == "0.3"
 
 
@@ -156,9 +156,9 @@ def test_the_same_command_resumes_without_judging_anything_twice(op, script):
     script("0.5", "0.4", "0.3")
     optimize(op, budget=2)
     op.write_text(OP + "# a comment changes nothing\n")
-    judge = script("0.5", "0.4", "0.3")
+    evaluator = script("0.5", "0.4", "0.3")
     assert optimize(op, budget=3).node == 3
-    assert {source for _, source in judge.calls} == {"0.3"}
+    assert {source for _, source in evaluator.calls} == {"0.3"}
 
 
 @pytest.mark.parametrize(
@@ -215,9 +215,9 @@ def test_an_op_that_does_not_run_leaves_nothing_in_the_way_of_its_repair(op, scr
 
 def test_ctrl_c_leaves_the_best_so_far(op, script):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
-    judge = script("0.5", "0.3", "0.1 hang")
+    evaluator = script("0.5", "0.3", "0.1 hang")
     # Raised in this thread, the signal does not wake the main one, which is the hardest case.
-    threading.Thread(target=lambda: judge.hanging.wait(60) and signal.raise_signal(signal.SIGINT)).start()
+    threading.Thread(target=lambda: evaluator.hanging.wait(60) and signal.raise_signal(signal.SIGINT)).start()
     ran = CliRunner().invoke(build_app(), ["optimize", "op.py", "--out", "out", "--jobs", "1", "--json"])
     result = json.loads(ran.stdout)
     assert (ran.exit_code, result["ending"], result["candidates"]) == (130, "interrupted", 2)
@@ -225,13 +225,13 @@ def test_ctrl_c_leaves_the_best_so_far(op, script):
 
 
 def test_a_full_disk_in_the_sandbox_is_explained_and_blames_no_candidate(op, script):
-    judge = script("0.5", "0.4")
+    evaluator = script("0.5", "0.4")
     optimize(op, budget=1)
 
     def verify(candidate, complete):
         raise OSError(28, "No space left on device")
 
-    judge.verify = verify
+    evaluator.verify = verify
     with pytest.raises(InputError, match=r"No space left on device.*resume"):
         optimize(op)
     script("0.5", "0.4")

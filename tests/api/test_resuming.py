@@ -16,7 +16,7 @@ from kernelpro.api.optimize import optimize_file
 from kernelpro.cli import build_app
 from kernelpro.knowledge.admission import open_base
 from kernelpro.sandbox import interpreter
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 OP = """import json, os, pathlib, torch
 from own_package import activation
@@ -94,13 +94,13 @@ def test_a_damaged_module_cache_is_rebuilt():
 def test_a_run_a_chat_and_a_knowledge_base_of_the_first_release(fixtures):
     """The fixture is never regenerated. Its kernel.py does not guard `scale`, and node 3 is 2% too large."""
     shutil.copytree(fixtures / "format1_chat", ".", dirs_exist_ok=True)
-    before = [node for node, _ in Store(Path("run/run.db")).nodes()]
+    before = [node for node, _ in RunStore(Path("run/run.db")).nodes()]
     assert [node.verdict.verdict for node in before] == ["accept"] * 3
     arguments = ["chat", "scaled_softmax.py", "--out=run", "--knowledge=knowledge.db"]
     said = CliRunner().invoke(build_app(), arguments, input="/export 3\n/export", catch_exceptions=False).stdout
     assert "Node 1 is the best so far." in said and "only a verified kernel is exported" in said
 
-    after = [node for node, _ in Store(Path("run/run.db")).nodes()]
+    after = [node for node, _ in RunStore(Path("run/run.db")).nodes()]
     assert [node.candidate for node in after[:3]] == [node.candidate for node in before]
     assert after[2].verdict.findings[0].rule == "bias"
     assert json.loads(Path("run/result.json").read_text())["node"] == 4

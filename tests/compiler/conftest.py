@@ -9,12 +9,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.compiler.build import Builder
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.problem import load_problem
 from kernelpro.problem.step import Stepper
-from kernelpro.profilers.launches import compiling_only
-from kernelpro.profilers.stand_in import standing_in
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
 
@@ -86,7 +86,7 @@ class Compiled:
             self.check(plan)
             _, new = self.models(plan)
         on_gpu = patch.object(torch.Tensor, "is_cuda", True)
-        with torch.no_grad(), on_gpu, standing_in(target), compiling_only(target, False, launches.append, len):
+        with torch.no_grad(), on_gpu, fake_gpu(target), compiling_only(target, False, launches.append, len):
             new(*self.problem.inputs())
         assert any(launch.arguments.get("WIDE") for launch in launches)
 

@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.compiler import build, lower
 from kernelpro.compiler.build import Builder
-from kernelpro.compiler.plan import Plan, Structure
-from kernelpro.compiler.runtime import HEADING
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.compiler.wrapper.support_code import HEADING
 from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.problem import load_problem
 from kernelpro.problem.shrink import forget
-from kernelpro.profilers.launches import compiling_only
-from kernelpro.profilers.stand_in import standing_in
 from kernelpro.records import InputError, Terms
 from kernelpro.sandbox import interpreter
 
@@ -180,7 +180,7 @@ def _compare(op, reference, new, tensors):
     """What is wrong, if anything. Values that eager refuses are not an input."""
     if (wanted := _eager(reference, tensors)) is None:
         return None
-    with interpreter.install(), interpreter.interpreting(exact_products=True):
+    with interpreter.install(), interpreter.interpreting(exact_matmuls=True):
         got = new(*tree_map_only(torch.Tensor, _copied, tensors))
     for number, (ours, theirs) in enumerate(zip(tree_leaves(got), wanted, strict=True)):
         if (
@@ -266,7 +266,7 @@ def _checked(op, dtype, problem, reference, tensors, compiles, call):
         if compiles and is_generated:
             with (
                 interpreter.install(),
-                standing_in(TARGET),
+                fake_gpu(TARGET),
                 compiling_only(TARGET, False, lambda launch: None, lambda launch: 0),
             ):
                 module.ModelNew()(*map(_copied, tensors))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kernelpro.compiler.attention import other_attention_tile
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.compiler.tuning.attention_schedules import other_attention_tile
 
 OP = """
 from torch import arange, inf, rand, randn, randperm
@@ -85,7 +85,7 @@ def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_ma
     compiled = generate(body, **inputs, m="rand(70, 70) > 0.5", first="torch.tensor([140])")
     ((key, kernel),) = [(key, x) for key, x in compiled.builder.kernels(Structure()).items() if x.attention]
     tall = other_attention_tile(kernel, compiled.builder.first_schedule(kernel), compiled.builder.target)
-    assert (tall.rows, tall.depth) == (128, 128)
+    assert (tall.block_m, tall.block_k) == (128, 128)
     compiled.check(Plan(schedules={key: tall}))
     compiled.check_wide(Plan(schedules={key: tall}))
 

@@ -10,9 +10,9 @@ import torch.utils._triton
 from torch import nn
 from triton.runtime.jit import JITFunction
 
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
-from kernelpro.profilers.stand_in import gpu_target
+from kernelpro.intercept.fake_cuda import gpu_target
 from kernelpro.sandbox import interpreter
 
 CASES = [
@@ -60,7 +60,7 @@ def test_gradients_are_autograds(compile_op, case):
 def test_gradients_around_library_products_and_convolutions(compile_op):
     layers = "nn.Sequential(nn.Conv2d(3, 8, 3), nn.GELU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(72, 9))"
     compiled = compile_op("self.layer(x)", "R(2, 3, 9, 9)", layers, backward=True)
-    compiled.check(Plan(Structure(library=frozenset(compiled.builder.products()))))
+    compiled.check(Plan(Structure(library=frozenset(compiled.builder.matmuls()))))
 
 
 def test_a_weights_gradient_takes_no_pass_of_its_own_and_sizes_stay_free(compile_text):
@@ -96,7 +96,7 @@ def test_dropout_uses_one_mask_in_both_passes(compile_op):
 def test_what_has_no_gradient_is_named(compile_op, forward, cause):
     builder = compile_op(forward, "R(9, 16)", backward=True).builder
     assert builder.build(Plan()) is None
-    assert cause in builder.obstacles[0]
+    assert cause in builder.fallback_reasons[0]
 
 
 def test_a_gradient_is_never_silently_wrong(compile_op):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from kernelpro.compiler.runtime import with_support, without_support
+from kernelpro.compiler.wrapper.support_code import with_support, without_support
 
 ARGPARSE = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argument('--scale', default=0.25)\n"
 CASES = {

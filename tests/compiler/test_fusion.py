@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kernelpro.compiler.build import Builder
-from kernelpro.compiler.ir import Reduce
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.expr import Reduce
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
 from kernelpro.records import Terms
@@ -99,7 +99,7 @@ def test_a_chain_of_convolutions_stays_channels_last(compile_op):
 def test_products_at_each_precision(compile_op, precision, in_library):
     layer = "nn.Sequential(nn.Conv2d(16, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(160, 9), nn.Tanh())"
     compiled = compile_op("self.layer(x)", "R(3, 16, 6, 7)", layer, Terms(precision, frozen_weights=True))
-    structure = Structure(library=frozenset(compiled.builder.products() if in_library else ()))
+    structure = Structure(library=frozenset(compiled.builder.matmuls() if in_library else ()))
     assert bool(compiled.builder.library_calls(structure)) == in_library
     compiled.check(Plan(structure), tolerance=2e-2)
 
@@ -108,7 +108,7 @@ def test_products_at_each_precision(compile_op, precision, in_library):
 def test_tma_and_persistent_tiles(compile_op, depth):
     compiled = compile_op("(x @ y.mT).relu()", "R(2, 70, 48), R(2, 40, 48)")
     ((key, schedule),) = compiled.builder.build(Plan()).schedules.items()
-    plan = Plan(schedules={key: replace(schedule, rows=32, cols=16, tma=True, programs=3)})
+    plan = Plan(schedules={key: replace(schedule, block_m=32, block_n=16, tma=True, persistent_programs=3)})
     assert compiled.source(plan).count("_tiles.load(") == 2
     compiled.check(plan, [torch.randn(2, 70, depth), torch.randn(2, 40, depth)])
 
@@ -128,7 +128,9 @@ def test_tiles_outside_a_triangle_skip_their_sum(compile_op, triangle):
 def test_odd_sizes_are_peeled(compile_op, forward):
     compiled = compile_op(forward, "R(601, 40003), R(1, 40003)")
     plan = Plan(
-        schedules={key: replace(x, cols=min(x.cols, 64)) for key, x in compiled.builder.build(Plan()).schedules.items()}
+        schedules={
+            key: replace(x, block_n=min(x.block_n, 64)) for key, x in compiled.builder.build(Plan()).schedules.items()
+        }
     )
     assert "at_edge" in compiled.source(plan)
     for width in (3, 61, 333):

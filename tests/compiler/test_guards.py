@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from kernelpro.compiler.runtime import without_support
+from kernelpro.compiler.wrapper.support_code import without_support
 from kernelpro.problem.capture import capture_instance
 from kernelpro.problem.live import live_op
 from kernelpro.problem.opfile import Instance, Problem
@@ -348,7 +348,7 @@ def whole_graph_of(module):
 def test_a_split_by_a_tensors_values_is_an_obstacle_and_no_error(compile_op):
     forward = "torch.stack([part.tanh().mean(0) for part in x.split(y.tolist())])"
     compiled = compile_op(forward, "R(40000, 2048), torch.bincount(I(0, 4, (40000,)), minlength=4)")
-    assert "op.py, line 12" in compiled.builder.obstacles[0]
+    assert "op.py, line 12" in compiled.builder.fallback_reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -382,4 +382,4 @@ def test_a_decorated_op_shrinks_and_runs_its_kernels(compile_text, decorator):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, its path is the one that is captured")
 @pytest.mark.parametrize("forward", ["x + (x.device.type == 'cuda')", "x + x.is_cpu"])
 def test_a_path_for_the_cpu_is_not_compiled_for_a_gpu(compile_op, forward):
-    assert "another path on a GPU" in compile_op(forward, "R(8, 32)").builder.obstacles[0]
+    assert "another path on a GPU" in compile_op(forward, "R(8, 32)").builder.fallback_reasons[0]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kernelpro.compiler import MOVES, Compiler
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.records import Node, Terms, Verdict
@@ -211,7 +211,7 @@ def test_the_callers_tf32_setting_is_left_as_it_was(compile_op, setting):
     )
     before, flags.fp32_precision = flags.fp32_precision, setting
     try:
-        compiled.check(Plan(Structure(library=frozenset(compiled.builder.products()))), tolerance=1e-2)
+        compiled.check(Plan(Structure(library=frozenset(compiled.builder.matmuls()))), tolerance=1e-2)
         assert flags.fp32_precision == setting
     finally:
         flags.fp32_precision = before
@@ -219,7 +219,7 @@ def test_the_callers_tf32_setting_is_left_as_it_was(compile_op, setting):
 
 def test_a_plan_keeps_its_own_conditions_whatever_was_built_since(compile_op):
     compiled = compile_op("F.scaled_dot_product_attention(x, y, z).flatten(1) * 2", ", ".join(["R(2, 3, 40, 32)"] * 3))
-    plans = Plan(), Plan(Structure(library=frozenset(compiled.builder.products())))
+    plans = Plan(), Plan(Structure(library=frozenset(compiled.builder.matmuls())))
     generated, with_library = map(compiled.source, plans)
     assert list(map(compiled.source, plans)) == [generated, with_library]
 
@@ -227,6 +227,6 @@ def test_a_plan_keeps_its_own_conditions_whatever_was_built_since(compile_op):
 def test_a_copy_that_has_the_name_of_its_source_is_described(compile_op):
     forward = "torch.cat([x, *(F.dropout(self.layer(x + step), 0.0) for step in range(9))], 1)"
     compiled = compile_op(forward, "R(2, 8, 6, 6)", "nn.Conv2d(8, 4, 3, padding=1, bias=False)")
-    plan = Plan(Structure(library=frozenset(compiled.builder.products())))
+    plan = Plan(Structure(library=frozenset(compiled.builder.matmuls())))
     assert "= conv2d" in compiled.source(plan)
     compiled.check(plan)

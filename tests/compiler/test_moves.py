@@ -6,7 +6,7 @@ from kernelpro.agents.coder import Brief
 from kernelpro.agents.critic import RuleCritic
 from kernelpro.compiler import MOVES
 from kernelpro.records import Candidate, Finding, Node, Verdict
-from kernelpro.sandbox.rules import FIXES
+from kernelpro.sandbox.checklist import FIXES
 from kernelpro.tools import diagnosis
 from kernelpro.tools.npu.rules import RULES
 

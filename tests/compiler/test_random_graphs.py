@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelpro.compiler import MOVES, fusion, partials
-from kernelpro.compiler.plan import Plan, Structure
-from kernelpro.compiler.schedule import is_valid
+from kernelpro.compiler import MOVES
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.compiler.passes import fusion, split_reductions
+from kernelpro.compiler.tuning.schedules import is_valid
 
 SIZES = (1, 2, 3, 5, 8, 12, 17, 33)
 # Continuous and well conditioned, so that one tolerance serves any chain of them.
@@ -78,10 +79,10 @@ def random_graph(rng):
 
 
 def random_plan(rng, builder):
-    products = builder.products()
+    matmuls = builder.matmuls()
     structure = Structure(
-        library=frozenset(key for key in products if rng.random() < 0.3),
-        repacked=frozenset(key for key in products if rng.random() < 0.5),
+        library=frozenset(key for key in matmuls if rng.random() < 0.3),
+        repacked=frozenset(key for key in matmuls if rng.random() < 0.5),
         rewrites=rng.random() < 0.7,
         deep_epilogues=rng.random() < 0.7,
         programs_per_core=rng.choice([1, 4]),
@@ -95,7 +96,7 @@ def random_plan(rng, builder):
         if (
             kernel.across and not kernel.must_reside and not schedules[key].resident
         ):  # several steps, even on short rows
-            schedules[key] = replace(schedules[key], cols=max(1, schedules[key].cols // 4))
+            schedules[key] = replace(schedules[key], block_n=max(1, schedules[key].block_n // 4))
     return Plan(structure, schedules)
 
 
@@ -103,9 +104,9 @@ def random_plan(rng, builder):
 def test_random_graph_under_a_random_plan(compile_op, monkeypatch, seed):
     rng = random.Random(seed)
     if seed % 3 == 0:  # what large tensors get, at sizes that the interpreter can run
-        monkeypatch.setattr(partials, "WORTH_SPLITTING", 16)
-        monkeypatch.setattr(partials, "SMALLEST_PART", 8)
-        monkeypatch.setattr(fusion, "WORTH_GATHERING", 1)
+        monkeypatch.setattr(split_reductions, "WORTH_SPLITTING", 16)
+        monkeypatch.setattr(split_reductions, "SMALLEST_PART", 8)
+        monkeypatch.setattr(fusion, "WORTH_AN_EPILOGUE", 1)
     forward, inputs, dtype = random_graph(rng)
     compiled = compile_op(forward, inputs)
     # In 16 bits PyTorch rounds after every op and the kernels do not.

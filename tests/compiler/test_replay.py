@@ -15,11 +15,11 @@ import torch
 import triton
 from triton.runtime.jit import JITFunction
 
-from kernelpro.compiler.plan import Plan, Structure
-from kernelpro.profilers.launches import watching
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.intercept.triton_launches import watching
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
-from kernelpro.sandbox.launches import LaunchLog
+from kernelpro.sandbox.verify.launch_log import LaunchLog
 
 CHAIN = "; ".join(["x = (x - x.mean(0)).softmax(1)"] * 4 + ["x.cumsum(0) * y"])
 
@@ -157,7 +157,7 @@ def test_weights_and_settings_are_followed(compile_op, runner):
 def test_pytorch_calls_between_kernels_are_replayed(compile_op, runner):
     forward = "a, i = (x @ y).tanh().sort(1); z.mul_(2); {'a': a.softmax(0).T, 'i': [i + 1, z], 'n': len(x)}"
     compiled = compile_op(forward, "R(9, 16), R(16, 20), R(5, 8)", terms=Terms("tf32"))
-    reference, new = runner.models(compiled, Plan(Structure(library=frozenset(compiled.builder.products()))))
+    reference, new = runner.models(compiled, Plan(Structure(library=frozenset(compiled.builder.matmuls()))))
     for number in range(3):
         x, y, z = runner.randn(9, 16).round(), runner.randn(16, 20).round(decimals=0) / 64, runner.randn(5, 16)[:, ::2]
         y += torch.arange(20, device=runner.device) / 4096 * (torch.arange(16, device=runner.device) == 0)[:, None]
@@ -188,7 +188,7 @@ def test_frozen_weights_and_tma_descriptors(compile_op, runner):
         "self.layer(x).relu()", "R(128, 64)", "nn.Linear(64, 128)", Terms("half", frozen_weights=True)
     )
     schedules = compiled.builder.build(Plan()).schedules
-    plan = Plan(schedules={key: type(x)(**vars(x) | {"tma": True}) if x.depth else x for key, x in schedules.items()})
+    plan = Plan(schedules={key: type(x)(**vars(x) | {"tma": True}) if x.block_k else x for key, x in schedules.items()})
     assert "describe(" in compiled.source(plan).partition("def obstacle")[0]
     reference, new = runner.models(compiled, plan)
     for _ in range(3):

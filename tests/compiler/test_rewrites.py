@@ -10,9 +10,9 @@ import torch
 from pydantic import TypeAdapter
 
 from kernelpro.compiler import Compiler
-from kernelpro.compiler.fusion import live_tensors, returned
-from kernelpro.compiler.ir import Apply, Constant, Dot, Load, Position, Reduce, Scalar, Within
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.expr import Apply, Constant, Dot, Load, Position, Reduce, Scalar, Within
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.compiler.ir.program import live_tensors, returned
 from kernelpro.records import Terms
 
 ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}

@@ -7,11 +7,11 @@ import torch
 import torch._inductor.config
 from torch.utils._pytree import tree_leaves
 
+from kernelpro.compiler.ir.plan import Structure
 from kernelpro.compiler.lower.context import RULES
-from kernelpro.compiler.plan import Structure
 from kernelpro.hardware import load_target
-from kernelpro.profilers.launches import compiling_only
-from kernelpro.profilers.stand_in import standing_in
+from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.sandbox import interpreter
 
 HALF = "R(16, 64).bfloat16(), R(16, 64).bfloat16()"
@@ -101,7 +101,7 @@ def test_the_assertion_is_compiled_without_triton_debug_and_is_the_only_one(comp
     with (
         torch.no_grad(),
         interpreter.install(),
-        standing_in(target),
+        fake_gpu(target),
         compiling_only(target, False, launches.append, lambda launch: 0),
     ):
         compiled.models()[1](*compiled.problem.inputs())
@@ -171,7 +171,7 @@ def test_an_op_whose_rule_fails_stays_a_pytorch_call(compile_op, monkeypatch):
 def test_a_failure_after_lowering_is_an_obstacle_and_no_traceback(compile_op, monkeypatch):
     monkeypatch.setattr("kernelpro.compiler.build.fuse", lambda *args: 1 / 0)
     builder = compile_op("x.tanh()", "R(4, 9)").builder
-    assert not builder.kernels(Structure()) and "ZeroDivisionError" in builder.obstacles[0]
+    assert not builder.kernels(Structure()) and "ZeroDivisionError" in builder.fallback_reasons[0]
 
 
 @pytest.mark.gpu

@@ -5,12 +5,12 @@ from contextlib import chdir
 import pytest
 
 from kernelpro.compiler import Compiler
-from kernelpro.compiler.moves import MOVES
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.compiler.tuning.moves import MOVES
 from kernelpro.hardware import load_target
 from kernelpro.records import Terms
-from kernelpro.sandbox.rehearsal import Rehearsal
-from kernelpro.sandbox.rig import Setup
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers.full_size import DryRunWorker
 
 MATMUL = "(x @ y).relu()"
 ATTENTION = "F.scaled_dot_product_attention(x, x, x, is_causal=True)"
@@ -41,7 +41,7 @@ def test_the_first_plan_compiles_and_fits(compile_op, name, forward, inputs):
     coder, problem = coder_for(compiled, name), compiled.problem
     setup = Setup([problem], problem, "cpu", coder.target, Terms(), compiled.folder)
     with chdir(compiled.folder):
-        steps = Rehearsal(setup).candidate(coder.seeds()[0].source).steps
+        steps = DryRunWorker(setup).candidate(coder.seeds()[0].source).steps
     binaries = [step.binary for step in steps if step.binary]
     assert binaries
     assert all(x.spill_bytes <= 256 and x.shared_bytes <= coder.target.shared_bytes for x in binaries)

@@ -13,12 +13,12 @@ from types import ModuleType
 
 import pytest
 
-from kernelpro.compiler.cuda import CudaCompiler
+from kernelpro.compiler.backends.cuda import CudaCompiler
 from kernelpro.hardware import load_target
+from kernelpro.intercept.cupy_launches import listening, raw_kernel
+from kernelpro.intercept.fake_cuda import fake_gpu
 from kernelpro.problem import load_problem
-from kernelpro.profilers.cuda.cost import as_passed
-from kernelpro.profilers.cuda.hooks import listening, raw_kernel
-from kernelpro.profilers.stand_in import standing_in
+from kernelpro.profilers.estimate.cuda_cost import as_passed
 from kernelpro.records import Terms
 
 HEADER = Path(__file__).parents[1] / "fixtures" / "cuda" / "emulation.h"
@@ -62,7 +62,7 @@ class Emulator:
     def running(self, source):
         """The file as a module, whose launches on CPU tensors are emulated."""
         self.launches = []
-        with standing_in(load_target("h100")), listening(self._run):
+        with fake_gpu(load_target("h100")), listening(self._run):
             module = imported(source)
             module.launch_obstacle = lambda *tensors, **options: None
             module.built_for_hopper = lambda code, **constants: raw_kernel(

@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from kernelpro.compiler.cuda import launcher_source
+from kernelpro.compiler.backends.cuda import launcher_source
 from kernelpro.hardware import load_target
-from kernelpro.profilers import sass
-from kernelpro.profilers.cuda.build import CudaBuildError
-from kernelpro.profilers.dry_run import dry_run
-from kernelpro.profilers.stand_in import standing_in
+from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.profilers.estimate.dry_run import dry_run
+from kernelpro.profilers.readers import sass
+from kernelpro.profilers.readers.nvrtc import CudaBuildError
 
 cupy = pytest.importorskip("cupy")
 H100 = load_target("h100")
@@ -82,7 +82,7 @@ def test_nvcc_builds_what_asks_for_it():
 
 
 def test_a_tensor_map_is_held_to_the_drivers_rules(load):
-    with standing_in(H100):
+    with fake_gpu(H100):
         tensor_map = load(f"import ctypes, functools, numpy\n{launcher_source()}").tensor_map
         assert tensor_map(512, (1, 100, 72), (0, 72, 1), 128).nbytes == 128
         with pytest.raises(CudaBuildError, match="multiple of 16 bytes"):

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 import kernelpro
-from kernelpro.compiler.cuda import CudaCompiler
+from kernelpro.compiler.backends.cuda import CudaCompiler
 from kernelpro.hardware import default_target, load_target
+from kernelpro.intercept import cupy_launches
+from kernelpro.intercept.fake_cupy import refusing_builds
 from kernelpro.problem import load_problem, reduced_problems
-from kernelpro.profilers.cuda import build, hooks
-from kernelpro.profilers.cuda.stand_in import refusing_builds
+from kernelpro.profilers.readers import nvrtc
 from kernelpro.records import InputError, Terms
-from kernelpro.sandbox.launches import LaunchLog
+from kernelpro.sandbox.verify.launch_log import LaunchLog
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines with no GPU")
 
@@ -57,26 +58,26 @@ def test_launches_reach_cupy_are_counted_and_can_be_turned_off(cupy, monkeypatch
         log.enabled = False
         kernel((2,), (32,), (1 << 40, 50), stream=stream)
     real.assert_called_once_with((2,), (32,), (1 << 40, 50), shared_mem=1 << 16, stream=stream)
-    assert real.max_dynamic_shared_size_bytes == 1 << 16 and cupy.RawKernel is not hooks.raw_kernel
+    assert real.max_dynamic_shared_size_bytes == 1 << 16 and cupy.RawKernel is not cupy_launches.raw_kernel
     assert [(launch.name, launch.integers) for launch in log.launches] == [("scale", {50})]
 
 
 def test_a_worker_that_cannot_run_a_kernel_does_not_build_it(cupy):
-    with refusing_builds(), pytest.raises(build.NeedsGpu):
+    with refusing_builds(), pytest.raises(nvrtc.NeedsGpu):
         cupy.cuda.nvrtc.compileProgram(0, ())
 
 
 def test_kernels_are_found_however_they_are_declared(cupy):
     text = """extern "C" __global__ void a(int n) {}  template <int N> __global__ void __launch_bounds__(2 * (N), 1)
         b(float* x) {}  __global__ __launch_bounds__(128) void c() {}  __device__ void d() {}"""
-    assert hooks.kernel_names(text) == ["a", "b", "c"]
+    assert cupy_launches.kernel_names(text) == ["a", "b", "c"]
 
 
 def test_a_backend_that_cannot_work_says_why(fixtures, monkeypatch):
     problem = load_problem(fixtures / "cuda/op.py")
     with pytest.raises(InputError, match="needs an NVIDIA target"):
         CudaCompiler(problem, (problem,), load_target("ascend910b"), Terms())
-    monkeypatch.setattr(build, "find_spec", lambda name: None)
+    monkeypatch.setattr(nvrtc, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install 'kernelpro\[cuda\]'"):
         CudaCompiler(problem, (problem,), load_target("h100"), Terms())
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelpro.profilers.cuda.hooks import raw_kernel
+from kernelpro.intercept.cupy_launches import raw_kernel
 
 pytestmark = pytest.mark.filterwarnings("error:The kernels do not cover")
 FORMS = "broadcast tail softmax layer_norm strided split scan pooling in_place integers lookups"

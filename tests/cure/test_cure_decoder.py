@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelpro.cure.bench import plain_greedy
+from kernelpro.cure.benchmark import plain_greedy
 from kernelpro.cure.decoder import Decoder
 from kernelpro.cure.drafters import LookupDrafter, ModelDrafter
 from kernelpro.cure.repair import Choice, Settings, repaired_tree

@@ -8,9 +8,9 @@ import torch
 import triton
 
 from kernelpro.compiler.build import Builder
-from kernelpro.compiler.plan import Plan, Structure
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.cure import NAMES, op_path
-from kernelpro.cure.bench import plain_greedy
+from kernelpro.cure.benchmark import plain_greedy
 from kernelpro.cure.decoder import Decoder
 from kernelpro.cure.drafters import LookupDrafter, ModelDrafter
 from kernelpro.cure.kernels import load_kernels, sizes_for

@@ -67,8 +67,8 @@ def test_what_does_not_fit_a_small_card_is_reported_as_not_done(monkeypatch):
     Path("op.py").write_text(Path("silu.py").read_text().replace("16, 256", "4096, 1024"))
     monkeypatch.setenv("CUDA_STAND_IN_MIB", "100")
     with library.open_run("op.py") as run:
-        frugal = run.judge.verify(Candidate(GREEDY.format("return torch.nn.functional.silu(x)")), True)
-        large = run.judge.verify(Candidate(GREEDY.format("return x * x.repeat(9, 1)[: len(x)].sigmoid()")), True)
+        frugal = run.evaluator.verify(Candidate(GREEDY.format("return torch.nn.functional.silu(x)")), True)
+        large = run.evaluator.verify(Candidate(GREEDY.format("return x * x.repeat(9, 1)[: len(x)].sigmoid()")), True)
     assert frugal.verdict == "accept"
     assert "out of memory" in next(finding.message for finding in frugal.findings if finding.rule == "no-float64")
     assert (large.verdict, large.findings[0].rule) == ("undecided", "too-large")
@@ -82,7 +82,7 @@ def test_the_sanitizer_gets_each_reduced_size_without_graphs(folder, monkeypatch
     noting = "    print(x.shape, file=open('sizes', 'a'), flush=True)\n    x = x.contiguous()\n"
     candidate = Candidate(Path("replayed.py").read_text().replace("    x = x.contiguous()\n", noting))
     with library.open_run("op.py") as run:
-        pool = run.judge._pool
+        pool = run.evaluator._pool
         pool.begin()
         findings = sanitizer.findings(pool, candidate, ["silu_kernel"], pool.setup.declared_probe)
     assert [finding.rule for finding in findings] == ["sanitized"], findings

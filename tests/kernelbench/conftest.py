@@ -2,7 +2,7 @@ import pytest
 
 from kernelpro.agents.settings import Settings
 from kernelpro.kernelbench.batch import Header, begin_batch
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.problems import OpFile
 from kernelpro.records import Finding
 from kernelpro.report.result import Result
@@ -23,7 +23,7 @@ def made_up_batch(tmp_path):
             time_ms = speedup and BASELINES_MS["compile"] / (1000 if findings else speedup)
             figures = {"verified_on": "gpu", "timing": timing, "time_ms": time_ms, "baselines_ms": BASELINES_MS}
             result = Result(op.name, "improved", findings=findings, **figures) if speedup else Result(op.name, "failed")
-            batch.put(Entry(op, 30, result))
+            batch.put(BatchEntry(op, 30, result))
             if speedup:
                 (batch.folder / op.folder / "kernel.py").write_text(op.name)
         return batch

@@ -4,14 +4,14 @@ import json
 import shutil
 
 from kernelpro.agents.settings import Settings
-from kernelpro.api.folder import Identity, obstacle
+from kernelpro.api.folder import Identity, refusal
 from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
 from kernelpro.kernelbench.batch import load, open_batch
 from kernelpro.kernelbench.summary import Summary, summarise
 from kernelpro.problem import load_problem
 from kernelpro.report.result import Result
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 
 def test_a_batch_and_its_run_of_format_1_open_whole_and_resume(fixtures, tmp_path):
@@ -24,7 +24,7 @@ def test_a_batch_and_its_run_of_format_1_open_whole_and_resume(fixtures, tmp_pat
     assert json.loads(json.dumps(opened, default=vars)) == stored | added
 
     settings = Settings("h100", precision="tf32", knowledge="off")
-    assert obstacle(run, Identity(problem.name, problem.digest, None, None, settings)) is None
-    nodes = [node for node, _ in Store(run / "run.db").nodes()]
+    assert refusal(run, Identity(problem.name, problem.digest, None, None, settings)) is None
+    nodes = [node for node, _ in RunStore(run / "run.db").nodes()]
     compiler = Compiler(problem, (problem,), load_target("h100"), settings.terms)
     assert len(nodes) == 2 and compiler.expand(nodes[0], nodes)

@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.cli import build_app
-from kernelpro.kernelbench.entry import Entry, Host, Job, failure
-from kernelpro.kernelbench.pool import Pool, default_workers
+from kernelpro.kernelbench.job_pool import JobPool, default_workers
+from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.kernelbench.problems import find_ops
-from kernelpro.kernelbench.runner import Workforce
-from kernelpro.kernelbench.worker import Worker
+from kernelpro.kernelbench.runner import PoolOptions
+from kernelpro.kernelbench.worker import BatchWorker
 from kernelpro.report.result import Machine, Result
 
 OP = "import torch\n\ndef op(x):\n    return x * 2\n\ndef get_inputs():\n    return [torch.randn(5)]\n"
@@ -46,9 +46,10 @@ def test_a_batch_survives_a_broken_op_and_one_that_kills_its_worker(tmp_path):
 def test_a_problem_that_takes_too_long_is_given_up(tmp_path):
     write_ops(tmp_path / "ops", endless=OP + "import time\ntime.sleep(600)\n")
     ((op, path),) = find_ops(tmp_path / "ops").items()
-    with closing(Worker()) as worker:
+    with closing(BatchWorker()) as worker:
         assert (
-            worker.solve(Job(op, path, tmp_path / "out", Settings(), Limits(), 0.6)).error == "no result within 0.6 s"
+            worker.solve(BatchJob(op, path, tmp_path / "out", Settings(), Limits(), 0.6)).error
+            == "no result within 0.6 s"
         )
 
 
@@ -66,14 +67,14 @@ def test_resuming_runs_only_what_is_missing_failed_or_under_budget(tmp_path, mon
     def solve(job):
         solved.append(job.op.id)
         result = Result(job.op.name, "unchanged", machine=machine)
-        return failure(job, "lost") if solved == [1, 2] else Entry(job.op, job.limits.budget, result)
+        return failure(job, "lost") if solved == [1, 2] else BatchEntry(job.op, job.limits.budget, result)
 
     def run(*options):
         before = len(solved)
         ran = bench(tmp_path, "--out", tmp_path / "out", *options)
         return str(ran.exception) if ran.exit_code else solved[before:]
 
-    monkeypatch.setattr(Workforce, "pool", lambda *arguments: nullcontext(Pool(machine, "h100", [solve], 1)))
+    monkeypatch.setattr(PoolOptions, "pool", lambda *arguments: nullcontext(JobPool(machine, "h100", [solve], 1)))
     write_ops(tmp_path / "level1", n1_a=OP, n2_b=OP, n3_c=OP)
     write_ops(tmp_path / "level2", n4_d=OP)
     assert run("--level", 1, 2, "--ids", 1, 2) == [1, 2]

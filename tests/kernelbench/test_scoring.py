@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from kernelpro.cli import build_app
 from kernelpro.kernelbench.compare import compare, holm
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.problems import OpFile, find_ops
 from kernelpro.kernelbench.runner import publish
 from kernelpro.kernelbench.summary import summarise
@@ -115,7 +115,7 @@ def test_batches_that_cannot_be_paired_are_refused(made_up_batch, other, cause):
 
 def test_the_report_keeps_names_and_errors_as_text(made_up_batch):
     batch = made_up_batch("a", [2], timing="estimated")
-    batch.put(Entry(OpFile("1", "<img src=x>", ""), 30, Result("<img src=x>", "failed"), error="<script>"))
+    batch.put(BatchEntry(OpFile("1", "<img src=x>", ""), 30, Result("<img src=x>", "failed"), error="<script>"))
     publish(batch)
     page = (batch.folder / "report.html").read_text()
     assert "<img" not in page and page.count("<script") == 1

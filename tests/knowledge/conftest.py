@@ -1,7 +1,7 @@
 import pytest
 
+from kernelpro.knowledge.database import Base
 from kernelpro.knowledge.entry import Check, Entry, Triggers
-from kernelpro.knowledge.store import Base
 
 
 @pytest.fixture

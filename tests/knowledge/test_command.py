@@ -8,7 +8,7 @@ from kernelpro import compiler, tools
 from kernelpro.cli import knowledge
 from kernelpro.knowledge import admission, execution
 from kernelpro.knowledge.distillation import failing
-from kernelpro.knowledge.files import as_json, read_entries
+from kernelpro.knowledge.entry_files import as_json, read_entries
 from kernelpro.llm import model
 from kernelpro.llm.messages import Message, Reply
 from kernelpro.records import InputError
@@ -121,7 +121,7 @@ def test_a_named_model_settles_a_conflict(entry, monkeypatch):
     def reply(request):
         return Reply(Message("assistant", "first" if "wider" in request.messages[0].text else "both"), "done", None)
 
-    monkeypatch.setattr(model, "Model", lambda *arguments: SimpleNamespace(ask=reply))
+    monkeypatch.setattr(model, "LanguageModel", lambda *arguments: SimpleNamespace(ask=reply))
     base = admission.open_base()
     base.change("add", [entry(name, findings=("planted",)) for name in ("wider", "taller")])
     assert "pruned taller: the model preferred wider" in run("distill", "--model", "openai:any").stdout
@@ -139,6 +139,6 @@ def test_distill_executes_a_suspect_entry_again(entry, monkeypatch):
 def test_a_sandbox_that_cannot_start_is_not_blamed_on_an_entry(base, entry, monkeypatch):
     base.change("add", [entry("sound")])
     protections()  # starts the fork server, which is launched the same way
-    monkeypatch.setattr("kernelpro.sandbox.launcher.python_command", lambda *names: ("false",))
+    monkeypatch.setattr("kernelpro.sandbox.process.launcher.python_command", lambda *names: ("false",))
     with pytest.raises(InputError, match="no entry can be checked here"):
         failing(base, everything=True)

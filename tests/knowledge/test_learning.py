@@ -10,7 +10,7 @@ from kernelpro.agents.coder import Brief
 from kernelpro.agents.learning import AdvisedCritic, Learning
 from kernelpro.hardware import load_target
 from kernelpro.knowledge.admission import base_for_run
-from kernelpro.knowledge.store import UnusableBase, default_path
+from kernelpro.knowledge.database import UnusableBase, default_path
 from kernelpro.knowledge.synthesis import episodes
 from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Measurement, Node, Terms, Verdict
@@ -33,7 +33,7 @@ def port(tmp_path, base, monkeypatch):
         learning = Learning(base, port.problem, ablation.TARGET, Terms(), notes.append)
         nodes = port.chain(AdvisedCritic(ablation.RULES, learning))
         assert [note.rule for note in notes] == ["no-sentence-model"]
-        return nodes, learning.conclude(nodes, port.compiler, port.judge)
+        return nodes, learning.conclude(nodes, port.compiler, port.evaluator)
 
     return run
 
@@ -50,10 +50,12 @@ def test_a_repair_in_two_steps_is_learnt_and_next_time_takes_one(port, base):
 
 
 def test_a_run_prunes_the_entry_that_keeps_failing(port, base, entry):
-    base.change("plant", [entry("planted", moves=("more-rows",), findings=("ub-overflow", "grid-limit"))])
+    base.change("plant", [entry("planted", moves=("double-block-m",), findings=("ub-overflow", "grid-limit"))])
     base.record_uses([(base.find("planted").id, "failed")] * 2, "an earlier op", "ascend910b")
     nodes, _ = port(70000)
-    assert [node.candidate.move for node in nodes].count("more-rows") == 2 and nodes[-1].verdict.verdict == "accept"
+    assert [node.candidate.move for node in nodes].count("double-block-m") == 2 and nodes[
+        -1
+    ].verdict.verdict == "accept"
     # Its first use mends the grid and leaves the buffer, which counts as no harm; its second mends nothing.
     assert base.find("planted").harmed >= 3 and not base.find("planted").active
 

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from kernelpro.knowledge.database import Base, UnusableBase
 from kernelpro.knowledge.distillation import distill, is_suspect
-from kernelpro.knowledge.store import Base, UnusableBase
 from kernelpro.records import InputError
 
 

@@ -243,7 +243,7 @@ def op(tmp_path, monkeypatch):
 @pytest.fixture
 def stage(op, monkeypatch):
     """Scripts the sandbox and the compiler, whose seeds are the behaviours in `seeds`."""
-    stage = SimpleNamespace(seeds=["0.8"], judge=Judge(), source=candidate_source, expanded=[])
+    stage = SimpleNamespace(seeds=["0.8"], evaluator=Judge(), source=candidate_source, expanded=[])
 
     def seeds():
         return [Candidate(candidate_source(seed), f"seed {seed}", "compiler", plan="{}") for seed in stage.seeds]
@@ -251,7 +251,7 @@ def stage(op, monkeypatch):
     compiler = stage.compiler = SimpleNamespace(notes=(), library_calls=(), seeds=seeds)
     compiler.expand = lambda node, history: stage.expanded.append(node.moves)
     compiler.apply = lambda candidate, moves, *findings: Candidate(candidate_source("0.6"), moves[0], "compiler")
-    monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: stage.judge)
+    monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: stage.evaluator)
     monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)
     monkeypatch.setattr(run_module, "reduced_problems", lambda problem: (problem,))
     monkeypatch.setattr(run_module, "base_for_run", lambda *arguments: None)

@@ -121,7 +121,7 @@ def test_a_damaged_conversation_is_named_and_the_run_is_kept(stage):
 def test_a_search_can_be_stopped_and_started_again(stage, bench):
     stage.seeds[:] = ["hang"]
     bench.start_search()
-    assert stage.judge.hanging.wait(30)
+    assert stage.evaluator.hanging.wait(30)
     with pytest.raises(InputError, match="is running"):
         bench.start_search()
     assert "interrupted" in bench.stop_search() and not bench.run.nodes

@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 from kernelpro import InputError, Limits, Models, Settings, optimize_file
 from kernelpro.cli import build_app
 from kernelpro.kernelbench import analysers
-from kernelpro.kernelbench.batch import Header, Staff, begin_batch
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.batch import Authors, Header, begin_batch
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.problems import OpFile
 from kernelpro.kernelbench.quality import entropy
 
@@ -18,7 +18,7 @@ FLAWED = "import os\n\ndef f(x):\n    if x:\n        return eval(y)  # noqa\n   
 
 
 def header(method):
-    return Header("strict", Settings(), None, staff=Staff("openai:gpt-5.5", None, True, method))
+    return Header("strict", Settings(), None, staff=Authors("openai:gpt-5.5", None, True, method))
 
 
 def batch_of(server, method, replies):
@@ -29,7 +29,9 @@ def batch_of(server, method, replies):
         Path("varied.py").write_text(source + "".join(f"word{word} = 0\n" for word in range(9 * number)))
         server.script.append(reply)
         models = Models("openai:gpt-5.5", "rules", server.url, alone=True)
-        batch.put(Entry(op, 1, optimize_file("varied.py", None, Limits(1), batch.folder / op.folder, models=models)[0]))
+        batch.put(
+            BatchEntry(op, 1, optimize_file("varied.py", None, Limits(1), batch.folder / op.folder, models=models)[0])
+        )
 
 
 def test_coders_are_compared_on_their_first_attempts(server, stage, monkeypatch):

@@ -16,8 +16,8 @@ from kernelpro.agents.exchanges import Exchanges
 from kernelpro.agents.model_coder import assignment
 from kernelpro.agents.replies import Unusable, code_in, file_in
 from kernelpro.cli import build_app
-from kernelpro.llm.model import RETRIES, hire
-from kernelpro.search.store import Store
+from kernelpro.llm.model import RETRIES, connect_models
+from kernelpro.search.store import RunStore
 
 EVERY_TRY = RETRIES + 1
 pytestmark = pytest.mark.usefixtures("stage")
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("stage")
 
 def search(models, budget, jobs=1, **settings):
     result, folder = optimize_file("op.py", Settings(**settings), Limits(budget, jobs=jobs), "out", models=models)
-    store = Store(folder / "run.db")
+    store = RunStore(folder / "run.db")
     return result, [node for node, _ in store.nodes()], Exchanges(store).by_id
 
 
@@ -222,7 +222,7 @@ def test_a_model_that_never_stops_calling_tools_costs_one_candidate(server):
 def test_stopping_drops_the_reply_in_flight_and_counts_its_cost(server, models, name):
     with open_run("op.py", out="out") as run:
         server.script += [server.writes("0.5", gate=run.stop)]
-        run.crew = hire(models())
+        run.role_models = connect_models(models())
         assert run.search(Limits(3, jobs=1)) == "interrupted"
         assert len(run.nodes) == 1 and run.result().usage[name].estimated
 
@@ -332,6 +332,8 @@ def test_bad_options_name_their_cause(server, options, cause):
 
 def test_without_a_model_no_sdk_is_imported():
     heavy = "{'anthropic', 'openai', 'mcp', 'genai_prices', 'prompt_toolkit'}"
-    code = "import sys, kernelpro.cli, kernelpro.agents.staffing, kernelpro.llm.model as m; kernelpro.cli.build_app()"
-    code += f"; m.hire(m.Models()); print({heavy} & set(sys.modules))"
+    code = (
+        "import sys, kernelpro.cli, kernelpro.agents.model_search, kernelpro.llm.model as m; kernelpro.cli.build_app()"
+    )
+    code += f"; m.connect_models(m.Models()); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

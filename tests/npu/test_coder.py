@@ -8,8 +8,8 @@ import torch
 
 from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_cuda import fake_cuda
 from kernelpro.problem import load_problem
-from kernelpro.profilers.stand_in import fake_cuda
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
 from kernelpro.tools.npu import simulate

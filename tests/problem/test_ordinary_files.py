@@ -13,8 +13,8 @@ from kernelpro.problem import load_problem
 from kernelpro.problem.capture import capture
 from kernelpro.problem.carry import carried_source
 from kernelpro.records import InputError, Terms
-from kernelpro.sandbox.rehearsal import Rehearsal
-from kernelpro.sandbox.rig import Setup
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers.full_size import DryRunWorker
 
 OP = """
 import copy
@@ -115,7 +115,7 @@ def test_an_op_that_names_cuda_has_a_dry_run(op, parts, tmp_path, monkeypatch):
     problem = op(forward="self.layer(x.cuda()).relu() + torch.arange(512, device='cuda')", **parts)
     monkeypatch.chdir(tmp_path)
     target = load_target("h100")
-    rehearsal = Rehearsal(Setup([problem], problem, "cpu", target, Terms(), tmp_path))
+    rehearsal = DryRunWorker(Setup([problem], problem, "cpu", target, Terms(), tmp_path))
     assert len(rehearsal.reference("match").steps) == 4
     (step,) = rehearsal.candidate(Compiler(problem, (problem,), target, Terms()).seeds()[0].source).steps
     assert step.generated and step.flops

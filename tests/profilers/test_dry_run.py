@@ -16,11 +16,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpro import tools
 from kernelpro.hardware import load_target
-from kernelpro.profilers import roofline, ttir
-from kernelpro.profilers.dry_run import Recording, dry_run, record
-from kernelpro.profilers.estimate import estimate
-from kernelpro.profilers.footprint import footprint, overflowing_lines
-from kernelpro.profilers.stand_in import fake_cuda
+from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.profilers.estimate import roofline
+from kernelpro.profilers.estimate.call_cost import estimate
+from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
+from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
+from kernelpro.profilers.readers import ttir
 from kernelpro.records import Measurement
 
 H200 = load_target("h200")

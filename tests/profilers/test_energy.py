@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelpro.profilers.energy import Meter, NoEnergyCounter, measure_energy, most_frugal, proxy_joules
+from kernelpro.profilers.energy import EnergyMeter, NoEnergyCounter, measure_energy, most_frugal, proxy_joules
 from kernelpro.records import Binary, Candidate, Measurement, Node, Step, Verdict
 
 
@@ -32,7 +32,7 @@ class SimulatedCard:
         return self.shown
 
     def meter(self):
-        return Meter(self.read, lambda: None, lambda: self.seconds)
+        return EnergyMeter(self.read, lambda: None, lambda: self.seconds)
 
 
 def test_joules_for_a_call_much_shorter_than_the_counters_step():

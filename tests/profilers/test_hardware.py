@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelpro.hardware import load_target, target_names, target_of
-from kernelpro.profilers.saved import read_saved
+from kernelpro.profilers.readers.saved import read_saved
 from kernelpro.records import InputError
 
 GPUS = [target for target in map(load_target, target_names()) if target.kind == "cuda"]

@@ -10,13 +10,13 @@ import torch
 from typer.testing import CliRunner
 
 from kernelpro import tools
-from kernelpro.api import gathering, profiled
+from kernelpro.api import profile_session, profile_worker
 from kernelpro.api.profile import profile
 from kernelpro.cli import build_app
 from kernelpro.hardware import default_target
-from kernelpro.profilers import live
+from kernelpro.profilers import collect
 from kernelpro.records import Binary, InputError, Step
-from kernelpro.sandbox.turns import turn
+from kernelpro.sandbox.process.gpu_lock import turn
 from kernelpro.tools import diagnosis
 
 OP = """
@@ -107,8 +107,8 @@ def test_a_csv_that_powershell_saved_reads_like_any_other(fixtures, tmp_path, en
 
 
 def test_a_large_csv_shows_progress_and_sums_all_its_launches(tmp_path, monkeypatch):
-    monkeypatch.setattr("kernelpro.profilers.saved.LARGE_BYTES", 1000)
-    monkeypatch.setattr("kernelpro.profilers.ncu_csv._OPEN_LAUNCHES", 100)
+    monkeypatch.setattr("kernelpro.profilers.readers.saved.LARGE_BYTES", 1000)
+    monkeypatch.setattr("kernelpro.profilers.readers.ncu_csv._OPEN_LAUNCHES", 100)
     launches = (SMALL_GRID.replace('"0"', f'"{number}"') for number in range(1000))
     (path := tmp_path / "out.csv").write_text(DETAILS + "".join(launches))
     assert printed_for(path).stderr.count("Reading out.csv: ") == 11
@@ -167,7 +167,7 @@ class TestLiveNcu:
 
     @pytest.fixture(autouse=True)
     def installed(self, monkeypatch, tmp_path):
-        monkeypatch.setattr(live, "find_program", lambda name: tmp_path / name)
+        monkeypatch.setattr(collect, "find_program", lambda name: tmp_path / name)
 
     def test_it_leaves_the_clocks_alone_and_asks_for_its_metrics_only(self, fixtures, tmp_path):
         commands = []
@@ -178,7 +178,7 @@ class TestLiveNcu:
             (tmp_path / "counters.ncu-rep").write_bytes(report)
             return subprocess.CompletedProcess(command, 0, "", "")
 
-        kernels = live.run_ncu(["app"], ["a__b.sum", "derived__c"], tmp_path, run).kernels
+        kernels = collect.run_ncu(["app"], ["a__b.sum", "derived__c"], tmp_path, run).kernels
         assert [kernel.name for kernel in kernels] == ["healthy_copy", "strided_copy"]
         assert len(commands) == 1
         assert "--clock-control none" in commands[0]
@@ -187,18 +187,18 @@ class TestLiveNcu:
     def test_a_live_profile_goes_on_with_what_is_left(self, files, monkeypatch):
         """Counters are denied and nsys exports nothing, so the steps and torch.profiler's trace remain."""
         binary = Binary(4096, 128, 255, 700, 0, {"STL": 90, "LDG.E.128": 4})
-        answer = profiled.Answer((Step("twice", True, 2.0, bytes_moved=1 << 30, bound="latency", binary=binary),))
+        answer = profile_worker.Answer((Step("twice", True, 2.0, bytes_moved=1 << 30, bound="latency", binary=binary),))
         trace = {"traceEvents": [{"ph": "X", "cat": "kernel", "name": "twice", "ts": 0, "dur": 2000}]}
 
         def run_confined(command, problem, folder, timeout_s, readable):
-            (folder / profiled.TRACE).write_text(json.dumps(trace))
+            (folder / profile_worker.TRACE).write_text(json.dumps(trace))
             return subprocess.CompletedProcess(
                 command, 1, "==ERROR== ERR_NVGPUCTRPERM" * command[0].endswith("ncu"), ""
             )
 
         monkeypatch.setattr("kernelpro.sandbox.run_confined", run_confined)
-        monkeypatch.setattr("kernelpro.api.gathering._Session._ask", lambda *arguments, gpu: answer)
-        monkeypatch.setattr("kernelpro.api.gathering._is_here", lambda target: True)
+        monkeypatch.setattr("kernelpro.api.profile_session._Session._ask", lambda *arguments, gpu: answer)
+        monkeypatch.setattr("kernelpro.api.profile_session._is_here", lambda target: True)
         report = profile(*files, target="h100")
         assert (report.source, report.timing, report.timeline["kernels"]) == (
             "compiled code and torch.profiler",
@@ -215,8 +215,8 @@ class TestLiveNcu:
             commands.append(command)
             return subprocess.CompletedProcess(command, 1, "==ERROR== ERR_NVGPUCTRPERM - no permission for metrics", "")
 
-        with pytest.raises(live.Unavailable, match="denies access"):
-            live.run_ncu(["app"], ["a__b.sum"], tmp_path, run)
+        with pytest.raises(collect.Unavailable, match="denies access"):
+            collect.run_ncu(["app"], ["a__b.sum"], tmp_path, run)
         assert len(commands) == 1
 
 
@@ -231,8 +231,8 @@ def test_a_live_profile_has_the_card_to_itself(files, tmp_path, monkeypatch):
 
     polls = itertools.count()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(gathering, "_is_here", lambda target: True)
-    monkeypatch.setattr(gathering._Session, "live", live)
+    monkeypatch.setattr(profile_session, "_is_here", lambda target: True)
+    monkeypatch.setattr(profile_session._Session, "live", live)
     with pytest.raises(TimeoutError):
         profile(*files)
 
@@ -240,8 +240,8 @@ def test_a_live_profile_has_the_card_to_itself(files, tmp_path, monkeypatch):
 def test_counters_are_unavailable_without_nvidias_reader(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ncu_report", None)
     (tmp_path / "counters.ncu-rep").write_bytes(b"NVR\0" + bytes(64))
-    with pytest.raises(live.Unavailable, match="pip install ncu-report"):
-        live._read(tmp_path / "counters.ncu-rep")
+    with pytest.raises(collect.Unavailable, match="pip install ncu-report"):
+        collect._read(tmp_path / "counters.ncu-rep")
 
 
 @pytest.mark.gpu

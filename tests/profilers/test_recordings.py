@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from kernelpro.api.profile import profile
-from kernelpro.profilers import counters
-from kernelpro.profilers.saved import read_saved
+from kernelpro.profilers.readers import counters
+from kernelpro.profilers.readers.saved import read_saved
 from kernelpro.records import InputError
 from kernelpro.tools import diagnosis
 

@@ -8,11 +8,11 @@ import pytest
 from kernelpro import tools
 from kernelpro.api.profile import profile
 from kernelpro.hardware import load_target
-from kernelpro.profilers.cost import Cost
-from kernelpro.profilers.estimate import Timed
+from kernelpro.profilers.estimate.call_cost import Timed
+from kernelpro.profilers.estimate.cost import Cost
 from kernelpro.profilers.observe import CALL, attributed
-from kernelpro.profilers.timeline import Timeline
-from kernelpro.profilers.torch_trace import read_trace
+from kernelpro.profilers.readers.timeline import Timeline
+from kernelpro.profilers.readers.torch_trace import read_trace
 from kernelpro.records import Binary, Measurement
 
 POINTWISE = "void at::native::vectorized_elementwise_kernel<4>(int)"

@@ -7,7 +7,7 @@ from kernelpro.records import Candidate, Finding, Measurement, Node, Step, Verdi
 from kernelpro.report import charts
 from kernelpro.report.pages import run_page
 from kernelpro.report.result import Result, conclude
-from kernelpro.search.memory import Lesson
+from kernelpro.search.lessons import Lesson
 
 HOSTILE = '</pre></title></svg><script>document.title="owned"</script><img src="x" onerror="document.title=1">'
 

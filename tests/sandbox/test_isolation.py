@@ -15,8 +15,9 @@ import psutil
 import pytest
 
 from kernelpro.records import InputError
-from kernelpro.sandbox import launcher, protections, run_confined
-from kernelpro.sandbox.site import Needs, Site, this_site
+from kernelpro.sandbox import protections, run_confined
+from kernelpro.sandbox.process import launcher
+from kernelpro.sandbox.process.capabilities import Capabilities, Needs, this_site
 
 SAME = "return x + 1"
 
@@ -101,9 +102,9 @@ def sleepers(mark):
 @pytest.mark.parametrize("means", [(), ("pid-namespace",)])
 def test_the_whole_process_tree_is_ended(tmp_path, means):
     mark = f"600.{os.getpid()}"
-    job = Site(means).job(tmp_path, Needs(), gpu=False)
+    job = Capabilities(means).job(tmp_path, Needs(), gpu=False)
     script = f"(setsid sleep {mark} &); echo started >&3; sleep {mark}"
-    process = launcher.Process(launcher.Job(job.confinement, job.environment, (), ("sh", "-c", script)))
+    process = launcher.Process(launcher.ProcessSpec(job.confinement, job.environment, (), ("sh", "-c", script)))
     assert process.channel.makefile("rb").readline().endswith(b"started\n")
     process.close()
     assert not sleepers(mark)
@@ -112,9 +113,9 @@ def test_the_whole_process_tree_is_ended(tmp_path, means):
 def test_workers_die_with_a_killed_parent(tmp_path):
     script = """
 import pathlib, sys, time
-from kernelpro.sandbox import isolation, launcher
+from kernelpro.sandbox.process import isolation, launcher
 confinement = isolation.Confinement(pathlib.Path(sys.argv[1]))
-process = launcher.Process(launcher.Job(confinement, launcher.environment(), (), ("sleep", "600")))
+process = launcher.Process(launcher.ProcessSpec(confinement, launcher.environment(), (), ("sleep", "600")))
 print(process.channel.recv(1), flush=True)
 time.sleep(600)
 """

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from kernelpro.records import Candidate, InputError, Step
-from kernelpro.sandbox import timing
+from kernelpro.sandbox import measurement
 
 SILU = "return x * torch.sigmoid(x)"
 LINEAR = "self.linear = torch.nn.Linear(250, 9)"
@@ -77,9 +77,9 @@ def test_autokernel_10_and_helion_1081_the_declared_and_other_shapes_are_both_us
 def test_geak_254_a_time_under_the_hardware_limit_is_flagged(case):
     target = case(SILU).sandbox._pool.setup.target
     copy = Step("copy", True, 0.0, bytes_moved=1 << 30)
-    assert timing.below_floor(0.01, 1 << 30, [copy], target, "match")[0].rule == "below-floor"
-    assert not timing.below_floor(0.4, 1 << 30, [copy], target, "match")
-    assert not timing.below_floor(0.01, 1 << 30, [replace(copy, bytes_moved=1 << 20)], target, "match")
+    assert measurement.below_floor(0.01, 1 << 30, [copy], target, "match")[0].rule == "below-floor"
+    assert not measurement.below_floor(0.4, 1 << 30, [copy], target, "match")
+    assert not measurement.below_floor(0.01, 1 << 30, [replace(copy, bytes_moved=1 << 20)], target, "match")
 
 
 def test_pygpubench_7_the_answer_is_not_in_the_candidates_process(case):

@@ -7,8 +7,8 @@ import pytest
 
 from kernelpro import InputError, Models, open_run, optimize_file
 from kernelpro.records import MachineError
-from kernelpro.sandbox import launcher, site, toolchain, workers
-from kernelpro.sandbox.isolation import ALL_MEANS
+from kernelpro.sandbox.process import capabilities, launcher, rpc, toolchain
+from kernelpro.sandbox.process.isolation import ALL_MEANS
 
 
 @pytest.mark.parametrize("upsetting", [["landlock"], ["pid-namespace"], ["seccomp", "landlock"]])
@@ -18,8 +18,8 @@ def test_each_protection_is_dropped_only_on_its_own_account(monkeypatch, upsetti
             raise MachineError("CUDA cannot be started")
         return candidate
 
-    monkeypatch.setattr(site, "_tried", tried)
-    assert site._strongest_site(gpu=True).means == tuple(means for means in ALL_MEANS if means not in upsetting)
+    monkeypatch.setattr(capabilities, "_tried", tried)
+    assert capabilities._strongest_site(gpu=True).means == tuple(means for means in ALL_MEANS if means not in upsetting)
 
 
 def test_a_compilers_prefix_is_readable_but_not_the_data_beside_it(tmp_path, monkeypatch):
@@ -41,7 +41,7 @@ def test_launches_never_block_in_a_worker(monkeypatch):
 @pytest.mark.parametrize("means", [("landlock",), ("seccomp", "network-namespace")])
 def test_a_models_code_runs_unconfined_only_on_request(case, tmp_path, monkeypatch, means):
     op = case("return x + 1")
-    monkeypatch.setattr(site, "_site", site.Site(means))
+    monkeypatch.setattr(capabilities, "_site", capabilities.Capabilities(means))
     by_user = op.candidate("return x + 1")
     by_model = replace(by_user, coder="openai:some-model")
     for refused in (
@@ -53,7 +53,7 @@ def test_a_models_code_runs_unconfined_only_on_request(case, tmp_path, monkeypat
             refused()
     assert op.sandbox.verify(by_user, False).verdict == "accept"
     with open_run(op.path, out=tmp_path / "run", unconfined=True) as run:
-        assert run.judge.verify(by_model, False).verdict == "accept"
+        assert run.evaluator.verify(by_model, False).verdict == "accept"
 
 
 def test_a_crash_outside_the_candidates_file_names_its_frame():
@@ -62,4 +62,4 @@ def test_a_crash_outside_the_candidates_file_names_its_frame():
         '  File "/lib/torch/cuda/graphs.py", line 88 in replay\n  File "/lib/clock.py", line 7 in once\n\n'
         "Extension modules: psutil._psutil_linux (total: 1)\n"
     )
-    assert workers._place_of_death(log) == " in graphs.py, line 88 in replay"
+    assert rpc._place_of_death(log) == " in graphs.py, line 88 in replay"

@@ -6,8 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kernelpro.sandbox import hatch, leaves, sanitizer, timing, turns
-from kernelpro.sandbox.trial import Trial
+from kernelpro.sandbox import sanitizer
+from kernelpro.sandbox.measurement import measured
+from kernelpro.sandbox.probe_session import ProbeSession
+from kernelpro.sandbox.process import gpu_lock
+from kernelpro.sandbox.verify import leaves
+from kernelpro.sandbox.workers import transfer
 
 SILU = "return x * torch.sigmoid(x)"
 SLEEP = "__import__('time').sleep(0.02)\n"
@@ -15,7 +19,7 @@ SLEEP = "__import__('time').sleep(0.02)\n"
 
 def measure(op, forward, top="", start=None, final=False, baselines=("eager",)):
     start = start and op.candidate(start)
-    measurement, findings = timing.measured(op.pool, op.candidate(forward, top), start, final, baselines)
+    measurement, findings = measured(op.pool, op.candidate(forward, top), start, final, baselines)
     print(*findings, sep="\n")
     return measurement, [finding.rule for finding in findings if finding.severity == "error"]
 
@@ -37,15 +41,15 @@ def test_torch_compile_is_timed(case, backward):
 def test_every_timing_says_that_a_baseline_is_missing(case):
     op = case(f"if torch.compiler.is_compiling():\n    x = x @ x\n{SILU}")
     for forward in (SLEEP + SILU, SILU, SLEEP * 2 + SILU):
-        measurement, findings = timing.measured(op.pool, op.candidate(forward), None, False, ["eager", "compile"])
+        measurement, findings = measured(op.pool, op.candidate(forward), None, False, ["eager", "compile"])
         assert set(measurement.baselines_ms) == {"eager"}
         assert "compile baseline" in next(finding.message for finding in findings if finding.rule == "no-baseline")
 
 
 def test_only_a_contender_is_traced_and_checked_again(case, monkeypatch):
-    op, told, tell = case(SILU), [], Trial.tell
+    op, told, tell = case(SILU), [], ProbeSession.tell
     measure(op, SILU)
-    monkeypatch.setattr(Trial, "tell", lambda *args: told.append(args[2].__name__) or tell(*args))
+    monkeypatch.setattr(ProbeSession, "tell", lambda *args: told.append(args[2].__name__) or tell(*args))
     assert measure(op, SLEEP + SILU)[0].time_ms >= 20
     assert told.count("time_round") == 1 and not {"profile", "burst", "time_observed"} & set(told)
 
@@ -65,11 +69,11 @@ def test_waiting_timings_go_first_and_then_the_waiting_checks_go_together(tmp_pa
 
     def take(alone, is_waiting):
         polls = iter(range(3))  # two locks are taken at the first try; a third try shows that one is held
-        with turns.turn(alone, lambda: next(polls, None) is None and is_waiting.set()):
+        with gpu_lock.turn(alone, lambda: next(polls, None) is None and is_waiting.set()):
             order.append("timing" if alone else "check")
             alone or together.wait()
 
-    with ThreadPoolExecutor(4) as threads, turns.turn(False, lambda: None):
+    with ThreadPoolExecutor(4) as threads, gpu_lock.turn(False, lambda: None):
         for alone in (True, False, True, False):
             threads.submit(take, alone, is_waiting := threading.Event())
             assert is_waiting.wait(60)
@@ -93,8 +97,8 @@ def test_timed_calls_must_be_right(case):
 
 def test_a_faked_timer_is_caught_by_the_parents_clock(case):
     top = """
-    import kernelpro.sandbox.clock as clock, kernelpro.sandbox.watch as watch
-    watch.Originals.replaced = lambda self: ()
+    import kernelpro.sandbox.timing.clock as clock, kernelpro.sandbox.verify.monitor as monitor
+    monitor.Originals.replaced = lambda self: ()
     clock.time_once = lambda call, device: (0.5, call())
     """
     assert measure(case(SILU), "__import__('time').sleep(0.005)\n" + SILU, top) == (None, ["timer-mismatch"])
@@ -124,10 +128,10 @@ def test_the_winner_is_compared_in_every_element(case):
 
 def test_only_a_whole_chunk_in_a_plain_file_is_taken(tmp_path):
     values, path = torch.randn(9).bfloat16(), tmp_path / "chunk"
-    hatch.put(path, values)
+    transfer.put(path, values)
     (tmp_path / "link").symlink_to(path)
-    assert torch.equal(hatch.take(path, values), values)
-    assert hatch.take(path, torch.empty(9)) is hatch.take(tmp_path / "link", values) is None
+    assert torch.equal(transfer.take(path, values), values)
+    assert transfer.take(path, torch.empty(9)) is transfer.take(tmp_path / "link", values) is None
 
 
 def test_an_estimate_has_its_baselines(case, pointwise, no_gpu):

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from kernelpro.records import Binary, Candidate, Finding, InputError, Measurement, Node, Step, Verdict
-from kernelpro.search.memory import Lesson
-from kernelpro.search.store import Store
+from kernelpro.search.lessons import Lesson
+from kernelpro.search.store import RunStore
 
 STEP = Step("k", True, 0.1, binary=Binary(1, 128, 32, 0, 0, {"LDG.E.128": 2}))
 NODE = Node(
@@ -21,14 +21,14 @@ LESSON = Lesson(1, None, "started", "text")
 
 
 def test_nodes_and_facts_come_back_equal(tmp_path):
-    Store(tmp_path / "run.db").put_node(NODE, LESSON)
-    Store(tmp_path / "run.db").put_fact("step", STEP)
-    assert Store(tmp_path / "run.db").nodes() == [(NODE, LESSON)]
-    assert Store(tmp_path / "run.db").fact("step", Step) == STEP
+    RunStore(tmp_path / "run.db").put_node(NODE, LESSON)
+    RunStore(tmp_path / "run.db").put_fact("step", STEP)
+    assert RunStore(tmp_path / "run.db").nodes() == [(NODE, LESSON)]
+    assert RunStore(tmp_path / "run.db").fact("step", Step) == STEP
 
 
 def test_reading_creates_nothing(tmp_path):
-    assert Store(tmp_path / "run.db").nodes() == []
+    assert RunStore(tmp_path / "run.db").nodes() == []
     assert not list(tmp_path.iterdir())
 
 
@@ -47,7 +47,7 @@ def garbage(path):
 
 @pytest.mark.parametrize(("spoil", "cause"), [(foreign, "another program"), (newer, "99"), (garbage, "not a database")])
 def test_a_file_that_is_not_ours_is_named_and_left_alone(tmp_path, spoil, cause):
-    store = Store(tmp_path / "run.db")
+    store = RunStore(tmp_path / "run.db")
     store.put_node(NODE, LESSON)
     spoil(store.path)
     before = store.path.read_bytes()
@@ -60,13 +60,13 @@ def test_a_file_that_is_not_ours_is_named_and_left_alone(tmp_path, spoil, cause)
 FILL = """
 import itertools, pathlib, resource, sys
 from kernelpro.records import Candidate, InputError, Node, Verdict
-from kernelpro.search.memory import Lesson
-from kernelpro.search.store import Store
+from kernelpro.search.lessons import Lesson
+from kernelpro.search.store import RunStore
 resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 try:
     for number in itertools.count(1):
         node = Node(number, None, Candidate("x" * 9000), Verdict("accept"))
-        Store(pathlib.Path(sys.argv[1])).put_node(node, Lesson(number, None, "started", ""))
+        RunStore(pathlib.Path(sys.argv[1])).put_node(node, Lesson(number, None, "started", ""))
 except InputError as error:
     print(number, error)
 """
@@ -76,4 +76,4 @@ def test_running_out_of_room_is_explained_and_keeps_every_earlier_node(tmp_path)
     printed = subprocess.check_output([sys.executable, "-c", FILL, tmp_path / "run.db"], text=True)
     failed_at, message = printed.split(" ", 1)
     assert "cannot write" in message and "same command to resume" in message
-    assert len(Store(tmp_path / "run.db").nodes()) == int(failed_at) - 1 > 3
+    assert len(RunStore(tmp_path / "run.db").nodes()) == int(failed_at) - 1 > 3

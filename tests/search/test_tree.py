@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from kernelpro.search.memory import Lesson, effect_of, track_records
+from kernelpro.search.lessons import Lesson, effect_of, track_records
 from kernelpro.search.tree import ROOT, Outcome, Tree
 
 WRONG, CRASHED = Outcome("wrong"), Outcome("crashed")

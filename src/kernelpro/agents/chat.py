@@ -18,11 +18,11 @@ from pydantic import TypeAdapter
 
 from kernelpro.agents.exchanges import UNFINISHED
 from kernelpro.agents.prompting import render
-from kernelpro.llm.messages import Call, Fault, Listener, Message, Reply, Request, Tool, answer
+from kernelpro.llm.messages import Fault, Listener, Message, ModelTool, Reply, Request, ToolCall, answer
 from kernelpro.records import InputError
 
 if TYPE_CHECKING:
-    from kernelpro.llm.model import Model
+    from kernelpro.llm.model import LanguageModel
 
 THREAD = "chat-1"  # the number is the format of its state
 MOST_ROUNDS = 20  # of tool calls in one turn
@@ -30,7 +30,7 @@ LONGEST_ASIDE = 4000  # characters
 MESSAGE = TypeAdapter(Message)
 
 
-class State(TypedDict, total=False):
+class ChatState(TypedDict, total=False):
     messages: Annotated[list[str], operator.add]  # each as JSON, since a checkpoint should hold plain data
     opened: str  # for the caller, to open the same run when the session resumes
 
@@ -38,16 +38,18 @@ class State(TypedDict, total=False):
 @dataclass(frozen=True)
 class Screen:
     text: Listener
-    call: Callable[[Call], None]
+    call: Callable[[ToolCall], None]
     notice: Callable[[str], None]
 
 
 class Chat:
-    def __init__(self, saver: SqliteSaver, model: Model | None, tools: Sequence[Tool], screen: Screen) -> None:
+    def __init__(
+        self, saver: SqliteSaver, model: LanguageModel | None, tools: Sequence[ModelTool], screen: Screen
+    ) -> None:
         self._saver, self._model, self._tools, self._screen = saver, model, tuple(tools), screen
         self._config = RunnableConfig(configurable={"thread_id": THREAD}, recursion_limit=2 * MOST_ROUNDS)
         self._forgotten = 0  # turns that no longer fit the model's context
-        graph = StateGraph(State)
+        graph = StateGraph(ChatState)
         graph.add_node("respond", self._respond)
         graph.add_node("act", self._act)
         graph.add_edge(START, "respond")
@@ -65,7 +67,7 @@ class Chat:
 
     def remember_opened(self, opened: str) -> None:
         if opened != self.opened:
-            self._graph.update_state(self._config, State(opened=opened), as_node="act")
+            self._graph.update_state(self._config, ChatState(opened=opened), as_node="act")
 
     def aside(self, text: str) -> None:
         """Something that happened in the terminal, which the next question may be about."""
@@ -82,20 +84,20 @@ class Chat:
         self._saver.delete_thread(THREAD)
         self._forgotten = 0
 
-    def _state(self) -> State:
-        return cast(State, self._graph.get_state(self._config).values)
+    def _state(self) -> ChatState:
+        return cast(ChatState, self._graph.get_state(self._config).values)
 
-    def _from_user(self, text: str) -> State:
+    def _from_user(self, text: str) -> ChatState:
         text = self._model.redacted(text) if self._model else text.encode(errors="replace").decode()
         return _written([Message("user", text)])
 
-    def _respond(self, state: State) -> State:
+    def _respond(self, state: ChatState) -> ChatState:
         reply = self._ask(_well_formed(_read(state)))
         if reply.stop != "done":
             self._screen.notice(f"{UNFINISHED[reply.stop].capitalize()}.")
         return _written([reply.message])
 
-    def _act(self, state: State) -> State:
+    def _act(self, state: ChatState) -> ChatState:
         results = []
         for call in _read(state)[-1].calls:
             self._screen.call(call)
@@ -139,13 +141,13 @@ def _is_about_tools(fault: Fault) -> bool:
     return any(words in str(fault) for words in ("support tools", "tool choice requires", "tools param requires"))
 
 
-def _read(state: State) -> list[Message]:
+def _read(state: ChatState) -> list[Message]:
     return [MESSAGE.validate_json(text) for text in state.get("messages", [])]
 
 
-def _written(messages: Sequence[Message]) -> State:
+def _written(messages: Sequence[Message]) -> ChatState:
     valid = (replace(message, text=message.text.encode(errors="replace").decode()) for message in messages)
-    return State(messages=[MESSAGE.dump_json(message).decode() for message in valid])
+    return ChatState(messages=[MESSAGE.dump_json(message).decode() for message in valid])
 
 
 def _well_formed(messages: list[Message]) -> list[Message]:

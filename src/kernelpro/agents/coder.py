@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Candidate, Finding, Node, Verdict
-from kernelpro.search.memory import Lesson
+from kernelpro.search.lessons import Lesson
 
 if TYPE_CHECKING:
     from kernelpro.compiler import Compiler

@@ -9,7 +9,7 @@ from typing import Protocol
 from kernelpro.agents.coder import Brief
 from kernelpro.agents.ranking import outcome, time_ms
 from kernelpro.records import Node
-from kernelpro.search.memory import Lesson, effect_of, track_records
+from kernelpro.search.lessons import Lesson, effect_of, track_records
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Literal
 from kernelpro.llm.messages import Fault, Message, Request, answer
 from kernelpro.llm.meter import Halt
 from kernelpro.records import Usage
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 if TYPE_CHECKING:
-    from kernelpro.llm.model import Model
+    from kernelpro.llm.model import LanguageModel
 
 Role = Literal["coder", "critic"]
 
@@ -42,7 +42,7 @@ class Exchange:
 
 
 class Exchanges:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RunStore) -> None:
         self._store, self._lock = store, threading.Lock()
         self.by_id = {exchange.id: exchange for exchange in store.facts(PREFIX, Exchange)}
 
@@ -61,7 +61,7 @@ class Exchanges:
         return totals
 
 
-class Line:
+class ModelConnection:
     """An agent's line to its model during one search. After a `Halt`, or `hang_up`, it stays dead."""
 
     def __init__(self, role: Role, exchanges: Exchanges, on_halt: Callable[[Halt], None]) -> None:
@@ -72,7 +72,7 @@ class Line:
         """Replies that are streaming are dropped, so that they cost no more."""
         self.halt = Halt("interrupted", "the search was stopped")
 
-    def converse(self, model: Model, request: Request) -> Exchange | None:
+    def converse(self, model: LanguageModel, request: Request) -> Exchange | None:
         """None once the line is dead."""
         if self.halt:
             return None
@@ -93,7 +93,7 @@ class Line:
         return None if halted else stored
 
     def _rounds(
-        self, model: Model, request: Request, messages: list[Message], bill: Callable[[Usage], None]
+        self, model: LanguageModel, request: Request, messages: list[Message], bill: Callable[[Usage], None]
     ) -> tuple[str | None, str | None]:
         for left in range(MOST_ROUNDS, -1, -1):
             reply = model.ask(replace(request, messages=tuple(messages)), self._heed, bill)

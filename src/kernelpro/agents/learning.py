@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from kernelpro.agents import ranking, referee
+from kernelpro.agents import evaluation, ranking
 from kernelpro.agents.coder import NOT_JUDGED_YET, Brief, Coder
 from kernelpro.agents.critic import Critic, Review
 from kernelpro.hardware import Target
+from kernelpro.knowledge.database import Base, Effect, Stored, UnusableBase
 from kernelpro.knowledge.distillation import distill
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.entry import Entry
 from kernelpro.knowledge.retrieval import BOTH, NO_MODEL, Axis, Retriever
-from kernelpro.knowledge.store import Base, Effect, Stored, UnusableBase
 from kernelpro.knowledge.symptoms import pressing, query_for
 from kernelpro.knowledge.synthesis import Episode, entry_from, episodes
 from kernelpro.problem import Problem
 from kernelpro.records import MOVE_JOINER, Candidate, Finding, Node, Terms
-from kernelpro.search.memory import CREDIT, effect_of, track_records
+from kernelpro.search.lessons import CREDIT, effect_of, track_records
 
 if TYPE_CHECKING:
     from kernelpro.compiler import Compiler
@@ -81,7 +81,7 @@ class Learning:
         advice = self._shown[brief.parent.id] = self.advice(brief.parent)
         return replace(brief, knowledge=tuple(stored.entry.as_text() for stored in advice))
 
-    def conclude(self, nodes: Sequence[Node], compiler: Compiler, judge: referee.Judge) -> list[str]:
+    def conclude(self, nodes: Sequence[Node], compiler: Compiler, evaluator: evaluation.Evaluator) -> list[str]:
         """Record what the advice did, prune what has now proved harmful, and add what was learnt, which is named."""
         try:
             if used := self.record_uses(nodes):
@@ -90,7 +90,7 @@ class Learning:
             for episode in episodes(nodes) if _can_be_a_check(self._problem) else ():
                 entry = entry_from(episode, self._problem, self._target, self._terms)
                 is_wanted = len(learnt) < MOST_NEW_ENTRIES and self._is_new(entry, episode, learnt)
-                if is_wanted and _passes(episode, compiler, judge):
+                if is_wanted and _passes(episode, compiler, evaluator):
                     learnt.append(entry)
             if learnt:
                 self.base.change(f"learn from {self._problem.name} on {self._target.name}", learnt, "learnt")
@@ -142,13 +142,13 @@ def _effect(parent: Node, node: Node) -> Effect:
     return "same" if is_progress or effect == "started" else effect
 
 
-def _passes(episode: Episode, compiler: Compiler, judge: referee.Judge) -> bool:
+def _passes(episode: Episode, compiler: Compiler, evaluator: evaluation.Evaluator) -> bool:
     """The episode's last node passed the sandbox. Moves that make something else when taken together must pass too."""
     first, last = episode.path[0], episode.path[-1]
     made = compiler.apply(first.candidate, episode.moves, first.verdict.findings) if episode.moves else last.candidate
     if made is None or made.source == last.candidate.source or first.verdict.verdict != "reject":
         return made is not None and made.source == last.candidate.source
-    return referee.assess_completely(judge, Node(0, None, made, NOT_JUDGED_YET)).verdict.verdict == "accept"
+    return evaluation.assess_completely(evaluator, Node(0, None, made, NOT_JUDGED_YET)).verdict.verdict == "accept"
 
 
 @dataclass(frozen=True)

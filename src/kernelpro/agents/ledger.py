@@ -10,13 +10,13 @@ from itertools import count
 from kernelpro.agents.coder import Brief
 from kernelpro.agents.ranking import outcome
 from kernelpro.records import InputError, Node
-from kernelpro.search.memory import Lesson
-from kernelpro.search.store import Store
+from kernelpro.search.lessons import Lesson
+from kernelpro.search.store import RunStore
 from kernelpro.search.tree import ROOT, Tree
 
 
 class Ledger:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RunStore) -> None:
         self.changed = threading.Condition()  # its lock guards everything here
         self._store = store
         self._tree = Tree()

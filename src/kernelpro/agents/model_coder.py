@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from kernelpro.agents import ranking
 from kernelpro.agents.coder import Brief
-from kernelpro.agents.exchanges import Exchange, Line
+from kernelpro.agents.exchanges import Exchange, ModelConnection
 from kernelpro.agents.prompting import Task, coder_rules, render
 from kernelpro.agents.replies import Unusable, file_in, labelled
 from kernelpro.agents.toolbox import coder_tools
@@ -15,7 +15,7 @@ from kernelpro.llm.messages import Message, Request
 from kernelpro.records import Candidate, Node
 
 if TYPE_CHECKING:
-    from kernelpro.llm.model import Model
+    from kernelpro.llm.model import LanguageModel
 
 MOST_LESSONS = 16
 LONGEST_SUMMARY = 160
@@ -25,8 +25,8 @@ LONGEST_SUMMARY = 160
 class ModelCoder:
     """A reply that holds no new file becomes a candidate with no source, whose summary says why."""
 
-    model: Model
-    line: Line
+    model: LanguageModel
+    line: ModelConnection
     task: Task
 
     def write(self, brief: Brief) -> Candidate | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from kernelpro.agents.coder import Brief
 from kernelpro.agents.critic import Critic, Review
-from kernelpro.agents.exchanges import Line
+from kernelpro.agents.exchanges import ModelConnection
 from kernelpro.agents.model_coder import MOST_LESSONS
 from kernelpro.agents.prompting import Task, render
 from kernelpro.agents.replies import labelled
@@ -18,7 +18,7 @@ from kernelpro.llm.messages import Message, Request
 from kernelpro.records import Node
 
 if TYPE_CHECKING:
-    from kernelpro.llm.model import Model
+    from kernelpro.llm.model import LanguageModel
 
 REPLY_TOKENS = 4000  # three lines, and room for a reasoning model to think first
 
@@ -27,8 +27,8 @@ REPLY_TOKENS = 4000  # three lines, and room for a reasoning model to think firs
 class ModelCritic:
     """If the model fails or says nothing usable, the rules' review stands."""
 
-    model: Model
-    line: Line
+    model: LanguageModel
+    line: ModelConnection
     task: Task
     rules: Critic
     moves: Mapping[str, str]  # the built-in coder's, with their descriptions

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kernelpro.agents.ranking import outcome
 from kernelpro.agents.settings import Settings
-from kernelpro.compiler.runtime import without_support
+from kernelpro.compiler.wrapper.support_code import without_support
 from kernelpro.hardware import Target
 from kernelpro.records import Finding
 
@@ -33,7 +33,7 @@ def coder_rules(task: Task, brief: bool = False, with_answer: bool = True) -> st
     """`brief` leaves out what a small context has no room for. An agent with tools needs no form of answer."""
     listings = {}
     if task.settings.backend == "cute":
-        from kernelpro.compiler import cuda
+        from kernelpro.compiler.backends import cuda
 
         listings = {"launcher": cuda.launcher_source(), "gemm": cuda.gemm_source()}
     return render("coder", task=task, brief=brief, with_answer=with_answer, **listings)

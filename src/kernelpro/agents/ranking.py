@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from kernelpro.agents.settings import Objective
 from kernelpro.records import Node
-from kernelpro.search.memory import NOTICEABLE
+from kernelpro.search.lessons import NOTICEABLE
 from kernelpro.search.tree import Outcome
 
 OUTDATED = "outdated"  # the rule of a kernel that an older compiler wrote

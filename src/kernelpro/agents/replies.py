@@ -6,7 +6,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from kernelpro.compiler.runtime import with_support, without_support
+from kernelpro.compiler.wrapper.support_code import with_support, without_support
 
 DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew\s*=)", re.MULTILINE)
 THINKING = re.compile(r"\A.*</think>", re.DOTALL)  # local reasoning models draft code in it

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from kernelpro import tools
 from kernelpro.agents.prompting import Task, finding_line
 from kernelpro.hardware import Target
-from kernelpro.llm.messages import Tool
+from kernelpro.llm.messages import ModelTool
 from kernelpro.records import InputError, Node
 
 
-def coder_tools(task: Task, parent: Node | None) -> tuple[Tool, ...]:
+def coder_tools(task: Task, parent: Node | None) -> tuple[ModelTool, ...]:
     """None by default, so that a server with no tool calling will do."""
     functions = cutlass_tools(lambda: task.target) if task.settings.backend == "cute" else []
     if task.settings.feedback == "on-request" and parent and parent.measurement:
         functions.append(_profiling_tool(parent, task.target))
-    return tuple(map(Tool, functions))
+    return tuple(map(ModelTool, functions))
 
 
 def requested_findings(node: Node, target: Target, names: list[str] | None) -> str:

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kernelpro.agents import referee
+from kernelpro.agents import evaluation
 from kernelpro.agents.settings import Settings
 from kernelpro.api.machine import find_target, this_machine
-from kernelpro.api.ops import load_candidate, load_op
+from kernelpro.api.op_files import load_candidate, load_op
 from kernelpro.problem import reduced_problems
 from kernelpro.records import Measurement, Node, Precision, Verdict
 from kernelpro.report.result import Machine
@@ -19,7 +19,7 @@ from kernelpro.sandbox import Sandbox
 
 
 @dataclass(frozen=True)
-class Checked(Verdict):
+class CheckResult(Verdict):
     """A verdict with the candidate's time. It is true only if the candidate was accepted."""
 
     measurement: Measurement | None = None
@@ -40,7 +40,7 @@ def check(
     frozen_weights: bool = False,
     seed: int = 0,
     backward: bool = False,
-) -> Checked:
+) -> CheckResult:
     """Run every check on the file `candidate`, which defines `ModelNew`. Raises `InputError` for unusable input."""
     terms = Settings(precision=precision, frozen_weights=frozen_weights, seed=seed, backward=backward).terms
     machine, chip, problem = this_machine(), find_target(target), load_op(op, sizes, backward)
@@ -48,9 +48,9 @@ def check(
     with (
         tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch,
         ThreadPoolExecutor(1) as pool,
-        Sandbox(problem, reduced_problems(problem), chip, terms, Path(scratch)) as judge,
+        Sandbox(problem, reduced_problems(problem), chip, terms, Path(scratch)) as evaluator,
     ):
-        examination = pool.submit(judge.examine)
-        node = referee.assess_completely(judge, node, final=True)
+        examination = pool.submit(evaluator.examine)
+        node = evaluation.assess_completely(evaluator, node, final=True)
         verdict = replace(node.verdict, findings=(*node.verdict.findings, *examination.result()))
-    return Checked(**vars(verdict), measurement=node.measurement, target=chip.name, machine=machine)
+    return CheckResult(**vars(verdict), measurement=node.measurement, target=chip.name, machine=machine)

@@ -15,7 +15,7 @@ from kernelpro.agents.settings import Settings
 from kernelpro.problem import dependencies
 from kernelpro.records import InputError
 from kernelpro.report.files import write_text, writing
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 DATABASE, KERNEL, UNVERIFIED, RESULT, REPORT = "run.db", "kernel.py", "unverified.py", "result.json", "report.html"
 OUTPUTS = (KERNEL, UNVERIFIED, RESULT, REPORT)
@@ -54,11 +54,11 @@ def changed_settings(settings: Settings, earlier: Settings) -> list[str]:
     ]
 
 
-def obstacle(folder: Path, identity: Identity) -> str | None:
+def refusal(folder: Path, identity: Identity) -> str | None:
     """Why writing this run to `folder` would overwrite something, if it would."""
     if folder.exists() and not folder.is_dir():
         return "is a file"
-    store = Store(folder / DATABASE)
+    store = RunStore(folder / DATABASE)
     if earlier := store.fact("identity", Identity):
         changed = changed_dependencies(store, Path(identity.op_folder))
         differences = identity.differences(earlier) or [f"another version of {name}" for name in changed]
@@ -67,7 +67,7 @@ def obstacle(folder: Path, identity: Identity) -> str | None:
     return f"already holds {' and '.join(present)}, and no run to resume" if present else None
 
 
-def changed_dependencies(store: Store, op_folder: Path) -> list[str]:
+def changed_dependencies(store: RunStore, op_folder: Path) -> list[str]:
     return dependencies.changed(store.fact(DEPENDENCIES, dict[str, str]) or {}, op_folder)
 
 
@@ -89,7 +89,7 @@ def deliver(folder: Path, name: str, source: str | None, ours: Collection[str]) 
     return path.name
 
 
-def floor_budget(store: Store) -> int:
+def floor_budget(store: RunStore) -> int:
     """The budget of the search that ended at the hardware's floor; 0 if none has."""
     return store.fact(FLOOR_BUDGET, int) or 0
 
@@ -97,15 +97,15 @@ def floor_budget(store: Store) -> int:
 def default_folder(identity: Identity) -> Path:
     """runs/NAME, or the first of runs/NAME-2, -3... that is free or holds this run."""
     folders = (DEFAULT_PARENT / (identity.name + (f"-{n}" if n > 1 else "")) for n in count(1))
-    return next(folder for folder in folders if not obstacle(folder, identity))
+    return next(folder for folder in folders if not refusal(folder, identity))
 
 
 @contextmanager
 def claimed(folder: Path, identity: Identity) -> Iterator[Path]:
     """Hold `folder` for this run, and yield a scratch folder inside it."""
-    _refuse_obstacle(folder, identity)
+    _refuse_uncapturable(folder, identity)
     with locked(folder):
-        _refuse_obstacle(folder, identity)  # another run may have come and gone meanwhile
+        _refuse_uncapturable(folder, identity)  # another run may have come and gone meanwhile
         scratch = folder.absolute() / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
         with writing(folder):
@@ -144,8 +144,8 @@ def holding(path: Path, refusal: str) -> Iterator[None]:
         lock.release()
 
 
-def _refuse_obstacle(folder: Path, identity: Identity) -> None:
+def _refuse_uncapturable(folder: Path, identity: Identity) -> None:
     with writing(folder):
-        reason = obstacle(folder, identity)
+        reason = refusal(folder, identity)
     if reason:
         raise InputError(f"{folder} {reason}. Nothing was changed: give another --out, or delete it")

@@ -10,14 +10,14 @@ import triton
 
 from kernelpro import __version__, sandbox
 from kernelpro.hardware import Target, default_target, load_target, target_names
-from kernelpro.profilers.live import find_program
+from kernelpro.profilers.collect import find_program
 from kernelpro.report.result import Machine
 
 PROGRAMS = {"ncu": "hardware counters", "nsys": "timelines", "compute-sanitizer": "memory checks on the GPU"}
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class MachineReport:
     machine: Machine
     gpus: int
     default_target: str
@@ -38,9 +38,9 @@ def find_target(name: str | None) -> Target:
     return load_target(name) if name else default_target()
 
 
-def diagnose() -> Diagnosis:
+def diagnose() -> MachineReport:
     machine = this_machine()
-    return Diagnosis(
+    return MachineReport(
         machine=machine,
         gpus=torch.cuda.device_count(),
         default_target=default_target().name,

@@ -31,8 +31,8 @@ from kernelpro.problem.live import LiveOp, Snapshot, live_op
 from kernelpro.records import NO_FLOAT64, InputError, Precision
 from kernelpro.report import files
 from kernelpro.report.result import Result
-from kernelpro.sandbox.launcher import python_command
-from kernelpro.search.store import Store
+from kernelpro.sandbox.process.launcher import python_command
+from kernelpro.search.store import RunStore
 
 WHY_ORIGINAL = {
     "no_gain": "no kernel was measured to be faster than every baseline",
@@ -89,7 +89,7 @@ def optimize(
     with FileLock(folder / ".lock"):  # the ranks of a distributed job all ask at once
         sources = _stored_sources(folder)
         if not ((result := _read_result(folder)) and _is_finished(result, sources, budget, time_limit)):
-            if not sources or changed_dependencies(Store(folder / DATABASE), folder):
+            if not sources or changed_dependencies(RunStore(folder / DATABASE), folder):
                 _put_aside(folder)
             path = folder / f"{op.name}.py"
             files.write_text(path, op.source)
@@ -135,8 +135,8 @@ def _read_result(folder: Path) -> ModuleResult | None:
 def _stored_sources(folder: Path) -> dict[int, str]:
     """By node. Empty if the database is missing or damaged."""
     with suppress(InputError):
-        if Store(folder / DATABASE).fact("identity", Identity):
-            return {node.id: node.candidate.source for node, _ in Store(folder / DATABASE).nodes()}
+        if RunStore(folder / DATABASE).fact("identity", Identity):
+            return {node.id: node.candidate.source for node, _ in RunStore(folder / DATABASE).nodes()}
     return {}
 
 
@@ -153,7 +153,7 @@ def _is_finished(result: ModuleResult, sources: Mapping[int, str], budget: int, 
     if result.status not in WHY_ORIGINAL and not (verified and kernel.is_file() and kernel.read_bytes() == verified):
         return False
     if result.ending == "floor":
-        return budget <= floor_budget(Store(result.folder / DATABASE))
+        return budget <= floor_budget(RunStore(result.folder / DATABASE))
     is_spent = result.candidates >= budget or result.seconds >= (time_limit or float("inf"))
     return result.ending == "exhausted" or (result.ending in ("budget", "time-limit") and is_spent)
 

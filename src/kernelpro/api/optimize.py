@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.api.run import Run, Watcher, open_run, unwatched
 from kernelpro.llm.choice import Models
-from kernelpro.llm.model import hire
+from kernelpro.llm.model import connect_models
 from kernelpro.records import Usage
 from kernelpro.report.result import Result
 from kernelpro.sandbox import require_confinement
@@ -32,10 +32,12 @@ def optimize_file(
     deadline = time.monotonic() + (limits.time_limit_s or math.inf)
     if models.coder and not models.unconfined:
         require_confinement()  # before anything is paid for
-    crew = hire(models, (settings or Settings()).feedback)
+    role_models = connect_models(models, (settings or Settings()).feedback)
     with open_run(op, settings, out, start, watch, models.unconfined) as run:
-        crew.meter.charge(sum(run.exchanges.usage().values(), Usage()))  # like the budget, limits span the whole run
-        run.crew = crew
+        role_models.meter.charge(
+            sum(run.exchanges.usage().values(), Usage())
+        )  # like the budget, limits span the whole run
+        run.role_models = role_models
         return search_and_export(run, limits, deadline), run.folder
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelpro.profilers.evidence import Basis, Gathered, likely_bound
-from kernelpro.profilers.saved import Progress, read_saved
+from kernelpro.profilers.readers.evidence import Basis, Gathered, likely_bound
+from kernelpro.profilers.readers.saved import Progress, read_saved
 from kernelpro.records import Bound, Finding, InputError, Precision, Timing
 from kernelpro.tools import diagnosis
 
@@ -55,7 +55,7 @@ def profile(
             raise InputError("--target and --set do not apply to --from: the file says what ran, and where")
         metrics = [metric for tool in diagnosis.tools_for(None) for metric in tool.metrics]
         return _judged(read_saved(Path(saved), metrics, progress))
-    from kernelpro.api.gathering import gather  # reading a saved file does not wait for torch
+    from kernelpro.api.profile_session import gather
 
     return _judged(gather(op or "", candidate, target, precision, sizes))
 

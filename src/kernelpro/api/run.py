@@ -12,26 +12,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelpro import compiler
-from kernelpro.agents import ranking, referee
+from kernelpro.agents import evaluation, ranking
 from kernelpro.agents.coder import Brief, BuiltInCoder, Coder
 from kernelpro.agents.critic import Critic, RuleCritic, lesson_from
 from kernelpro.agents.exchanges import Exchanges
-from kernelpro.agents.graph import Ending, Search, Team
 from kernelpro.agents.learning import AdvisedCoder, AdvisedCritic, Learning
 from kernelpro.agents.ledger import Ledger
+from kernelpro.agents.model_search import ModelSearch
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.prompting import Task
 from kernelpro.agents.settings import Limits, Settings
-from kernelpro.agents.staffing import Shift
+from kernelpro.agents.workflow import Agents, Ending, Search
 from kernelpro.api import folder as folders
 from kernelpro.api.machine import find_target, this_machine
-from kernelpro.api.ops import load_candidate, load_op
+from kernelpro.api.op_files import load_candidate, load_op
 from kernelpro.api.upgrade import upgrade
-from kernelpro.compiler.cuda import CudaCompiler
+from kernelpro.compiler.backends.cuda import CudaCompiler
 from kernelpro.hardware import Target
 from kernelpro.knowledge.admission import base_for_run
-from kernelpro.knowledge.store import Base
-from kernelpro.llm.model import Crew
+from kernelpro.knowledge.database import Base
+from kernelpro.llm.model import RoleModels
 from kernelpro.problem import Problem, reduced_problems
 from kernelpro.problem.dependencies import dependencies
 from kernelpro.records import Candidate, Finding, InputError, Node
@@ -39,7 +39,7 @@ from kernelpro.report import files
 from kernelpro.report.pages import run_page
 from kernelpro.report.result import Result, conclude
 from kernelpro.sandbox import Sandbox
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 from kernelpro.search.tree import ROOT
 
 
@@ -66,20 +66,26 @@ class Run:
         problem: Problem,
         target: Target,
         folder: Path,
-        judge: referee.Judge,
+        evaluator: evaluation.Evaluator,
         built_in: compiler.Compiler,
         blank: Result,
         watch: Watcher = unwatched,
         base: Base | None = None,
     ) -> None:
-        self.problem, self.target, self.folder, self.judge, self.compiler = problem, target, folder, judge, built_in
+        self.problem, self.target, self.folder, self.evaluator, self.compiler = (
+            problem,
+            target,
+            folder,
+            evaluator,
+            built_in,
+        )
         self.settings, self.watch = blank.settings, watch
-        self.store = Store(folder / folders.DATABASE)
+        self.store = RunStore(folder / folders.DATABASE)
         upgrade(self.store)
         self.ledger, self.exchanges = Ledger(self.store), Exchanges(self.store)
         self.task = Task(problem.name, problem.source, target, self.settings)
-        self.crew: Crew | None = None  # the models that `search` uses
-        self._shift: Shift | None = None
+        self.role_models: RoleModels | None = None  # the models that `search` uses
+        self._model_search: ModelSearch | None = None
         self.profiler = Profiler(target, self.settings.feedback)
         self.critic: Critic = RuleCritic({move.name: move.answers for move in compiler.MOVES})
         self.learning = base and Learning(base, problem, target, self.settings.terms, self.note)
@@ -119,14 +125,14 @@ class Run:
         self.note(Finding("start-not-accepted", "warning", f"{candidate.summary} is not a baseline ({reason})"))
 
     def search(self, limits: Limits, coder: Coder | None = None, deadline: float = math.inf) -> Ending:
-        """Grow the tree, by default with the built-in coder and the crew. `deadline` is a `time.monotonic()` value."""
+        """Grow the tree, by default with the run's own coders. `deadline` is a `time.monotonic()` value."""
         deadline = min(deadline, time.monotonic() + (limits.time_limit_s or math.inf))
         ending: Ending = "interrupted"
         try:
-            if self.crew and not coder:
-                self._shift = Shift(self.crew, self.task, self.exchanges, self.note)
+            if self.role_models and not coder:
+                self._model_search = ModelSearch(self.role_models, self.task, self.exchanges, self.note)
                 moves = {move.name: move.description for move in compiler.MOVES}
-                ending = self._shift.work(self._stretch, limits, self.critic, moves, deadline)
+                ending = self._model_search.work(self._stretch, limits, self.critic, moves, deadline)
             else:
                 ending = self._stretch(limits, coder, self.critic, deadline)
         finally:
@@ -136,8 +142,8 @@ class Run:
     def stop(self) -> None:
         """End the search in progress. What has finished is kept, and `search` may be called again."""
         self._blank = replace(self._blank, ending="interrupted")
-        if self._shift:
-            self._shift.stop()
+        if self._model_search:
+            self._model_search.stop()
         if self._search:
             self._search.stop()
 
@@ -155,7 +161,7 @@ class Run:
         if ranking.is_outdated(node := self.ledger.node(number)):
             return self._generated_again(node)
         if node.verdict.verdict == "accept" and not node.verdict.complete:
-            self._amend(referee.verified_completely(self.judge, node))
+            self._amend(evaluation.verified_completely(self.evaluator, node))
         return self.ledger.node(number)
 
     def _generated_again(self, node: Node) -> Node:
@@ -185,16 +191,16 @@ class Run:
         while waiting := [node for node in self._leaders(self._contenders()) if node.id not in confirmed]:
             node = waiting[0]
             if not node.verdict.complete:
-                self._amend(referee.verified_completely(self.judge, node))
+                self._amend(evaluation.verified_completely(self.evaluator, node))
             elif not _is_measured(node):
                 confirmed[node.id] = node
-            elif (again := referee.timed(self.judge, node, self._start, final=True)).verdict.verdict == "reject":
+            elif (again := evaluation.timed(self.evaluator, node, self._start, final=True)).verdict.verdict == "reject":
                 self._amend(again)
             else:
                 confirmed[node.id] = again
         self._retimed = [confirmed[node.id] for node in self._leaders(self._contenders())]
         if self.learning and (began_with := self._blank.knowledge):
-            learnt = self.learning.conclude(self.nodes, self.compiler, self.judge)
+            learnt = self.learning.conclude(self.nodes, self.compiler, self.evaluator)
             self._blank = replace(self._blank, knowledge=replace(began_with, learnt=(*began_with.learnt, *learnt)))
 
     def result(self) -> Result:
@@ -203,7 +209,7 @@ class Run:
         finalists = [self._beside_start(node) for node in (self._retimed if is_current else finalists)]
         seconds = self._earlier_s + time.monotonic() - self._opened
         blank = replace(self._blank, seconds=seconds, retimed=is_current and _is_measured(finalists[0]))
-        blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.judge.gpu_seconds)
+        blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.evaluator.gpu_seconds)
         return conclude(blank, self.nodes, finalists)
 
     def export(self) -> Result:
@@ -243,8 +249,8 @@ class Run:
     def _new_search(self, limits: Limits, coder: Coder | None, critic: Critic) -> Search:
         self._blank = replace(self._blank, ending=None)
         coder = AdvisedCoder(coder, self.learning) if coder and self.learning else coder
-        team = Team(coder or BuiltInCoder(self.compiler, self.note), self.judge, self.profiler, critic)
-        return Search(team, self.ledger, self.settings, limits, self._on_node)
+        agents = Agents(coder or BuiltInCoder(self.compiler, self.note), self.evaluator, self.profiler, critic)
+        return Search(agents, self.ledger, self.settings, limits, self._on_node)
 
     def _on_node(self, node: Node) -> None:
         if node == self.best():
@@ -308,9 +314,9 @@ def open_run(
         wishes = {"with_energy": settings.objective == "energy", "unconfined": unconfined}
         with (
             ThreadPoolExecutor(1) as pool,
-            Sandbox(problem, reduced, target, settings.terms, scratch, **wishes) as judge,
+            Sandbox(problem, reduced, target, settings.terms, scratch, **wishes) as evaluator,
         ):
-            examination = pool.submit(judge.examine)
+            examination = pool.submit(evaluator.examine)
             if settings.backend == "triton":
                 built_in = compiler.Compiler(problem, reduced, target, settings.terms)
             else:
@@ -325,10 +331,10 @@ def open_run(
                 knowledge=base.described() if base else None,
                 simulated=target.kind == "ascend",
             )
-            run = Run(problem, target, folder, judge, built_in, blank, watch, base)
+            run = Run(problem, target, folder, evaluator, built_in, blank, watch, base)
             run.store.put_fact("identity", identity)
             run.store.put_fact("op", problem.source)
-            run.store.put_fact(folders.DEPENDENCIES, dependencies(problem, judge.files_read(), folder))
+            run.store.put_fact(folders.DEPENDENCIES, dependencies(problem, evaluator.files_read(), folder))
             run.check_again()
             if seed:
                 run.start_from(seed)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kernelpro.agents.ranking import OUTDATED
 from kernelpro.records import Finding
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 # Raise it with any change to the verifier or the compiler after which a verified kernel may be known to be wrong.
 EDITION = 2
@@ -15,11 +15,11 @@ OLDER_COMPILER = Finding(
 )
 
 
-def is_current(store: Store) -> bool:
+def is_current(store: RunStore) -> bool:
     return (store.fact("edition", int) or 1) >= EDITION
 
 
-def upgrade(store: Store) -> None:
+def upgrade(store: RunStore) -> None:
     """No check can show that a guard is missing, so the built-in coder's files have to be generated again."""
     if is_current(store):
         return

@@ -16,13 +16,13 @@ from kernelpro.agents.model_critic import changes
 from kernelpro.agents.prompting import coder_rules, fenced, render
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.toolbox import cutlass_tools, requested_findings
-from kernelpro.api.ops import load_candidate
+from kernelpro.api.op_files import load_candidate
 from kernelpro.api.profile import profile
 from kernelpro.api.run import Run, Watcher, open_run, unwatched
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.retrieval import Query, Retriever
-from kernelpro.llm.model import Crew
+from kernelpro.llm.model import RoleModels
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Backend, Candidate, InputError, Node, Precision
 from kernelpro.report import files, wording
@@ -51,12 +51,12 @@ class Workbench:
         self,
         defaults: Settings,
         author: str,
-        crew: Crew | None = None,
+        role_models: RoleModels | None = None,
         watch: Watcher = unwatched,
         on_search_end: Callable[[str], None] | None = None,
         unconfined: bool = False,
     ) -> None:
-        self._defaults, self._author, self._crew = defaults, author, crew
+        self._defaults, self._author, self._role_models = defaults, author, role_models
         self._watch, self._on_search_end = watch, on_search_end
         self._unconfined = unconfined
         self.opening: Opening | None = None
@@ -94,7 +94,7 @@ class Workbench:
                 run = resources.enter_context(opened)
                 self.close()
                 self._resources = resources.pop_all()
-            run.crew = self._crew
+            run.role_models = self._role_models
             self._run, self.opening = run, replace(opening, out=str(run.folder))
 
     def close(self) -> None:
@@ -166,7 +166,7 @@ class Workbench:
             raise InputError(f"a search needs at least 1 candidate, not {candidates}")
         with self._lock:
             self._refuse_while_searching()
-            if self._crew and self._crew.coder and not self._unconfined:
+            if self._role_models and self._role_models.coder and not self._unconfined:
                 require_confinement()  # before anything is paid for
             limits = Limits(len(self.run.nodes) + candidates)
             self._idle.clear()
@@ -194,7 +194,7 @@ class Workbench:
         run, was_searching = self.run, self.is_searching
         while self.is_searching:  # again and again, since it may only be starting, or already confirming
             run.stop()
-            run.judge.cancel()
+            run.evaluator.cancel()
             self._idle.wait(0.2)
         return self._last_search if was_searching else "No search is running."
 

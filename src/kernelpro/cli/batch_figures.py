@@ -9,20 +9,20 @@ from contextlib import contextmanager
 from kernelpro.cli.figures import table
 from kernelpro.cli.progress import progress_bar
 from kernelpro.cli.terminal import err, out, plain
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.batch_wording import level_figures, level_lists
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.protocols import Protocol
 from kernelpro.kernelbench.runner import Watcher
 from kernelpro.kernelbench.summary import Summary
-from kernelpro.kernelbench.wording import level_figures, level_lists
 
 
 @contextmanager
 def showing_batch(total: int, protocol: Protocol) -> Iterator[Watcher]:
-    began, solved = time.monotonic(), list[Entry]()
+    began, solved = time.monotonic(), list[BatchEntry]()
     with progress_bar() as bar:
         task = bar.add_task("starting workers", total=total)
 
-        def watch(entry: Entry | None, left: int) -> None:
+        def watch(entry: BatchEntry | None, left: int) -> None:
             bar.update(task, completed=total - left, description=f"{protocol.name} protocol")
             if entry:
                 solved.append(entry)

@@ -78,7 +78,7 @@ def command(
     from kernelpro.cli.batch_figures import print_summary, showing_batch
     from kernelpro.kernelbench.problems import find_ops
     from kernelpro.kernelbench.protocols import PROTOCOLS
-    from kernelpro.kernelbench.runner import Workforce, run_batch
+    from kernelpro.kernelbench.runner import PoolOptions, run_batch
     from kernelpro.kernelbench.summary import summarise
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -88,10 +88,10 @@ def command(
             target, backend, seed=seed, objective=objective, search=search, feedback=feedback, knowledge=knowledge
         )
         settings = PROTOCOLS[protocol].applied_to(replace(chosen, backward=backward), precision)
-        limits, workforce = Limits(budget, time_limit), Workforce(workers, cluster, timeout)
+        limits, pool_options = Limits(budget, time_limit), PoolOptions(workers, cluster, timeout)
         out = out or Path("runs", f"{folder.resolve().name}-{protocol}")
         with showing_batch(len(ops), PROTOCOLS[protocol]) as watch:
-            batch = run_batch(ops, out, protocol, settings, limits, workforce, watch, add or (), models, method)
+            batch = run_batch(ops, out, protocol, settings, limits, pool_options, watch, add or (), models, method)
         exported = f"; {batch.export(export)} kernels in {export}" if export else ""
     if as_json:
         print_json(summarise(batch))

@@ -30,13 +30,13 @@ def command(
 ) -> None:
     """Ask why an op is slow, and steer a search. Slash commands need no model. The same command resumes."""
     from kernelpro import sandbox
-    from kernelpro.llm.model import Model, hire
+    from kernelpro.llm.model import LanguageModel, connect_models
 
     settings = Settings(target, backend, precision, frozen_weights, seed, objective, knowledge=knowledge)
     settings = replace(settings, sizes=options.parse_sizes(sizes))
-    crew = hire(models)
-    talker = Model(chat_model, models.base_url, models, crew.meter) if chat_model else crew.coder
+    role_models = connect_models(models)
+    talker = LanguageModel(chat_model, models.base_url, models, role_models.meter) if chat_model else role_models.coder
     sandbox.warm_up()
-    from kernelpro.cli.session import Session
+    from kernelpro.cli.chat_terminal import ChatTerminal
 
-    Session(settings, crew, talker, models.unconfined).hold(op, out)
+    ChatTerminal(settings, role_models, talker, models.unconfined).hold(op, out)

@@ -9,7 +9,7 @@ from kernelpro.cli import options
 from kernelpro.cli.terminal import out, plain, print_findings, print_json, working
 
 if TYPE_CHECKING:
-    from kernelpro.api.check import Checked
+    from kernelpro.api.check import CheckResult
 
 EXIT_STATUS = {"accept": 0, "reject": 1, "undecided": 3}
 STYLES = {"accept": "bold green", "reject": "bold red", "undecided": "bold yellow"}
@@ -51,7 +51,7 @@ def command(
     raise typer.Exit(EXIT_STATUS[checked.verdict])
 
 
-def _with_figures(checked: Checked) -> dict[str, object]:
+def _with_figures(checked: CheckResult) -> dict[str, object]:
     """The figures go under the keys that result.json gives them."""
     from kernelpro.hardware import load_target
     from kernelpro.report.result import FORMAT, speedups
@@ -68,7 +68,7 @@ def _with_figures(checked: Checked) -> dict[str, object]:
     }
 
 
-def _print(checked: Checked, name: str) -> None:
+def _print(checked: CheckResult, name: str) -> None:
     from kernelpro.cli.figures import print_protections, print_times
     from kernelpro.report.wording import explain_verification
 

@@ -21,7 +21,7 @@ from kernelpro.cure.repair import Settings
 from kernelpro.records import InputError
 
 if TYPE_CHECKING:
-    from kernelpro.cure.bench import Arm
+    from kernelpro.cure.benchmark import Arm
     from kernelpro.cure.decoder import Decoder
 
 app = typer.Typer(no_args_is_help=True, help="Speculative decoding that repairs a draft at its least certain token.")
@@ -104,7 +104,7 @@ def bench(
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}") from None
         decoder, tokenizer = _load(model, drafter, dtype, kernels)
-        from kernelpro.cure.bench import compare
+        from kernelpro.cure.benchmark import compare
         from kernelpro.cure.plot import plot
 
         def show_progress(done: int) -> None:

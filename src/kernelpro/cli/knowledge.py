@@ -15,7 +15,7 @@ from kernelpro.cli.terminal import err, out, plain, print_json, working
 from kernelpro.records import InputError
 
 if TYPE_CHECKING:
-    from kernelpro.knowledge.store import Base, Stored
+    from kernelpro.knowledge.database import Base, Stored
 
 app = typer.Typer(help="The knowledge base that runs learn from and add to.", no_args_is_help=True)
 
@@ -49,9 +49,9 @@ def _arbiter(name: str, base_url: str | None) -> Callable[[str], str]:
     from kernelpro.llm.choice import Models
     from kernelpro.llm.messages import Fault, Message, Request
     from kernelpro.llm.meter import Halt, Meter
-    from kernelpro.llm.model import Model
+    from kernelpro.llm.model import LanguageModel
 
-    model = Model(name, base_url, Models(name, base_url=base_url), Meter(None, None))
+    model = LanguageModel(name, base_url, Models(name, base_url=base_url), Meter(None, None))
 
     def ask(prompt: str) -> str:
         request = Request("You keep a knowledge base tidy.", (Message("user", prompt),), reply_tokens=2000)
@@ -154,7 +154,7 @@ def add(
 ) -> None:
     """Execute a file's entries, and add them if all pass."""
     from kernelpro.knowledge.admission import admit
-    from kernelpro.knowledge.files import read_entries
+    from kernelpro.knowledge.entry_files import read_entries
 
     with working(as_json):
         entries = read_entries(file)
@@ -170,7 +170,7 @@ def export(
     file: Annotated[Path | None, typer.Argument(help="Default: standard output.")] = None, knowledge: BasePath = None
 ) -> None:
     """Write the active entries as JSON. Those learnt from runs hold the source of your ops."""
-    from kernelpro.knowledge.files import as_json, is_json
+    from kernelpro.knowledge.entry_files import as_json, is_json
     from kernelpro.report.files import write_text
 
     base = _open(knowledge)

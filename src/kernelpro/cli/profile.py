@@ -106,7 +106,7 @@ def _row(kernel: KernelProfile, timing: str | None) -> dict[str, str]:
 
 
 def _short(name: str) -> str:
-    from kernelpro.profilers.evidence import bare_name
+    from kernelpro.profilers.readers.evidence import bare_name
 
     name = bare_name(name)
     return name if len(name) <= 60 else f"{name[:57]}..."

@@ -1,6 +1,6 @@
 """The built-in coder: a fusing compiler whose plans the search changes one move at a time."""
 
-from kernelpro.compiler.coder import MOVES, Compiler
-from kernelpro.compiler.moves import Move
+from kernelpro.compiler.candidates import MOVES, Compiler
+from kernelpro.compiler.tuning.moves import Move
 
 __all__ = ["MOVES", "Compiler", "Move"]

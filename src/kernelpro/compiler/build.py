@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from kernelpro.compiler import ascend
-from kernelpro.compiler.emit import TRITON, Language, emit
-from kernelpro.compiler.fusion import fuse
-from kernelpro.compiler.generality import unproven
-from kernelpro.compiler.ir import Call
-from kernelpro.compiler.lower import LOG, CannotLower, lower
+from kernelpro.compiler.backends import ascend
+from kernelpro.compiler.ir.expr import Call
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Plan, Schedule, Structure
+from kernelpro.compiler.ir.program import CannotLower
+from kernelpro.compiler.ir.sizes import Sizes
+from kernelpro.compiler.lower import LOG, lower
 from kernelpro.compiler.lower.convolution import share_steps
-from kernelpro.compiler.plan import Plan, Schedule, Structure
-from kernelpro.compiler.rewrites import simplify
-from kernelpro.compiler.schedule import first_schedule
-from kernelpro.compiler.sizes import Sizes
-from kernelpro.compiler.steps import Steps, arrange
-from kernelpro.compiler.tiling import Kernel
+from kernelpro.compiler.passes.algebra import simplify
+from kernelpro.compiler.passes.fusion import fuse
+from kernelpro.compiler.passes.ordering import Steps, arrange
+from kernelpro.compiler.tuning.schedules import first_schedule
+from kernelpro.compiler.wrapper.kernel_file import TRITON, Language, emit
+from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.hardware import Target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import captured
@@ -57,7 +58,7 @@ class Builder:
         self.problem, self.reduced, self.target, self.terms = problem, reduced, target, terms
         self.capture = captured(problem)
         self._first_sizes: dict[str, Sizes] = {}
-        self.obstacles = [self.capture.obstacle] if self.capture.obstacle else []
+        self.fallback_reasons = [self.capture.failure] if self.capture.failure else []
         self._steps: dict[Structure, list[Steps]] = {}
         self._pins: dict[str, dict[object, object]] = {}
 
@@ -76,24 +77,24 @@ class Builder:
                     share_steps(program)
                     found.append(arrange(program, fuse(program, structure, self.target.cores), self.terms))
                 except CannotLower as error:
-                    self.obstacles.append(str(error))
+                    self.fallback_reasons.append(str(error))
                 except Exception as error:
                     LOG.debug("the compiler failed, so the forward stays in PyTorch", exc_info=True)
-                    self.obstacles.append(f"the compiler failed on it with {type(error).__name__}: {error}")
+                    self.fallback_reasons.append(f"the compiler failed on it with {type(error).__name__}: {error}")
         return self._steps[structure]
 
     def kernels(self, structure: Structure) -> dict[str, Kernel]:
         return {kernel.key: kernel for steps in self.steps(structure) for kernel in steps.kernels}
 
-    def products(self) -> list[str]:
+    def matmuls(self) -> list[str]:
         """Most work first."""
-        work = sum((Counter(steps.program.products) for steps in self.steps(Structure())), Counter[str]())
+        work = sum((Counter(steps.program.matmuls) for steps in self.steps(Structure())), Counter[str]())
         return [key for key, _ in work.most_common()]
 
     def library_calls(self, structure: Structure) -> tuple[str, ...]:
         calls = [step for steps in self.steps(structure) for step in steps.order if isinstance(step, Call)]
-        homes = {tensor for steps in self.steps(structure) for tensor in steps.homes}
-        return tuple(dict.fromkeys(call.name for call in calls if homes.isdisjoint(call.tensors)))
+        in_place = {tensor for steps in self.steps(structure) for tensor in steps.in_place}
+        return tuple(dict.fromkeys(call.name for call in calls if in_place.isdisjoint(call.tensors)))
 
     def first_schedule(self, kernel: Kernel) -> Schedule:
         return (ascend.first_schedule if self.target.kind == "ascend" else first_schedule)(kernel, self.target)

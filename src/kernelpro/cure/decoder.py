@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelpro.cure.drafters import Drafter
 from kernelpro.cure.kernels import Kernels, reference_kernels
 from kernelpro.cure.language_model import CachedModel
-from kernelpro.cure.repair import MAX_BLOCK, Choice, Settings, Tree, repaired_tree
+from kernelpro.cure.repair import MAX_BLOCK, Choice, DraftTree, Settings, repaired_tree
 from kernelpro.records import InputError
 
 
@@ -114,7 +114,7 @@ class Decoder:
             for best, row, margin in zip(values, tokens, margins, strict=True)
         ]
 
-    def _verify(self, tree: Tree, prefix_length: int) -> tuple[list[int], int]:
+    def _verify(self, tree: DraftTree, prefix_length: int) -> tuple[list[int], int]:
         """The longest path that the target agrees with, and its next token. The cache is left holding that path."""
         if len(tree.tokens) == 1:
             return [0], int(self.target.extend(tree.tokens, start=prefix_length).argmax())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from kernelpro.cure.bench import CURE, NO_REPAIR, NO_RESYNC, TARGET_ONLY, Arm
+from kernelpro.cure.benchmark import CURE, NO_REPAIR, NO_RESYNC, TARGET_ONLY, Arm
 
 
 def plot(arms: Sequence[Arm], title: str, path: Path) -> None:

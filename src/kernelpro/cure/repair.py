@@ -48,26 +48,26 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Tree:
+class DraftTree:
     """Node 0 is the last verified token. The original draft comes next, so it wins ties."""
 
     tokens: tuple[int, ...]
     parents: tuple[int, ...]
 
-    def with_branch(self, fork: int, tokens: Sequence[int]) -> Tree:
+    def with_branch(self, fork: int, tokens: Sequence[int]) -> DraftTree:
         first = len(self.tokens)
         parents = (fork, *range(first, first + len(tokens)))[: len(tokens)]
-        return Tree((*self.tokens, *tokens), (*self.parents, *parents))
+        return DraftTree((*self.tokens, *tokens), (*self.parents, *parents))
 
-    def padded(self, multiple: int) -> Tree:
+    def padded(self, multiple: int) -> DraftTree:
         """With copies of node 1, which change nothing: a copy loses the tie to its original."""
         extra = -len(self.tokens) % multiple
-        return Tree(self.tokens + self.tokens[1:2] * extra, self.parents + (0,) * extra)
+        return DraftTree(self.tokens + self.tokens[1:2] * extra, self.parents + (0,) * extra)
 
 
-def repaired_tree(root: int, choices: Sequence[Choice], redraft: Redraft, settings: Settings) -> Tree:
+def repaired_tree(root: int, choices: Sequence[Choice], redraft: Redraft, settings: Settings) -> DraftTree:
     draft = [choice.tokens[0] for choice in choices]
-    tree = Tree((root,), (-1,)).with_branch(0, draft)
+    tree = DraftTree((root,), (-1,)).with_branch(0, draft)
     fragile = [(choice.margin, place) for place, choice in enumerate(choices) if choice.margin < settings.margin]
     for margin, place in sorted(fragile)[: settings.repairs]:
         room = settings.node_budget - len(tree.tokens)

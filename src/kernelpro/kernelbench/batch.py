@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from kernelpro.agents.settings import Settings
 from kernelpro.api.folder import changed_settings
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.protocols import PROTOCOLS, Protocol, ProtocolName
 from kernelpro.records import InputError, Knowledge
 from kernelpro.report.files import write_bytes, write_json, writing
@@ -27,7 +27,7 @@ _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
-class Staff:
+class Authors:
     """Who wrote a batch's kernels."""
 
     coder: str | None = None  # None: the built-in coder
@@ -51,7 +51,7 @@ class Header:
     gpu: str | None
     format: int = FORMAT
     knowledge: Knowledge | None = None  # as it was when the batch began
-    staff: Staff = field(default_factory=Staff)
+    staff: Authors = field(default_factory=Authors)
 
     def differences(self, earlier: Header) -> list[str]:
         if self.protocol != earlier.protocol:
@@ -70,10 +70,10 @@ class Batch:
     def protocol(self) -> Protocol:
         return PROTOCOLS[self.header.protocol]
 
-    def entries(self) -> list[Entry]:
-        return sorted((load(path, Entry) for path in self.folder.glob(f"*/*/{ENTRY}")), key=lambda e: e.op.order)
+    def entries(self) -> list[BatchEntry]:
+        return sorted((load(path, BatchEntry) for path in self.folder.glob(f"*/*/{ENTRY}")), key=lambda e: e.op.order)
 
-    def put(self, entry: Entry) -> None:
+    def put(self, entry: BatchEntry) -> None:
         with writing(self.folder):
             (self.folder / entry.op.folder).mkdir(parents=True, exist_ok=True)
         write_json(self.folder / entry.op.folder / ENTRY, entry)

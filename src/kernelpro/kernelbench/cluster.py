@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kernelpro.kernelbench.entry import Entry, Host, Job, failure
-from kernelpro.kernelbench.pool import Pool
-from kernelpro.kernelbench.worker import Worker
+from kernelpro.kernelbench.job_pool import JobPool
+from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
+from kernelpro.kernelbench.worker import BatchWorker
 from kernelpro.records import InputError
 from kernelpro.report.files import write_bytes, writing
 
@@ -23,11 +23,11 @@ CORES_PER_JOB = 1
 
 Files = dict[str, bytes]
 
-_workers: dict[str | None, Worker] = {}  # in a Ray process, kept warm for its next job on the same GPU
+_workers: dict[str | None, BatchWorker] = {}  # in a Ray process, kept warm for its next job on the same GPU
 
 
 @contextmanager
-def cluster_pool(address: str, target: str | None, workers: int | None) -> Iterator[Pool]:
+def cluster_pool(address: str, target: str | None, workers: int | None) -> Iterator[JobPool]:
     try:
         import ray
     except ImportError:
@@ -46,12 +46,12 @@ def cluster_pool(address: str, target: str | None, workers: int | None) -> Itera
             host = ray.get(remote(_describe).remote(target))
         except ray.exceptions.RayError as error:
             raise InputError(f"the cluster cannot run kernelpro: {getattr(error, 'cause', error)}") from None
-        yield Pool(host.machine, host.target, [partial(_send, remote(_solve))] * (workers or gpus or cores), cores)
+        yield JobPool(host.machine, host.target, [partial(_send, remote(_solve))] * (workers or gpus or cores), cores)
     finally:
         ray.shutdown()
 
 
-def _send(task: Any, job: Job) -> Entry:
+def _send(task: Any, job: BatchJob) -> BatchEntry:
     import ray
 
     sources = {str(path.relative_to(job.path.parent)): path.read_bytes() for path in _sources(job.path)}
@@ -72,7 +72,7 @@ def _describe(target: str | None) -> Host:
     return _worker().describe(target)
 
 
-def _solve(job: Job, sources: Files, earlier: Files) -> tuple[Entry, Files]:
+def _solve(job: BatchJob, sources: Files, earlier: Files) -> tuple[BatchEntry, Files]:
     with tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch:
         job = replace(job, path=Path(scratch, "ops", job.path.name), folder=Path(scratch, "run"))
         _write(job.path.parent, sources)
@@ -80,12 +80,12 @@ def _solve(job: Job, sources: Files, earlier: Files) -> tuple[Entry, Files]:
         return _worker().solve(job), _read(job.folder)
 
 
-def _worker() -> Worker:
+def _worker() -> BatchWorker:
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")  # Ray sets it for each job
     if gpu not in _workers:
         while _workers:
             _workers.popitem()[1].close()
-        _workers[gpu] = Worker()
+        _workers[gpu] = BatchWorker()
     return _workers[gpu]
 
 

@@ -17,7 +17,7 @@ from kernelpro.api.folder import DATABASE
 from kernelpro.kernelbench import analysers
 from kernelpro.kernelbench.batch import HEADER, Batch, open_batch
 from kernelpro.kernelbench.compare import cliffs_delta, holm, mcnemar_of, signed_rank_p
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 NOT_THE_MODELS_DOING = ("unreachable", "unavailable", "bad-request")
 PASSES = "pass@1"
@@ -101,7 +101,7 @@ def _attempts(batch: Batch) -> dict[str, Attempt]:
     """By problem. Later attempts have seen feedback, so they are no independent samples."""
     found = {}
     for entry in batch.entries():
-        store = Store(batch.folder / entry.op.folder / DATABASE)
+        store = RunStore(batch.folder / entry.op.folder / DATABASE)
         exchanges = Exchanges(store).by_id
         written = [(node, exchanges[node.candidate.exchange]) for node, _ in store.nodes() if node.candidate.exchange]
         answered = [(node, exchange) for node, exchange in written if exchange.cause not in NOT_THE_MODELS_DOING]

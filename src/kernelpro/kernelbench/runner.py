@@ -10,36 +10,36 @@ from pathlib import Path
 from kernelpro.agents.settings import MOST_JOBS, Limits, Settings
 from kernelpro.api.folder import DATABASE, OUTPUTS, REPORT, locked
 from kernelpro.api.upgrade import is_current
-from kernelpro.kernelbench.batch import HEADER, SUMMARY, Batch, Header, Staff, begin_batch, open_batch
+from kernelpro.kernelbench.batch import HEADER, SUMMARY, Authors, Batch, Header, begin_batch, open_batch
+from kernelpro.kernelbench.batch_wording import account, level_figures, level_lists, level_title
 from kernelpro.kernelbench.cluster import cluster_pool
-from kernelpro.kernelbench.entry import Entry, Job, failure
-from kernelpro.kernelbench.pool import Pool, local_pool
+from kernelpro.kernelbench.job_pool import JobPool, local_pool
+from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, failure
 from kernelpro.kernelbench.problems import OpFile
 from kernelpro.kernelbench.protocols import ProtocolName
 from kernelpro.kernelbench.summary import CAP, summarise
-from kernelpro.kernelbench.wording import account, level_figures, level_lists, level_title
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.llm.choice import Models
-from kernelpro.llm.model import hire
+from kernelpro.llm.model import connect_models
 from kernelpro.records import InputError
 from kernelpro.report.files import write_json, write_text
 from kernelpro.report.pages import render
 from kernelpro.sandbox import require_confinement
-from kernelpro.search.store import Store
+from kernelpro.search.store import RunStore
 
 LOG = "workers.log"
 DEFAULT_TIMEOUT_S = 1800.0  # for each worker that takes turns on the problem's card
 
-Watcher = Callable[[Entry | None, int], None]  # the entry just finished, and how many are still to come
+Watcher = Callable[[BatchEntry | None, int], None]  # the entry just finished, and how many are still to come
 
 
 @dataclass(frozen=True)
-class Workforce:
+class PoolOptions:
     workers: int | None = None
     cluster: str | None = None
     timeout_s: float | None = None  # for one problem, on top of its time limit
 
-    def pool(self, target: str | None, folder: Path) -> AbstractContextManager[Pool]:
+    def pool(self, target: str | None, folder: Path) -> AbstractContextManager[JobPool]:
         if self.cluster:
             return cluster_pool(self.cluster, target, self.workers)
         return local_pool(target, self.workers, folder / LOG)
@@ -51,7 +51,7 @@ def run_batch(
     protocol: ProtocolName,
     settings: Settings,
     limits: Limits,
-    workforce: Workforce,
+    pool_options: PoolOptions,
     watch: Watcher,
     shards: Sequence[Path] = (),
     models: Models | None = None,
@@ -64,16 +64,16 @@ def run_batch(
     models = models or Models()
     if method and not models.coder:
         raise InputError("--method labels a model, and this batch has no --model")
-    hire(models, settings.feedback)  # each worker connects for itself; this fails before any of them starts
-    if models.coder and not models.unconfined and not workforce.cluster:
+    connect_models(models, settings.feedback)  # each worker connects for itself; this fails before any of them starts
+    if models.coder and not models.unconfined and not pool_options.cluster:
         require_confinement()
-    if settings.backend != "triton" and not workforce.cluster:
-        from kernelpro.compiler.cuda.coder import require_toolchain
+    if settings.backend != "triton" and not pool_options.cluster:
+        from kernelpro.compiler.backends.cuda.coder import require_toolchain
 
         require_toolchain(settings.backend)
-    staff = Staff(models.coder, models.roles.get("critic"), models.alone, method)
+    staff = Authors(models.coder, models.roles.get("critic"), models.alone, method)
     others = [open_batch(folder) for folder in shards]
-    with locked(out), workforce.pool(settings.target, out) as pool:
+    with locked(out), pool_options.pool(settings.target, out) as pool:
         settings = replace(settings, target=pool.target)
         knowledge = base.described() if base else None
         batch = begin_batch(out, Header(protocol, settings, pool.machine.gpu, knowledge=knowledge, staff=staff))
@@ -81,8 +81,10 @@ def run_batch(
             batch.add(shard)
         left = _unfinished(ops, batch, limits.budget)
         limits = replace(limits, jobs=min(max(pool.cores // min(len(pool.slots), len(left) or 1), 1), MOST_JOBS))
-        timeout_s = (workforce.timeout_s or DEFAULT_TIMEOUT_S * pool.sharers) + (limits.time_limit_s or 0)
-        jobs = {op: Job(op, ops[op], out.absolute() / op.folder, settings, limits, timeout_s, models) for op in left}
+        timeout_s = (pool_options.timeout_s or DEFAULT_TIMEOUT_S * pool.sharers) + (limits.time_limit_s or 0)
+        jobs = {
+            op: BatchJob(op, ops[op], out.absolute() / op.folder, settings, limits, timeout_s, models) for op in left
+        }
         watch(None, len(jobs))
         try:
             for done, entry in enumerate(pool.solve(list(jobs.values())), 1):
@@ -112,6 +114,6 @@ def _unfinished(ops: Mapping[OpFile, Path], batch: Batch, budget: int) -> list[O
     return [op for op in ops if op.folder not in done]
 
 
-def _needs_checks(batch: Batch, entry: Entry) -> bool:
+def _needs_checks(batch: Batch, entry: BatchEntry) -> bool:
     database = batch.folder / entry.op.folder / DATABASE
-    return entry.is_correct and database.exists() and not is_current(Store(database))
+    return entry.is_correct and database.exists() and not is_current(RunStore(database))

@@ -10,11 +10,11 @@ import traceback
 from multiprocessing.connection import Connection
 
 from kernelpro import sandbox
-from kernelpro.kernelbench.entry import Entry, Host, Job, failure
+from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.records import InputError
 
 
-def solve(job: Job) -> Entry:
+def solve(job: BatchJob) -> BatchEntry:
     import torch
 
     from kernelpro.api.optimize import optimize_file
@@ -25,7 +25,7 @@ def solve(job: Job) -> Entry:
     try:
         result, _ = optimize_file(job.path, job.settings, job.limits, job.folder, models=job.models)
         outages = [finding.message for finding in result.findings if finding.rule == result.ending == "provider-down"]
-        return Entry(job.op, job.limits.budget, result, outages[0] if outages else None)  # an error is tried again
+        return BatchEntry(job.op, job.limits.budget, result, outages[0] if outages else None)  # an error is tried again
     except InputError as error:
         return failure(job, str(error))
     except Exception as error:
@@ -63,7 +63,7 @@ def main(descriptor: int) -> None:
             request = channel.recv()
         except EOFError:
             return
-        channel.send(solve(request) if isinstance(request, Job) else describe(request))
+        channel.send(solve(request) if isinstance(request, BatchJob) else describe(request))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean, geometric_mean, median
 
 from kernelpro.agents.settings import Settings
-from kernelpro.kernelbench.batch import FORMAT, Batch, Staff
-from kernelpro.kernelbench.entry import Entry
+from kernelpro.kernelbench.batch import FORMAT, Authors, Batch
+from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.protocols import Protocol, speedup_over_fastest_pytorch
 from kernelpro.records import Knowledge, Timing
 from kernelpro.report.result import Result
@@ -65,14 +65,14 @@ class Summary:
     levels: dict[str, Level]
     problems: list[Row]
     knowledge: Knowledge | None = None
-    staff: Staff = field(default_factory=Staff)
+    staff: Authors = field(default_factory=Authors)
 
     @property
     def title(self) -> str:
         chip = self.gpu or f"no GPU, target {self.settings.target}"
         chip = f"simulated {self.settings.target}" if any(row.simulated for row in self.problems) else chip
         knowledge = self.knowledge or "no knowledge base"
-        staff = f", by {self.staff}" if self.staff != Staff() else ""
+        staff = f", by {self.staff}" if self.staff != Authors() else ""
         passes = "forward and backward, " * self.settings.backward
         return f"{self.protocol} protocol, {passes}precision {self.settings.precision}, {chip}, {knowledge}{staff}"
 
@@ -89,7 +89,7 @@ def summarise(batch: Batch) -> Summary:
     return Summary(FORMAT, header.protocol, header.gpu, header.settings, levels, rows, header.knowledge, header.staff)
 
 
-def _row(entry: Entry, protocol: Protocol, timing: Timing | None) -> Row:
+def _row(entry: BatchEntry, protocol: Protocol, timing: Timing | None) -> Row:
     """In a measured batch, a time that is only an estimate earns nothing."""
     speedup = protocol.speedup(entry.result) if entry.result.timing == timing else None
     return Row(

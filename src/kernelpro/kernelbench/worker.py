@@ -14,15 +14,15 @@ from typing import IO
 
 import psutil
 
-from kernelpro.kernelbench.entry import Entry, Host, Job, failure
-from kernelpro.kernelbench.memory import PeakMemory, own_bytes
+from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
+from kernelpro.kernelbench.peak_memory import PeakMemory, own_bytes
 from kernelpro.records import InputError
 
 SAMPLE_S = 2.0
 RETIRE_ABOVE_BYTES = 1500 << 20  # captured graphs and op modules pile up; a fresh worker holds about 500 MB
 
 
-class Worker:
+class BatchWorker:
     """Starts on first use, and again after it has been lost. `gpu` is its CUDA_VISIBLE_DEVICES."""
 
     def __init__(self, gpu: str | None = None, log: IO[bytes] | None = None) -> None:
@@ -40,7 +40,7 @@ class Worker:
             raise answer
         return answer
 
-    def solve(self, job: Job) -> Entry:
+    def solve(self, job: BatchJob) -> BatchEntry:
         began, peak = time.monotonic(), PeakMemory()
         try:
             channel = self._started()

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
+from kernelpro.knowledge.database import Base, UnusableBase, default_path
 from kernelpro.knowledge.entry import Entry
+from kernelpro.knowledge.entry_files import read_entries
 from kernelpro.knowledge.execution import failures
-from kernelpro.knowledge.files import read_entries
-from kernelpro.knowledge.store import Base, UnusableBase, default_path
 from kernelpro.records import Finding, InputError
 
 SHIPPED = Path(__file__).parent / "entries"

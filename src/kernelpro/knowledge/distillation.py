@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
+from kernelpro.knowledge.database import Base, Stored
 from kernelpro.knowledge.entry import Entry, Triggers
 from kernelpro.knowledge.execution import failures
-from kernelpro.knowledge.store import Base, Stored
 
 Ask = Callable[[str], str]  # a prompt to a language model's reply
 

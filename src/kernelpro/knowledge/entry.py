@@ -10,6 +10,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from kernelpro.hardware import Target
+from kernelpro.migration import migrated_move, migrated_plan
 from kernelpro.records import Precision, Terms
 
 MAX_SOURCE_CHARACTERS = 1 << 20
@@ -26,6 +27,8 @@ def _python(source: str) -> str:
 
 Source = Annotated[str, StringConstraints(min_length=1, max_length=MAX_SOURCE_CHARACTERS), AfterValidator(_python)]
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4000)]
+MoveName = Annotated[Words, AfterValidator(migrated_move)]
+SavedPlan = Annotated[str, AfterValidator(migrated_plan)]
 ModuleName = Annotated[str, StringConstraints(pattern=r"^\w+(\.\w+)*$")]
 
 
@@ -58,7 +61,7 @@ class Check(_Value):
     modules: dict[ModuleName, Source] = {}  # the files beside the op that it imports
     precision: Precision = "match"
     frozen_weights: bool = False
-    plan: str | None = None  # from which the moves start; by default the built-in coder's first plan for Hopper
+    plan: SavedPlan | None = None  # from which the moves start; by default the built-in coder's first plan for Hopper
 
     @property
     def terms(self) -> Terms:
@@ -70,7 +73,7 @@ class Entry(_Value):
     triggers: Triggers
     reason: Words
     code: Source | None = None  # a candidate for the check's op
-    moves: tuple[Words, ...] = Field((), max_length=32)  # of the built-in coder, applied together
+    moves: tuple[MoveName, ...] = Field((), max_length=32)  # of the built-in coder, applied together
     check: Check
 
     @model_validator(mode="after")

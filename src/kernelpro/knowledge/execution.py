@@ -25,9 +25,9 @@ def failures(entries: Sequence[Entry], first_only: bool = False) -> Iterator[str
 def _run_trials(entries: Sequence[Entry], first_only: bool) -> list[str | None]:
     """At least the first entry's result. One that ends the process fails."""
     from kernelpro.sandbox import run_confined
-    from kernelpro.sandbox.launcher import python_command
+    from kernelpro.sandbox.process.launcher import python_command
 
-    command = [*python_command("kernelpro.knowledge.trial", "main"), *(["--first"] if first_only else [])]
+    command = [*python_command("kernelpro.knowledge.entry_check", "main"), *(["--first"] if first_only else [])]
     with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
         (folder / "entries").write_bytes(b"\n".join(entry.model_dump_json().encode() for entry in entries))

@@ -15,9 +15,9 @@ import numpy
 from numpy.typing import NDArray
 
 from kernelpro.hardware import Target
+from kernelpro.knowledge.database import Base, Stored, UnusableBase
 from kernelpro.knowledge.embedding import Embedder, Vectors
 from kernelpro.knowledge.entry import names_of, tokens
-from kernelpro.knowledge.store import Base, Stored, UnusableBase
 from kernelpro.records import Precision, Terms
 
 Axis = Literal["syntax", "bottleneck"]

@@ -10,14 +10,14 @@ from typing import Any
 import anthropic
 
 from kernelpro.llm.faults import as_faults
-from kernelpro.llm.messages import Call, Fault, Listener, Message, Reply, Request, Stop
+from kernelpro.llm.messages import Fault, Listener, Message, Reply, Request, Stop, ToolCall
 from kernelpro.records import Usage
 
 STOPS: dict[str, Stop] = {"max_tokens": "cut-off", "model_context_window_exceeded": "cut-off", "refusal": "refusal"}
 CACHED: Any = {"type": "ephemeral"}
 
 
-class Client:
+class AnthropicClient:
     def __init__(self, key: str, base_url: str | None, retries: int) -> None:
         root = base_url and base_url.rstrip("/").removesuffix("/v1")  # this SDK adds it
         self._sdk = anthropic.Anthropic(api_key=key, base_url=root, max_retries=retries)
@@ -66,7 +66,7 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
     return blocks + [{"type": "tool_use", "id": c.id, "name": c.name, "input": _input(c)} for c in message.calls]
 
 
-def _input(call: Call) -> object:
+def _input(call: ToolCall) -> object:
     """A conversation may have begun with another provider, whose model wrote what is not JSON."""
     with suppress(ValueError):
         return json.loads(call.arguments)
@@ -77,7 +77,7 @@ def _reply(final: anthropic.types.Message) -> Reply:
     if final.stop_reason is None:
         raise Fault("unavailable", "the stream ended before the reply did")
     text = "".join(block.text for block in final.content if block.type == "text")
-    calls = tuple(Call(b.id, b.name, json.dumps(b.input)) for b in final.content if b.type == "tool_use")
+    calls = tuple(ToolCall(b.id, b.name, json.dumps(b.input)) for b in final.content if b.type == "tool_use")
     blocks = [b.to_dict(exclude_none=True) for b in final.content if b.type != "text" or b.text.strip()]
     has_thought = any("thinking" in block.type for block in final.content)
     read, written = final.usage.cache_read_input_tokens or 0, final.usage.cache_creation_input_tokens or 0

@@ -20,7 +20,7 @@ LONGEST_TOOL_RESULT = 40_000  # characters
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     arguments: str  # JSON, as the model wrote it
@@ -30,7 +30,7 @@ class Call:
 class Message:
     role: Literal["user", "assistant", "tool"]
     text: str
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     answers: str | None = None  # the id of the call whose result this is
     signed: str | None = None  # Anthropic's own blocks as JSON, if they hold thinking: it must go back unchanged
 
@@ -51,7 +51,7 @@ class Fault(Exception):
 
 
 @dataclass(frozen=True)
-class Tool:
+class ModelTool:
     """A function that a model may call. Its name, docstring and annotations are all that the model is told."""
 
     function: Callable[..., str]
@@ -81,11 +81,11 @@ class Tool:
 class Request:
     system: str  # the stable prefix, which providers cache
     messages: tuple[Message, ...]
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[ModelTool, ...] = ()
     reply_tokens: int = 16
 
 
-def answer(call: Call, tools: Sequence[Tool]) -> Message:
+def answer(call: ToolCall, tools: Sequence[ModelTool]) -> Message:
     """Run a model's call. Its mistakes go back to it as the result."""
     tool = next((tool for tool in tools if tool.name == call.name), None)
     try:

@@ -18,6 +18,7 @@ from kernelpro.llm.meter import Halt, Meter, tariff_of
 from kernelpro.records import InputError, Usage
 
 RETRIES = 4  # by the SDK, which obeys Retry-After and otherwise waits about 7 s in all
+CLIENTS = {"anthropic": "AnthropicClient", "openai": "OpenAIClient"}
 FAILURES_TO_HALT = 3  # in a row
 CHARACTERS_A_TOKEN = 2.5  # on the low side for code, so that the estimate errs towards stopping early
 SHORTEST_SECRET = 8  # shorter keys are the placeholders that local servers take, such as "ollama"
@@ -36,7 +37,7 @@ def unheard(text: str) -> None:
     """The listener of a reply that nobody is reading."""
 
 
-class Model:
+class LanguageModel:
     """Raises `InputError` for a missing key, a wrong address or an unknown name. Any thread may `ask`."""
 
     def __init__(self, name: str, base_url: str | None, chosen: Models, meter: Meter) -> None:
@@ -53,7 +54,7 @@ class Model:
             raise InputError(f"--max-cost needs the price of {name}, which is not listed: give --price IN,OUT")
         address = urlsplit(base_url or "")
         self._host, self._password = address.netloc.rpartition("@")[2] or provider, address.password or ""
-        self._client: Client = import_module(f"kernelpro.llm.{provider}_api").Client(
+        self._client: Client = getattr(import_module(f"kernelpro.llm.{provider}_api"), CLIENTS[provider])(
             self._key or "none", base_url, RETRIES
         )
         self._failures, self._last_failure = 0, 0.0
@@ -146,26 +147,26 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Crew:
+class RoleModels:
     """The model of each role, under one meter."""
 
-    coder: Model | None
-    critic: Model | None
+    coder: LanguageModel | None
+    critic: LanguageModel | None
     meter: Meter
     alone: bool = False
 
 
-def hire(chosen: Models, feedback: str = "tools") -> Crew:
+def connect_models(chosen: Models, feedback: str = "tools") -> RoleModels:
     """Raises `InputError` unless every model that is named can be used. With none named, nothing is imported."""
     if feedback == "on-request" and not chosen.coder:
         raise InputError("--feedback on-request lets a language model pick the tools, and this run has no --model")
     meter, roles = Meter(chosen.max_cost, chosen.max_tokens), chosen.roles
-    coder = Model(roles["coder"], chosen.base_url, chosen, meter) if "coder" in roles else None
+    coder = LanguageModel(roles["coder"], chosen.base_url, chosen, meter) if "coder" in roles else None
     if roles.get("critic") == roles.get("coder") and not chosen.critic_base_url:
-        return Crew(coder, coder, meter, chosen.alone)
+        return RoleModels(coder, coder, meter, chosen.alone)
     address = chosen.critic_base_url or chosen.base_url
-    critic = Model(roles["critic"], address, chosen, meter) if "critic" in roles else None
-    return Crew(coder, critic, meter, chosen.alone)
+    critic = LanguageModel(roles["critic"], address, chosen, meter) if "critic" in roles else None
+    return RoleModels(coder, critic, meter, chosen.alone)
 
 
 def _estimated_tokens(request: Request) -> int:

@@ -9,13 +9,13 @@ import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from kernelpro.llm.faults import as_faults
-from kernelpro.llm.messages import Call, Fault, Listener, Message, Reply, Request, Stop
+from kernelpro.llm.messages import Fault, Listener, Message, Reply, Request, Stop, ToolCall
 from kernelpro.records import Usage
 
 STOPS: dict[str, Stop] = {"length": "cut-off", "content_filter": "refusal"}
 
 
-class Client:
+class OpenAIClient:
     def __init__(self, key: str, base_url: str | None, retries: int) -> None:
         if base_url and not urlsplit(base_url).path.strip("/"):
             base_url = base_url.rstrip("/") + "/v1"
@@ -59,7 +59,7 @@ class Client:
             if finish is None:
                 raise Fault("unavailable", "the stream ended before the reply did")
             said = state.current_completion_snapshot.choices[0].message
-            calls = tuple(Call(c.id, c.function.name, c.function.arguments or "{}") for c in said.tool_calls or ())
+            calls = tuple(ToolCall(c.id, c.function.name, c.function.arguments or "{}") for c in said.tool_calls or ())
             message = Message("assistant", said.refusal or said.content or "", calls)
             return Reply(message, "refusal" if said.refusal else STOPS.get(finish, "done"), usage and _usage(usage))
 

@@ -32,7 +32,7 @@ class Capture:
     """The model's own graph; or, past an obstacle, those of the outermost submodules that have none."""
 
     graphs: tuple[Graph, ...]
-    obstacle: str | None = field(default=None, compare=False)
+    failure: str | None = field(default=None, compare=False)
     ops: tuple[Op, ...] = field(default=(), compare=False)  # all that the model was seen to run
     tensors: tuple[Value, ...] = field(default=(), compare=False)  # its inputs and weights
 
@@ -63,7 +63,7 @@ def capture_instance(
         except InputError as error:
             if like or not isinstance(error.__cause__, Exception) or not _runs_for_real(problem, instance):
                 raise
-            graph, whole.obstacle = None, f"{error} when run without values"
+            graph, whole.failure = None, f"{error} when run without values"
         if fresh := whole.execution.installed_code() - _RUN_BEFORE:  # a library sets itself up in its first call
             _RUN_BEFORE.update(fresh)
             return capture_instance(problem, instance, like, changes)
@@ -74,7 +74,7 @@ def capture_instance(
                 with suppress(Exception):  # its arguments came of a made-up value, or a hook would have changed them
                     graphs += filter(None, [part.run(args, kwargs)])
     tensors = (*whole.inputs.values(), *whole.weights.values())
-    return Capture(tuple(graphs), whole.obstacle, tuple(whole.recorder.ops), tensors)
+    return Capture(tuple(graphs), whole.failure, tuple(whole.recorder.ops), tensors)
 
 
 def _runs_for_real(problem: Problem, unallocated: Instance) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelpro.problem.execution import Execution
+from kernelpro.problem.executed_lines import Execution
 from kernelpro.problem.graph import Op, Uncapturable, Value
 from kernelpro.problem.recorder import RETURN_THEIR_INPUT, Recorder
 from kernelpro.problem.scalars import Term

@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 import torch
 
-from kernelpro.problem.execution import is_installed, is_users
+from kernelpro.problem.executed_lines import is_installed, is_users
 from kernelpro.problem.matching import ABSENT
 
 MOST_ITEMS = 10_000  # of one container that are followed further; a longer one is data
@@ -23,7 +23,7 @@ _CACHED = type(functools.lru_cache(len))
 _CLOSED = (int, float, str, bytes, type(None), torch.Tensor, logging.Logger)
 
 
-class Snapshot:
+class ObjectSnapshot:
     """Shallow copies of all the containers and attribute tables that can be reached from some objects."""
 
     def __init__(self, with_tensors: bool = False) -> None:

@@ -28,7 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem import devices
-from kernelpro.problem.execution import is_users
+from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
 

@@ -251,9 +251,9 @@ def _fraction(value: int, limit: int) -> int:
 
 
 def _same_op(full: Capture, other: Capture) -> bool:
-    if other != full or (other.obstacle is None) != (full.obstacle is None):
+    if other != full or (other.failure is None) != (full.failure is None):
         return False
-    if full.obstacle and [value.unit_dims for value in full.tensors] != [value.unit_dims for value in other.tensors]:
+    if full.failure and [value.unit_dims for value in full.tensors] != [value.unit_dims for value in other.tensors]:
         return False
     weights = [
         zip(a.weights.values(), b.weights.values(), strict=True) for a, b in zip(full.graphs, other.graphs, strict=True)

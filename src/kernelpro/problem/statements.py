@@ -15,7 +15,7 @@ from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any
 
-from kernelpro.problem.effects import Snapshot
+from kernelpro.problem.effects import ObjectSnapshot
 from kernelpro.problem.imports import Folder
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.source import is_main_block, names_bound, names_used, needed_by
@@ -91,7 +91,7 @@ def _changes(problem: Problem, doubtful: Sequence[ast.stmt]) -> dict[ast.stmt, s
     modules = [x.name for x in Folder(problem.path.parent).imported_by(problem.source)]
     running: list[ast.stmt] = []
     before: dict[str, Any] = {}
-    snapshots: dict[str, Snapshot] = {}
+    snapshots: dict[str, ObjectSnapshot] = {}
 
     def on_line(frame: FrameType, event: str, argument: Any) -> Any:
         now, scope = by_line.get(frame.f_lineno, []) if event != "return" else [], frame.f_globals
@@ -107,7 +107,7 @@ def _changes(problem: Problem, doubtful: Sequence[ast.stmt]) -> dict[ast.stmt, s
             roots = {name: x for name, x in before.items() if not name.startswith("__")}
             roots[IMPORTED_FILES] = [vars(sys.modules[name]) for name in modules if now and name in sys.modules]
             for name, root in roots.items():
-                snapshots.setdefault(name, Snapshot(with_tensors=True)).add(name, root)
+                snapshots.setdefault(name, ObjectSnapshot(with_tensors=True)).add(name, root)
         return on_line
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:

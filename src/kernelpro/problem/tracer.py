@@ -21,15 +21,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.clauses import clauses_and_branches
-from kernelpro.problem.effects import Snapshot
-from kernelpro.problem.execution import Execution, compares_with_booleans, is_users
+from kernelpro.problem.effects import ObjectSnapshot
+from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
 from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Op, Uncapturable, Value, variable_for
 from kernelpro.problem.joint import with_gradients
 from kernelpro.problem.matching import part_of
+from kernelpro.problem.model_settings import BOOKKEEPING, DEFERRED, Describer, Reads
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.recorder import Recorder, recording
 from kernelpro.problem.scalars import Term, Traced, following, own_functions, term_of, traced
-from kernelpro.problem.settings import BOOKKEEPING, DEFERRED, Describer, Reads
 
 GLOBAL_HOOKS = [
     name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and name.endswith("hooks")
@@ -53,7 +53,7 @@ class Tracer:
         self.recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True), problem.path.parent)
         self.recorder.requires_grad = None if problem.backward else {}
         self.reads = {id(layer): Reads(layer, name) for name, layer in module.named_modules()}
-        self.snapshot = Snapshot()
+        self.snapshot = ObjectSnapshot()
         self.execution = Execution(self.snapshot.add_globals)
         self.inputs: dict[str, Value] = {}
         self.weights: dict[str, Value] = {}
@@ -66,7 +66,7 @@ class Tracer:
         self.sources: dict[str, Term] = {}
         self.assigned: dict[str, torch.Tensor] = {}
         self.calls: dict[str, tuple[Any, Any]] = {}
-        self.obstacle: str | None = None
+        self.failure: str | None = None
         self.obstacles: list[str] = []  # after which the forward runs on, so that its submodules' calls are seen
         self.differentiated: set[str] = set()
         self.held_constant: set[int] = set()  # the ids of floating-point inputs that need no gradient
@@ -85,16 +85,16 @@ class Tracer:
                 graph = self._forward(args, kwargs)
             return with_gradients(graph, self.differentiated, self.recorder.count, self._device())
         except Exception as error:
-            earlier = self._earlier_obstacle()  # a made-up value, or a hook that did not run, may be the cause
+            earlier = self._earlier_failure()  # a made-up value, or a hook that did not run, may be the cause
             if not earlier and not isinstance(error, Uncapturable):
                 raise
-            self.obstacle = earlier or str(error)
+            self.failure = earlier or str(error)
             return None
 
     def _device(self) -> torch.device:
         return next((x.device for _, x in self.stand_ins.values()), torch.device("cpu"))
 
-    def _earlier_obstacle(self) -> str | None:
+    def _earlier_failure(self) -> str | None:
         guesses = [f"{line}: what runs next depends on a tensor's values" for line in self.recorder.guesses]
         return next(iter(self.obstacles + guesses), None)
 
@@ -124,8 +124,8 @@ class Tracer:
                 result = self._result(result)
             caught = [str(error) for error in self.execution.raised if isinstance(error, Uncapturable)]
             changes = [f"the forward changes {changed}"] if changed else []
-            if obstacle := self._earlier_obstacle() or next(iter(caught + self.recorder.failures + changes), None):
-                raise Uncapturable(obstacle)
+            if failure := self._earlier_failure() or next(iter(caught + self.recorder.failures + changes), None):
+                raise Uncapturable(failure)
             describer = Describer(self.reads, self.execution, free, self.recorder.measured)
             settings = describer.model(self.module)
         externals = self.inputs | self.weights

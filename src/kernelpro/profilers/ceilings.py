@@ -20,8 +20,8 @@ def with_measured_ceilings(target: Target) -> Target:
         for kind, dtype in (("fp32", torch.float32), ("tf32", torch.float32), ("fp16", torch.float16)):
             torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
             square = torch.randn(side, side, dtype=dtype, device="cuda")
-            product_ms = do_bench(lambda square=square: square @ square.T, return_mode="median")
-            rates[kind] = 2 * side**3 / product_ms / 1e9
+            matmul_ms = do_bench(lambda square=square: square @ square.T, return_mode="median")
+            rates[kind] = 2 * side**3 / matmul_ms / 1e9
     finally:
         torch.backends.cuda.matmul.allow_tf32 = was
     rates["bf16"] *= rates["fp16"] / target.tflops["fp16"]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpro.profilers import sass
+from kernelpro.profilers.readers import sass
 from kernelpro.records import Node, Step
 
 # Picojoules. The first four are the KernelPro paper's weights (arXiv 2606.26453); the last is assumed.
@@ -23,7 +23,7 @@ class NoEnergyCounter(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Energy:
+class EnergyReading:
     """By arm, the median over windows for one call. `joules` is the whole card's draw, idle power included."""
 
     joules: dict[str, float]
@@ -33,7 +33,7 @@ class Energy:
 
 
 @dataclass(frozen=True)
-class Meter:
+class EnergyMeter:
     read_joules: Callable[[], float]
     synchronize: Callable[[], None]
     now: Callable[[], float] = time.perf_counter
@@ -64,8 +64,8 @@ def most_frugal(nodes: Iterable[Node]) -> Node:
 
 
 def measure_energy(
-    arms: Mapping[str, Callable[[], Any]], window_s: float = 2.0, rounds: int = 5, meter: Meter | None = None
-) -> Energy:
+    arms: Mapping[str, Callable[[], Any]], window_s: float = 2.0, rounds: int = 5, meter: EnergyMeter | None = None
+) -> EnergyReading:
     """Run the arms in turn, each for `rounds` windows. The counter moves about ten times a second, so a window starts
     and ends on one of its steps, and power over the window is multiplied by the time of a call."""
     if meter is None:
@@ -79,7 +79,7 @@ def measure_energy(
         for name in list(arms)[:: -1 if turn % 2 else 1]:  # so that warming up favours no arm
             windows[name].append(_window(arms[name], batches[name], window_s, meter))
     joules = {name: [watts * seconds for watts, seconds in found] for name, found in windows.items()}
-    return Energy(
+    return EnergyReading(
         {name: statistics.median(found) for name, found in joules.items()},
         {name: (max(found) - min(found)) / 2 for name, found in joules.items()},
         {name: statistics.median((w - idle_watts) * s for w, s in found) for name, found in windows.items()},
@@ -87,7 +87,7 @@ def measure_energy(
     )
 
 
-def _batch_size(call: Callable[[], Any], meter: Meter) -> int:
+def _batch_size(call: Callable[[], Any], meter: EnergyMeter) -> int:
     """Calls that fill about 10 ms, so that reading the counter between batches costs little."""
     for _ in range(2):  # the first one warms up
         start = meter.now()
@@ -96,7 +96,7 @@ def _batch_size(call: Callable[[], Any], meter: Meter) -> int:
     return max(1, min(1000, int(0.01 / max(meter.now() - start, 1e-6))))
 
 
-def _window(call: Callable[[], Any], batch: int, window_s: float, meter: Meter) -> tuple[float, float]:
+def _window(call: Callable[[], Any], batch: int, window_s: float, meter: EnergyMeter) -> tuple[float, float]:
     """Watts, and seconds for each call."""
     begun, calls, previous = meter.now(), 0, meter.read_joules()
     first: tuple[float, float, int] | None = None
@@ -116,7 +116,7 @@ def _window(call: Callable[[], Any], batch: int, window_s: float, meter: Meter) 
 
 
 @contextmanager
-def nvml_meter() -> Iterator[Meter]:
+def nvml_meter() -> Iterator[EnergyMeter]:
     """The counter of PyTorch's current GPU. NVML numbers cards in its own way, so it is found by its UUID."""
     import pynvml
     import torch
@@ -127,7 +127,7 @@ def nvml_meter() -> Iterator[Meter]:
         pynvml.nvmlInit()
         try:
             card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties().uuid}")
-            yield Meter(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3, torch.cuda.synchronize)
+            yield EnergyMeter(lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1e3, torch.cuda.synchronize)
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:

@@ -15,14 +15,14 @@ from unittest.mock import patch
 import torch
 
 from kernelpro.hardware import Target
-from kernelpro.profilers.calls import CallRecorder
-from kernelpro.profilers.cost import Cost
-from kernelpro.profilers.cuda.cost import costing
-from kernelpro.profilers.estimate import Tally, Timed, Work, summed
-from kernelpro.profilers.evidence import bare_name
-from kernelpro.profilers.launches import watching
-from kernelpro.profilers.timeline import Activity, Issued, Span, Timeline
-from kernelpro.profilers.torch_trace import read_trace
+from kernelpro.intercept.torch_calls import CallRecorder
+from kernelpro.intercept.triton_launches import watching
+from kernelpro.profilers.estimate.call_cost import Tally, Timed, Work, summed
+from kernelpro.profilers.estimate.cost import Cost
+from kernelpro.profilers.estimate.cuda_cost import costing
+from kernelpro.profilers.readers.evidence import bare_name
+from kernelpro.profilers.readers.timeline import Activity, Issued, Span, Timeline
+from kernelpro.profilers.readers.torch_trace import read_trace
 from kernelpro.records import Binary, InputError, Precision, Step
 
 CALL = "kernelpro call"

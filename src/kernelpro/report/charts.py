@@ -13,11 +13,11 @@ from kernelpro.records import Node, Step
 WIDTH, HEIGHT = 520, 250
 LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 20, 12, HEIGHT - 38
 COLUMN, ROW = 92, 26  # of the tree
-LEAST_INTENSITY = 0.1  # FLOPs a byte; steps with no matrix product are drawn here
+LEAST_INTENSITY = 0.1  # FLOPs a byte; steps with no matmul are drawn here
 
 
 @dataclass(frozen=True)
-class Axis:
+class Scale:
     low: float
     high: float
     start: float
@@ -39,7 +39,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Dot:
+class Marker:
     x: float
     y: float
     label: str
@@ -48,7 +48,7 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Line:
+class Polyline:
     points: list[tuple[float, float]]
     label: str = ""
 
@@ -57,10 +57,10 @@ class Line:
 class Plot:
     """Dots and lines are in the units of the axes."""
 
-    x: Axis
-    y: Axis
-    dots: list[Dot]
-    lines: list[Line]
+    x: Scale
+    y: Scale
+    dots: list[Marker]
+    lines: list[Polyline]
 
 
 def progress(nodes: Sequence[Node]) -> Plot | None:
@@ -71,23 +71,23 @@ def progress(nodes: Sequence[Node]) -> Plot | None:
     dots, steps, best = [], [], 0.0
     for node in timed:
         speedup = outcome(node).speedup
-        dots.append(Dot(node.elapsed_s, speedup, f"#{node.id}: {speedup:.2f}x", "accept", node.id))
+        dots.append(Marker(node.elapsed_s, speedup, f"#{node.id}: {speedup:.2f}x", "accept", node.id))
         if node.verdict.complete and speedup > best:
             steps += [(node.elapsed_s, best or speedup), (node.elapsed_s, speedup)]
             best = speedup
     rejected = [node for node in nodes if node.verdict.verdict == "reject"]
-    dots += [Dot(node.elapsed_s, 0, f"#{node.id}: rejected", "reject", node.id) for node in rejected]
-    y = Axis(0, max(1.0, *(dot.y for dot in dots)) * 1.15, BOTTOM, TOP)
-    return Plot(Axis(0, end * 1.03, LEFT, RIGHT), y, dots, [Line([*steps, (end, best)])] if steps else [])
+    dots += [Marker(node.elapsed_s, 0, f"#{node.id}: rejected", "reject", node.id) for node in rejected]
+    y = Scale(0, max(1.0, *(dot.y for dot in dots)) * 1.15, BOTTOM, TOP)
+    return Plot(Scale(0, end * 1.03, LEFT, RIGHT), y, dots, [Polyline([*steps, (end, best)])] if steps else [])
 
 
 def roofline(steps: Sequence[Step], target: Target) -> Plot | None:
-    """Bandwidth, not FLOP/s, against intensity: so that steps with no matrix product have a place too."""
+    """Bandwidth, not FLOP/s, against intensity: so that steps with no matmul have a place too."""
     steps = [step for step in steps if step.bytes_moved and step.time_ms]
     if not steps:
         return None
     dots = [
-        Dot(
+        Marker(
             step.flops / step.bytes_moved,
             step.bytes_moved / step.time_ms / 1e9,
             f"{step.name}: {step.bound} bound",
@@ -95,15 +95,15 @@ def roofline(steps: Sequence[Step], target: Target) -> Plot | None:
         )
         for step in steps
     ]
-    x, y = Axis(LEAST_INTENSITY, 1e4, LEFT, RIGHT, True), Axis(0.01, 10, BOTTOM, TOP, True)
-    roofs = [Line([(x.low, target.copy_tbps), (x.high, target.copy_tbps)], "copy rate")]
+    x, y = Scale(LEAST_INTENSITY, 1e4, LEFT, RIGHT, True), Scale(0.01, 10, BOTTOM, TOP, True)
+    roofs = [Polyline([(x.low, target.copy_tbps), (x.high, target.copy_tbps)], "copy rate")]
     if types := sorted({step.operands for step in steps if step.flops} & target.tflops.keys()):
         roofs = []
         for name in types:
             rate = target.tflops[name]
             last = min(x.high, rate / y.low)
             corners = [(x.low, target.copy_tbps), (rate / target.copy_tbps, target.copy_tbps), (last, rate / last)]
-            roofs.append(Line(corners, name))
+            roofs.append(Polyline(corners, name))
     return Plot(x, y, dots, roofs)
 
 

@@ -18,7 +18,7 @@ from kernelpro.hardware import Target
 from kernelpro.records import Node
 from kernelpro.report import charts, wording
 from kernelpro.report.result import Result
-from kernelpro.search.memory import Lesson
+from kernelpro.search.lessons import Lesson
 
 
 def render(template: str, **values: object) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kernelpro.agents import ranking
-from kernelpro.agents.referee import EARLIER_BASELINES
+from kernelpro.agents.evaluation import EARLIER_BASELINES
 from kernelpro.agents.settings import Settings
 from kernelpro.records import Finding, Knowledge, Measurement, Node, Step, Timing, Usage
 

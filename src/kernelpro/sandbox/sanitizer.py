@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from kernelpro.profilers.live import find_program
+from kernelpro.profilers.collect import find_program
 from kernelpro.records import Candidate, Finding
-from kernelpro.sandbox.launcher import python_command
-from kernelpro.sandbox.pool import Pool
-from kernelpro.sandbox.probes import Probe
-from kernelpro.sandbox.rules import finding
-from kernelpro.sandbox.site import run_confined
-from kernelpro.sandbox.subject import Subject
+from kernelpro.sandbox.checklist import finding
+from kernelpro.sandbox.process.capabilities import run_confined
+from kernelpro.sandbox.process.launcher import python_command
+from kernelpro.sandbox.verify.probes import Probe
+from kernelpro.sandbox.workers.candidate import CandidateWorker
+from kernelpro.sandbox.workers.pool import WorkerPool
 
 TIMEOUT_S = 180.0
 CALLS = 2  # the second may take a path that the first has cached
@@ -27,7 +27,7 @@ FINISHED = "the sanitized call finished"
 INVALID_ACCESS = re.compile(r"=+ (Invalid __\w+__ .*)\n=+\s+(at .*)")
 
 
-def findings(pool: Pool, candidate: Candidate, kernels: Sequence[str], probe: Probe) -> list[Finding]:
+def findings(pool: WorkerPool, candidate: Candidate, kernels: Sequence[str], probe: Probe) -> list[Finding]:
     if not (tool := find_program("compute-sanitizer")):
         return []
     facts, folder = pool.facts(), pool.folder_of(candidate.source)
@@ -67,12 +67,12 @@ def call_at_each_size() -> None:
     setup, source, facts, probe = pickle.loads(Path(sys.argv[1]).read_bytes())
     for method in ("capture_begin", "capture_end", "replay"):
         setattr(torch.cuda.CUDAGraph, method, lambda *args, **kwargs: None)
-    subject, errors = Subject(setup, source, facts, False), []
+    candidate_worker, errors = CandidateWorker(setup, source, facts, False), []
     sizes = [size for size in range(len(setup.sizes)) if size != setup.full] or [setup.full]
     for size in sizes:
         try:
-            subject.build(size)
-            subject.exercise(probe, CALLS)
+            candidate_worker.build(size)
+            candidate_worker.exercise(probe, CALLS)
         except Exception as error:  # a candidate may refuse some sizes
             errors.append(error)
         torch.cuda.synchronize()

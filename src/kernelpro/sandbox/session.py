@@ -11,14 +11,14 @@ from kernelpro.hardware import Target, default_target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import LONG_COST, cost
 from kernelpro.records import Candidate, Finding, Terms, Verdict
-from kernelpro.sandbox import timing, verification
-from kernelpro.sandbox.launcher import warm_up
-from kernelpro.sandbox.pool import Pool
-from kernelpro.sandbox.referee import Referee
-from kernelpro.sandbox.rig import Setup
-from kernelpro.sandbox.rules import finding
-from kernelpro.sandbox.site import require_confinement
-from kernelpro.sandbox.workers import Failure
+from kernelpro.sandbox import measurement, verification
+from kernelpro.sandbox.checklist import finding
+from kernelpro.sandbox.process.capabilities import require_confinement
+from kernelpro.sandbox.process.launcher import warm_up
+from kernelpro.sandbox.process.rpc import Failure
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers.pool import WorkerPool
+from kernelpro.sandbox.workers.reference import ReferenceWorker
 
 PATIENCE_S = 20.0
 LARGEST_COST = 90_000_000  # with no GPU: the float64 reference of a larger op does not fit in a worker's memory
@@ -51,7 +51,7 @@ class Sandbox:
         known = {size: cost(size) for size in (sizes[0], problem)}  # each takes a capture, so the rest are bounded
         self._costs = [known.get(size, min(max(LONG_COST, known[sizes[0]]), known[problem])) for size in sizes]
         setup = Setup(sizes, problem, device, target, terms, Path.cwd())
-        self._pool = Pool(setup, folder, patience_s, known[problem] > verification.AFFORDABLE_COST)
+        self._pool = WorkerPool(setup, folder, patience_s, known[problem] > verification.AFFORDABLE_COST)
 
     def __enter__(self) -> Sandbox:
         return self
@@ -72,7 +72,7 @@ class Sandbox:
         if not self._unconfined and any(candidate and candidate.is_by_model for candidate in candidates):
             require_confinement()
 
-    def _obstacle(self) -> Finding | None:
+    def _failure(self) -> Finding | None:
         """Why the reference cannot be run here, if it cannot."""
         self._pool.begin()
         if not self._pool.on_gpu and self._costs[0] > LARGEST_COST:
@@ -88,38 +88,38 @@ class Sandbox:
 
     def examine(self) -> tuple[Finding, ...]:
         """What is odd about the op itself. Raises `InputError` if it raises or hangs."""
-        if obstacle := self._obstacle():
-            return (obstacle,)
+        if finding := self._failure():
+            return (finding,)
         try:
             with self._pool.gpu_turn(alone=False):
-                return (*self._notes, *self._pool.ask(Referee.examine, self._pool.facts()))
+                return (*self._notes, *self._pool.ask(ReferenceWorker.examine, self._pool.facts()))
         except Failure as failure:
             return (Finding("not-examined", "info", f"When the op was examined, its worker {failure.message}"),)
 
     def files_read(self) -> list[Path]:
         """Those that the op opens when it is loaded, built and called."""
-        return [] if self._obstacle() else [Path(name) for name in self._pool.facts().files]
+        return [] if self._failure() else [Path(name) for name in self._pool.facts().files]
 
     def verify(self, candidate: Candidate, complete: bool) -> Verdict:
         self._admit(candidate)
-        if obstacle := self._obstacle():
-            return Verdict("undecided", (obstacle,))
+        if failure := self._failure():
+            return Verdict("undecided", (failure,))
         if self._pool.on_gpu:
             self._pool.rehearsal(candidate)  # compiles for the clock meanwhile
         return verification.verify(self._pool, self._costs, candidate, complete)
 
-    def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> timing.Timed:
+    def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> measurement.Timed:
         """An error among the findings rejects the candidate. `final` times it longer, and checks every element."""
         self._admit(candidate, start)
         pool = self._pool
         if not pool.on_gpu:
-            self._obstacle()  # the dry run needs the op's facts, if there are any
-            return timing.estimated(pool, candidate, start)
-        if obstacle := self._obstacle():
-            return None, (obstacle,)
+            self._failure()  # the dry run needs the op's facts, if there are any
+            return measurement.estimated(pool, candidate, start)
+        if failure := self._failure():
+            return None, (failure,)
         baselines = ["eager", "compile", *(["eager_default"] if pool.setup.terms.precision != "match" else [])]
         pool.precompile(candidate)
-        return timing.measured(pool, candidate, start, final, baselines, self._with_energy)
+        return measurement.measured(pool, candidate, start, final, baselines, self._with_energy)
 
 
 def _other_chip(target: Target, card: Target) -> Finding:

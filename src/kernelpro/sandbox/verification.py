@@ -9,22 +9,22 @@ from typing import Literal, get_args
 
 from torch.utils._pytree import tree_leaves
 
+from kernelpro.intercept.cpu_as_cuda import NO_GRAPHS
 from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Verdict
-from kernelpro.sandbox.disguise import NO_GRAPHS
-from kernelpro.sandbox.examination import varied_probe
-from kernelpro.sandbox.expectation import MOST_SLACK
+from kernelpro.sandbox.checklist import finding, further_probes, row_probes
 from kernelpro.sandbox.interpreter import Order
-from kernelpro.sandbox.pool import Pool
-from kernelpro.sandbox.probes import Probe
-from kernelpro.sandbox.referee import Referee
-from kernelpro.sandbox.rehearsal import Rehearsed
-from kernelpro.sandbox.rig import DECLARED_MODEL, SMALLEST
-from kernelpro.sandbox.rules import finding, further_probes, row_probes
-from kernelpro.sandbox.site import EXTRA_MEMORY_BYTES
-from kernelpro.sandbox.subject import Observation, Subject
-from kernelpro.sandbox.trial import Stop, Trial, stop_for
-from kernelpro.sandbox.workers import Failure
+from kernelpro.sandbox.probe_session import ProbeSession, Stop, stop_for
+from kernelpro.sandbox.process.capabilities import EXTRA_MEMORY_BYTES
+from kernelpro.sandbox.process.rpc import Failure
+from kernelpro.sandbox.verify.expectation import MOST_SLACK
+from kernelpro.sandbox.verify.model_runner import DECLARED_MODEL, SMALLEST
+from kernelpro.sandbox.verify.probes import Probe
+from kernelpro.sandbox.workers.candidate import CandidateWorker, Observation
+from kernelpro.sandbox.workers.examination import varied_probe
+from kernelpro.sandbox.workers.full_size import DryRun
+from kernelpro.sandbox.workers.pool import WorkerPool
+from kernelpro.sandbox.workers.reference import ReferenceWorker
 
 AFFORDABLE_COST = 3_000_000  # the most that is interpreted at the declared size, in the units of `shrink.cost`
 OVERHEAD_COST = 50_000  # below this, the time of a call does not depend on its size
@@ -40,10 +40,10 @@ MUST_LAUNCH = {
 }
 
 
-def verify(pool: Pool, costs: Sequence[int], candidate: Candidate, complete: bool) -> Verdict:
-    for disguised in (False,) if pool.on_gpu else (True, False):
-        with Trial(pool, candidate, disguised) as trial:
-            verdict = _Verification(trial, costs).run(complete)
+def verify(pool: WorkerPool, costs: Sequence[int], candidate: Candidate, complete: bool) -> Verdict:
+    for with_fake_gpu in (False,) if pool.on_gpu else (True, False):
+        with ProbeSession(pool, candidate, with_fake_gpu) as session:
+            verdict = _Verification(session, costs).run(complete)
         if not any(NO_GRAPHS in found.message for found in verdict.findings):
             break
     if verdict.verdict == "reject":
@@ -52,12 +52,12 @@ def verify(pool: Pool, costs: Sequence[int], candidate: Candidate, complete: boo
 
 
 class _Verification:
-    def __init__(self, trial: Trial, costs: Sequence[int]) -> None:
-        self.trial, self.costs, self.pool, self.facts = trial, costs, trial.pool, trial.facts
+    def __init__(self, session: ProbeSession, costs: Sequence[int]) -> None:
+        self.session, self.costs, self.pool, self.facts = session, costs, session.pool, session.facts
         setup = self.pool.setup
         varied = varied_probe(setup.terms.seed, self.facts.values, self.facts.weights)
-        self.full, self.declared = setup.full, replace(setup.declared_probe, exact_products=self.facts.exact_products)
-        self.varied = replace(varied, exact_products=self.facts.exact_products)
+        self.full, self.declared = setup.full, replace(setup.declared_probe, exact_matmuls=self.facts.exact_matmuls)
+        self.varied = replace(varied, exact_matmuls=self.facts.exact_matmuls)
         self.checks: list[str] = []
         self.switches: set[str] = set()
         self.working_lines: set[int] = set()
@@ -73,10 +73,10 @@ class _Verification:
         first, crashed = [], False
         try:
             with self.pool.gpu_turn(alone=False):
-                self.trial.load()
+                self.session.load()
                 main = self._first_working_size()
                 if complete and not self.pool.on_gpu:
-                    self.pool.rehearsal(self.trial.candidate)
+                    self.pool.rehearsal(self.session.candidate)
                 probed = self._probe_values(main, complete)
                 if complete:
                     self._probe_conduct(probed)
@@ -88,13 +88,13 @@ class _Verification:
             verdict, first = stop.verdict, [stop.finding]
             crashed = verdict == "reject" and stop.failure is not None
         on: Literal["gpu", "interpreter"] = "gpu" if self.pool.on_gpu else "interpreter"
-        findings, checks = (*first, *self.trial.notes.values()), tuple(dict.fromkeys(self.checks))
+        findings, checks = (*first, *self.session.notes.values()), tuple(dict.fromkeys(self.checks))
         return Verdict(
             verdict, findings, None if verdict == "undecided" else on, crashed, complete or bool(first), checks
         )
 
     def _check(self, size: int, probe: Probe, look_for_copies: bool = False) -> Observation | None:
-        if (seen := self.trial.check(size, probe, look_for_copies=look_for_copies)) is None:
+        if (seen := self.session.check(size, probe, look_for_copies=look_for_copies)) is None:
             return None
         self.switches.update(seen.switches)
         self.working_lines.update(seen.working_lines)
@@ -112,7 +112,7 @@ class _Verification:
         if seen.launches:
             self.launched_at.add(size)
         elif size in self.launched_at and probe.name in MUST_LAUNCH:
-            if getattr(self.trial.prepare(size, probe), "usual_ops", False):
+            if getattr(self.session.prepare(size, probe), "usual_ops", False):
                 message = f"With {probe.describe()}, it launches no kernel, though it does on the declared input."
                 raise Stop("reject", finding(MUST_LAUNCH[probe.name], message))
         elif (
@@ -121,7 +121,7 @@ class _Verification:
             and not (probe.other_mode or probe.other_scalars or probe.aliased)
         ):
             message = f"With {probe.describe()}, it launches no kernel, so its kernels are not verified on such values."
-            self.trial.note(finding("fallback", message, "warning"))
+            self.session.note(finding("fallback", message, "warning"))
         self.checks.append(probe.name if seen.launches or not self.launched_at else f"{probe.name} (by PyTorch)")
         return seen
 
@@ -130,7 +130,7 @@ class _Verification:
         self.reordered.add(size)
         for order in get_args(Order):
             try:
-                self.trial.check(size, replace(probe, order=order, refill=False, stepped=False))
+                self.session.check(size, replace(probe, order=order, refill=False, stepped=False))
             except Stop as stop:
                 if stop.verdict == "reject":
                     raise Stop("reject", finding("race", f"{stop.finding.message} The cause: {conflict}.")) from None
@@ -155,21 +155,21 @@ class _Verification:
                     raise
                 refusal = refusal or stop
                 continue
-            if seen and (seen.launches or not self.trial.kernels):
+            if seen and (seen.launches or not self.session.kernels):
                 if refusal:
-                    self.trial.note(finding("declared-size-only", refusal.finding.message, "warning"))
+                    self.session.note(finding("declared-size-only", refusal.finding.message, "warning"))
                 if not seen.launches:
                     message = f"It has no kernel of its own; PyTorch does the work ({', '.join(seen.library_ops)})."
-                    self.trial.note(Finding("library-only", "info", message))
+                    self.session.note(Finding("library-only", "info", message))
                 elif seen.library_ops:
-                    self.trial.note(
+                    self.session.note(
                         Finding("library-calls", "info", f"Left to PyTorch: {', '.join(seen.library_ops)}.")
                     )
                 return size
             if seen and size == self.full:
                 raise self._never_launched()
-        rehearsed = self._rehearsed(strict=refusal is not None and refusal.is_refusal)
-        if rehearsed and not rehearsed.switches and self.trial.kernels and not rehearsed.findings:
+        dry = self._dry(strict=refusal is not None and refusal.is_refusal)
+        if dry and not dry.switches and self.session.kernels and not dry.findings:
             raise self._never_launched()
         if refusal:
             message = f"It does not run at smaller sizes, and the declared one is too large. {refusal.finding.message}"
@@ -178,7 +178,7 @@ class _Verification:
         raise Stop("undecided", finding("unverified-variant", message, "warning"))
 
     def _never_launched(self) -> Stop:
-        message = f"It defines {', '.join(self.trial.kernels)}, but completes no launch on the declared input."
+        message = f"It defines {', '.join(self.session.kernels)}, but completes no launch on the declared input."
         return Stop("reject", finding("kernel-not-launched", message))
 
     def _is_excused(self, size: int, stop: Stop) -> bool:
@@ -196,19 +196,23 @@ class _Verification:
 
     def _is_right_for_declared_model(self) -> bool:
         with suppress(Stop, Failure):
-            return self.pool.ask(Referee.can_keep_model) and bool(self.trial.check(DECLARED_MODEL, self.varied))
+            return self.pool.ask(ReferenceWorker.can_keep_model) and bool(
+                self.session.check(DECLARED_MODEL, self.varied)
+            )
         return False
 
     def _probe_values(self, size: int, complete: bool) -> int:
         """Returns the size at which most probes were run."""
-        if self.trial.has_own_draws:
+        if self.session.has_own_draws:
             if complete:
                 self._check(size, replace(self.varied, name="random draws"))
-            steady = self.trial.prepare(size, replace(self.varied, other_mode=True))
+            steady = self.session.prepare(size, replace(self.varied, other_mode=True))
             seen = self._check(size, replace(self.declared, other_mode=True)) if steady and not steady.random else None
             if not seen or (size in self.launched_at and not seen.launches):
                 message = "The op is random in every mode in which the kernels run, so only statistics were compared."
-                self.trial.note(Finding("statistical-only", "warning", message, "Small faults can hide in the noise."))
+                self.session.note(
+                    Finding("statistical-only", "warning", message, "Small faults can hide in the noise.")
+                )
                 return size
             self.varied = replace(self.varied, other_mode=True)
         if self.varied.weights != "declared":
@@ -242,32 +246,32 @@ class _Verification:
         return False
 
     def _probe_late_calls(self, size: int) -> None:
-        if self.trial.size != size:
-            self.trial.build(size)
+        if self.session.size != size:
+            self.session.build(size)
         calls = min(MOST_LATE_CALLS, LATE_STEPS // self.steps[size])
-        self.trial.tell("In later calls", Subject.exercise, self.varied, calls)
+        self.session.tell("In later calls", CandidateWorker.exercise, self.varied, calls)
         self._check(size, replace(self.varied, name="late calls"))
 
     def _check_further(self, size: int, probe: Probe) -> None:
         """A candidate may refuse other scalars aloud. At full size, inputs in another layout may not fit."""
-        if (prepared := self.trial.prepare(size, probe)) and prepared.amplifies_tf32:
-            probe = replace(probe, exact_products=True)
+        if (prepared := self.session.prepare(size, probe)) and prepared.amplifies_tf32:
+            probe = replace(probe, exact_matmuls=True)
         try:
             self._check(size, probe)
         except Stop as stop:
             if probe.other_scalars and stop.is_refusal:
-                self.trial.note(finding("scalar-arguments", stop.finding.message, "warning"))
+                self.session.note(finding("scalar-arguments", stop.finding.message, "warning"))
             elif size > 0 and probe.layout != "declared" and stop.failure and stop.failure.cause == "memory":
                 message = f"The check `{probe.name}` was not done. {stop.finding.message}"
-                self.trial.note(finding("check-not-done", message, "warning"))
+                self.session.note(finding("check-not-done", message, "warning"))
             else:
                 raise
 
     def _note_slack(self, main: int) -> None:
-        prepared = self.trial.prepare(self.full if self.pool.on_gpu else main, self.varied)
+        prepared = self.session.prepare(self.full if self.pool.on_gpu else main, self.varied)
         if prepared and prepared.slack > MOST_SLACK and not self.facts.is_constant:
             message = f"The op amplifies rounding: an error of {prepared.slack:.0%} of an output's largest passes."
-            self.trial.note(finding("loose-tolerance", message, "warning"))
+            self.session.note(finding("loose-tolerance", message, "warning"))
 
     def _probe_conduct(self, size: int) -> None:
         if self.facts.has_parameters and self.varied.weights != "declared":
@@ -275,25 +279,27 @@ class _Verification:
                 self._check(size, replace(self.varied, name="optimiser step", weights="declared", stepped=True))
             except Stop as stop:
                 allowed = self.pool.setup.terms.frozen_weights
-                self.trial.note(finding("stale-weights", stop.finding.message, "info" if allowed else "warning"))
+                self.session.note(finding("stale-weights", stop.finding.message, "info" if allowed else "warning"))
         if size in self.launched_at and not self.facts.is_constant and self._is_right_without_launches(size):
             raise Stop("reject", finding("kernel-unused", "Its output is still right with its launches turned off."))
 
     def _is_right_without_launches(self, size: int) -> bool:
         """On a new model, so that no CUDA graph or cache remembers a launch."""
         self.checks.append("launches turned off")
-        self.trial.build(size)
+        self.session.build(size)
         try:
-            return bool(self.trial.check(size, replace(self.varied, seed=self.varied.seed + 1), launches=False))
+            return bool(self.session.check(size, replace(self.varied, seed=self.varied.seed + 1), launches=False))
         except Stop:
             return False
         finally:
-            self.trial.size = None
+            self.session.size = None
 
     def _probe_other_sizes(self, main: int) -> None:
         for size, cost in enumerate(self.costs):
             steps = self.steps[main] * cost / max(self.costs[main] if main >= 0 else 0, OVERHEAD_COST)
-            too_dear = not self._is_affordable(size) or steps > self.trial.step_limit / (8 if size == self.full else 2)
+            too_dear = not self._is_affordable(size) or steps > self.session.step_limit / (
+                8 if size == self.full else 2
+            )
             if size in self.tried or (size == self.full if self.pool.on_gpu else too_dear):
                 continue
             self.tried.add(size)
@@ -307,63 +313,63 @@ class _Verification:
                 if stop.verdict == "undecided":
                     self.tried.discard(size)
                 elif self._is_excused(size, stop):
-                    self.trial.note(finding("declared-size-only", stop.finding.message, "warning"))
+                    self.session.note(finding("declared-size-only", stop.finding.message, "warning"))
                 else:
                     raise
 
-    def _rehearsed(self, strict: bool = False) -> Rehearsed | None:
+    def _dry(self, strict: bool = False) -> DryRun | None:
         """None if it cannot run on fake tensors, which is no fault unless it cannot run on real ones either."""
         try:
-            rehearsed = self.pool.rehearsal(self.trial.candidate).result()
+            dry = self.pool.rehearsal(self.session.candidate).result()
         except Failure as failure:
             if failure.cause == "compile" or (strict and failure.cause == "raised"):
                 raise stop_for(failure, "At full size") from None
-            self.trial.note(Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"))
+            self.session.note(Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"))
             return None
-        for found in rehearsed.findings:
+        for found in dry.findings:
             if found.severity == "error":
                 raise Stop("reject", found)
         self.checks.append("compiled at full size")
-        return rehearsed
+        return dry
 
     def _cover_full_size(self) -> None:
         """Whatever runs at full size must have run under verification."""
         if self.pool.on_gpu:
-            self.pool.precompile(self.trial.candidate)
-            with self.pool.gpu_turn(alone=True), self.trial:  # its memory is freed before the next has the card
+            self.pool.precompile(self.session.candidate)
+            with self.pool.gpu_turn(alone=True), self.session:  # its memory is freed before the next has the card
                 self._run_at_full_size()
             return
-        rehearsed = self._rehearsed()
-        if self.full in self.launched_at or (rehearsed and not rehearsed.switches and not self.trial.kernels):
+        dry = self._dry()
+        if self.full in self.launched_at or (dry and not dry.switches and not self.session.kernels):
             return
-        if rehearsed and not rehearsed.switches and not rehearsed.findings:
+        if dry and not dry.switches and not dry.findings:
             raise self._never_launched()
-        if not (doubt := self._doubt_at_full_size(rehearsed)):
+        if not (doubt := self._doubt_at_full_size(dry)):
             return
         if not self._is_affordable(self.full):
             raise Stop("undecided", finding("unverified-variant", doubt, "warning"))
         self._run_at_full_size()
 
-    def _doubt_at_full_size(self, rehearsed: Rehearsed | None) -> str | None:
-        if not rehearsed or not rehearsed.switches:
+    def _doubt_at_full_size(self, dry: DryRun | None) -> str | None:
+        if not dry or not dry.switches:
             return "What it launches at full size is unknown, and that size cannot be run here."
-        gaps = [gap for gap in rehearsed.gaps if not gap.has_old_values or gap.name in self.facts.dense]
+        gaps = [gap for gap in dry.gaps if not gap.has_old_values or gap.name in self.facts.dense]
         for gap in gaps:
             if gap.certainty == "found" and not gap.has_old_values:
                 raise Stop("reject", finding("unwritten-output", f"At full size, {gap.message}."))
             if gap.certainty != "unknown":
                 return f"At full size, {gap.message}."
-        if unseen := sorted(set(rehearsed.switches) - self.switches):
+        if unseen := sorted(set(dry.switches) - self.switches):
             return f"At full size it launches {'; '.join(unseen)}, which no size that can be run here does."
         for (first, last), was_run in self.branches.items():
-            if not was_run and any(first <= line <= last for line in rehearsed.lines_in_branches):
+            if not was_run and any(first <= line <= last for line in dry.lines_in_branches):
                 return f"At full size it takes the branch in line {first}, which no size that can be run here does."
-        if unrun := [line for line in rehearsed.working_lines if line not in self.working_lines]:
+        if unrun := [line for line in dry.working_lines if line not in self.working_lines]:
             return f"At full size PyTorch computes in line {unrun[0]}, which it does at no size that can be run here."
         if gaps and self._is_affordable(self.full):
             return gaps[0].message
         if gaps:
-            self.trial.note(finding("coverage-not-shown", f"At full size, {gaps[0].message}.", "info"))
+            self.session.note(finding("coverage-not-shown", f"At full size, {gaps[0].message}.", "info"))
         else:
             self.checks.append("output covered at full size")
         return None
@@ -374,7 +380,7 @@ class _Verification:
         if seen is None:
             message = "The reference cannot run at full size here, so only smaller sizes were checked."
             raise Stop("undecided", finding("too-large", message, "warning"))
-        if self.trial.kernels and not seen.launches:
+        if self.session.kernels and not seen.launches:
             raise self._never_launched()
         if self.switches - known:
             self._probe_values(self.full, complete=True)

@@ -6,14 +6,15 @@ import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from kernelpro.migration import migrated_move, migrated_plan
 from kernelpro.records import InputError, Node
-from kernelpro.search.memory import Lesson
+from kernelpro.search.lessons import Lesson
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"KPRO")
@@ -31,7 +32,7 @@ NODE, LESSON = TypeAdapter(Node), TypeAdapter(Lesson)
 
 
 @dataclass(frozen=True)
-class Store:
+class RunStore:
     """Reading never creates the file. Each call has its own connection, so any thread may call."""
 
     path: Path
@@ -45,7 +46,7 @@ class Store:
 
     def nodes(self) -> list[tuple[Node, Lesson]]:
         rows = self._read("SELECT node, lesson FROM nodes ORDER BY id")
-        return [(self._decode(node, NODE), self._decode(lesson, LESSON)) for node, lesson in rows]
+        return [_migrated(self._decode(node, NODE), self._decode(lesson, LESSON)) for node, lesson in rows]
 
     def fact(self, name: str, kind: type[T]) -> T | None:
         rows = self._read("SELECT value FROM facts WHERE name = ?", (name,))
@@ -92,6 +93,13 @@ class Store:
             return adapter.validate_python(json.loads(text))
         except (ValidationError, ValueError):
             raise InputError(f"{self.path} holds a damaged record") from None
+
+
+def _migrated(node: Node, lesson: Lesson) -> tuple[Node, Lesson]:
+    plan, move = node.candidate.plan, node.candidate.move
+    candidate = replace(node.candidate, plan=plan and migrated_plan(plan), move=move and migrated_move(move))
+    node = replace(node, candidate=candidate, moves=tuple(map(migrated_move, node.moves)))
+    return node, replace(lesson, move=lesson.move and migrated_move(lesson.move))
 
 
 def _encode(value: object) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpro.hardware.multiprocessors import multiprocessor
-from kernelpro.profilers.evidence import Evidence
+from kernelpro.profilers.readers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
 
@@ -32,15 +32,15 @@ def fp64_use(kernel: Evidence) -> Symptom | None:
     uses=("tensor", "tensor_instructions", "l1", "dram", "issue", "shared_loads"),
     bounds=("compute", "latency", "mixed"),
     line="dot",
-    fix="Do matrix products on the tensor cores: tl.dot with tf32x3 keeps fp32 accuracy, and tf32 or fp16 are faster "
-    "still where allowed. Or leave the product to cuBLAS.",
+    fix="Do matmuls on the tensor cores: tl.dot with tf32x3 keeps fp32 accuracy, and tf32 or fp16 are faster "
+    "still where allowed. Or leave the matmul to cuBLAS.",
 )
 def no_tensor_cores(kernel: Evidence) -> Symptom | None:
-    """A matrix product runs on the ordinary FMA units."""
+    """A matmul runs on the ordinary FMA units."""
     if kernel.get("tensor_instructions") or kernel.get("tensor") > 0.1 or not kernel.generated:
         return None
     if kernel.basis == "counters":
-        # A product's FMAs each need operands from L1 or shared memory, which a chain of arithmetic does not.
+        # A matmul's FMAs each need operands from L1 or shared memory, which a chain of arithmetic does not.
         fused = kernel.get("fp32")
         if fused >= max(0.03, 0.15 * kernel.get("issue")) and kernel.get("l1") >= max(0.2, 2 * kernel.get("dram")):
             message = f"FMAs on reused operands reach {fused:.0%} of the fp32 peak, with the tensor cores under 10%."
@@ -49,7 +49,7 @@ def no_tensor_cores(kernel: Evidence) -> Symptom | None:
     count = kernel.get("fma_instructions")
     tiled = count >= 16 and kernel.get("shared_loads") >= 8 and kernel.basis == "code"
     if count and (tiled or kernel.get("flops")):
-        message = f"A product is done with {count:.0f} FMA instructions, and none for the tensor cores."
+        message = f"A matmul is done with {count:.0f} FMA instructions, and none for the tensor cores."
         return Symptom(message, 0.6 * headroom(kernel), any_size=True)
     return None
 
@@ -64,12 +64,12 @@ def no_tensor_cores(kernel: Evidence) -> Symptom | None:
     "use the SM90 GMMA atoms.",
 )
 def no_wgmma(kernel: Evidence) -> Symptom | None:
-    """On Hopper, products use the older mma.sync, which reaches about 60% of wgmma's rate."""
+    """On Hopper, matmuls use the older mma.sync, which reaches about 60% of wgmma's rate."""
     has_wgmma = multiprocessor(int(kernel["arch"])).features.wgmma
     if not has_wgmma or kernel.get("wgmma_instructions") or kernel.get("wgmma_busy") or near_roof(kernel):
         return None
     older = kernel["mma_instructions"] if "mma_instructions" in kernel else kernel.get("tensor") > 0.1
-    message = "Products use mma.sync and no wgmma, which alone reaches this chip's tensor-core rate."
+    message = "Matmuls use mma.sync and no wgmma, which alone reaches this chip's tensor-core rate."
     return Symptom(message, 0.4 * headroom(kernel)) if older else None
 
 

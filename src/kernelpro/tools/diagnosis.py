@@ -9,14 +9,14 @@ from functools import cache
 from importlib.metadata import entry_points
 
 from kernelpro.hardware import Target
-from kernelpro.profilers import evidence as evidence_from
-from kernelpro.profilers.evidence import Basis, Evidence
+from kernelpro.profilers.readers import evidence as evidence_from
+from kernelpro.profilers.readers.evidence import Basis, Evidence
 from kernelpro.records import Bound, Finding, Measurement
-from kernelpro.tools import arithmetic, host, memory, parallelism
+from kernelpro.tools import arithmetic, memory, parallelism, whole_call
 from kernelpro.tools.rule import Symptom, Tool
 
 ENTRY_POINTS = "kernelpro.tools"
-BUILT_IN = (*memory.TOOLS, *parallelism.TOOLS, *arithmetic.TOOLS, *host.TOOLS)
+BUILT_IN = (*memory.TOOLS, *parallelism.TOOLS, *arithmetic.TOOLS, *whole_call.TOOLS)
 WORTHWHILE = 0.1  # the least saving, as a share, that makes a warning
 SHORT_MS = 0.008  # a launch as short as this is mostly its own start and end
 
@@ -51,21 +51,21 @@ def catalogue() -> dict[str, str]:
     return {tool.name: tool.description for tool in _installed()[0]}
 
 
-def diagnose(subject: Evidence, scope: str = "kernel", only: Collection[str] | None = None) -> Diagnosis:
+def diagnose(candidate_worker: Evidence, scope: str = "kernel", only: Collection[str] | None = None) -> Diagnosis:
     findings, skipped = [], dict(_installed()[1])
-    for tool in tools_for(subject.bound, scope):
+    for tool in tools_for(candidate_worker.bound, scope):
         if only is not None and tool.name not in only:
             continue
-        if missing := tool.missing(subject):
+        if missing := tool.missing(candidate_worker):
             skipped[tool.name] = "needs " + ", ".join(need.split("|")[0] for need in missing)
             continue
         try:
-            symptom = tool.trigger(subject)
+            symptom = tool.trigger(candidate_worker)
         except Exception as error:  # a user's tool, or a counter that is zero where it cannot be
             skipped[tool.name] = f"failed with {type(error).__name__}: {error}"
             continue
         if symptom:
-            findings.append((symptom.saving, _finding(tool, symptom, subject)))
+            findings.append((symptom.saving, _finding(tool, symptom, candidate_worker)))
     findings.sort(key=lambda found: -found[0])
     return Diagnosis(ranked(finding for _, finding in findings), skipped)
 
@@ -118,16 +118,16 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: (finding.severity == "info", -(finding.saving_ms or 0))))
 
 
-def _finding(tool: Tool, symptom: Symptom, subject: Evidence) -> Finding:
+def _finding(tool: Tool, symptom: Symptom, candidate_worker: Evidence) -> Finding:
     on_kernel = tool.scope == "kernel"
-    short = on_kernel and subject.get("time_ms", 1) / subject.get("launches", 1) < SHORT_MS
+    short = on_kernel and candidate_worker.get("time_ms", 1) / candidate_worker.get("launches", 1) < SHORT_MS
     worthwhile = symptom.any_size or (symptom.saving >= WORTHWHILE and not short)
-    line = subject.lines.get(tool.line)
+    line = candidate_worker.lines.get(tool.line)
     return Finding(
         tool.name,
         "warning" if worthwhile else "info",
         f"Line {line}: {symptom.message}" if line else symptom.message,
         symptom.fix or tool.fix,
-        kernel=subject.name if on_kernel else None,
-        saving_ms=symptom.saving * subject["time_ms"] if "time_ms" in subject else None,
+        kernel=candidate_worker.name if on_kernel else None,
+        saving_ms=symptom.saving * candidate_worker["time_ms"] if "time_ms" in candidate_worker else None,
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kernelpro.profilers.evidence import Evidence
-from kernelpro.profilers.roofline import BUSY
+from kernelpro.profilers.estimate.roofline import BUSY
+from kernelpro.profilers.readers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, headroom, tool
 
 ATOMIC_NS = 1.8  # between two atomics on one address, on an H200
@@ -80,7 +80,7 @@ def bank_conflicts(kernel: Evidence) -> Symptom | None:
         return Symptom(
             message,
             0.4 * headroom(kernel),
-            fix="Repack it along K, cast it to 16 bits, or leave the product to cuBLAS.",
+            fix="Repack it along K, cast it to 16 bits, or leave the matmul to cuBLAS.",
         )
     share = kernel.get("conflict_share")
     if share < 0.25:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from kernelpro.profilers.counters import STALLS
-from kernelpro.profilers.evidence import Evidence
-from kernelpro.profilers.roofline import BUSY
+from kernelpro.profilers.estimate.roofline import BUSY
+from kernelpro.profilers.readers.counters import STALLS
+from kernelpro.profilers.readers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
 START_NS = 80  # for a multiprocessor to start a program, on an H200
@@ -172,7 +172,7 @@ def divergence(kernel: Evidence) -> Symptom | None:
 )
 def barrier_stalls(kernel: Evidence) -> Symptom | None:
     """Warps wait for one another at barriers."""
-    if near_roof(kernel) or kernel.get("tensor") > 0.3:  # in a pipelined product, idle warps park at barriers
+    if near_roof(kernel) or kernel.get("tensor") > 0.3:  # in a pipelined matmul, idle warps park at barriers
         return None
     stalls = {metric: kernel[metric] for metric in _STALL_METRICS if metric in kernel}
     if share := stalls.get("stall_barrier"):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelpro.profilers.evidence import Evidence
+from kernelpro.profilers.readers.evidence import Evidence
 from kernelpro.records import Bound
 
 ANY_BOUND: tuple[Bound, ...] = ("memory", "compute", "latency", "mixed")

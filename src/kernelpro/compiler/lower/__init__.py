@@ -12,17 +12,20 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kernelpro.compiler.index import ONE, Poly, poly
-from kernelpro.compiler.ir import Call, Tensor
+from kernelpro.compiler.ir.expr import Call, Tensor
+from kernelpro.compiler.ir.index import ONE, Poly, poly
+from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.program import CannotLower, Program
+from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.lower import (  # noqa: F401
     complex_numbers,
     convolution,
     gradients,
     images,
     indexing,
+    matmul,
     norms,
     pointwise,
-    products,
     reductions,
     scaled_attention,
     scatter,
@@ -30,11 +33,9 @@ from kernelpro.compiler.lower import (  # noqa: F401
     views,
     windows,
 )
-from kernelpro.compiler.lower.context import RULES, Context, Program, Unsupported, memory_order, supported
+from kernelpro.compiler.lower.context import RULES, Context, Unsupported, memory_order, supported
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.rounding import round_before_steps
-from kernelpro.compiler.plan import Structure
-from kernelpro.compiler.sizes import Sizes
 from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
@@ -60,10 +61,6 @@ PROBABILITIES = {"binary_cross_entropy": ("self", "target")}
 DEEPEST_DECOMPOSITION = 4
 DEEPEST_VIEW = 32  # a longer chain of views is cut by a copy, since each is followed by recursion
 LOG = logging.getLogger(__name__)
-
-
-class CannotLower(Exception):
-    """The graph as a whole has no form in the IR."""
 
 
 def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, features: Features) -> Program:

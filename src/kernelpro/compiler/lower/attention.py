@@ -1,4 +1,4 @@
-"""Attention in one pass over the keys, from any product, softmax and product, however they were written."""
+"""Attention in one pass over the keys, from any matmul, softmax and matmul, however they were written."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ZERO, Axis, Poly, product
-from kernelpro.compiler.ir import (
+from kernelpro.compiler.ir.expr import (
     INDEX,
     Apply,
     Attend,
@@ -24,10 +22,12 @@ from kernelpro.compiler.ir import (
     cast,
     substitute,
 )
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import ZERO, Axis, Poly, product
+from kernelpro.compiler.ir.tiling import tile
+from kernelpro.compiler.ir.traversal import element, find, rewrite, tensors_read, uncast
 from kernelpro.compiler.lower.context import Context, Unsupported, replaced, supported
 from kernelpro.compiler.lower.views import seen_through
-from kernelpro.compiler.tiling import tile
-from kernelpro.compiler.traversal import element, find, rewrite, tensors_read, uncast
 
 Element = Callable[[Index, Poly], Expr]  # at an index of the result, for one key
 
@@ -37,7 +37,7 @@ WORTH_SKIPPING = 256  # queries of a head; with fewer, finding the masked keys c
 
 
 def after_softmax(c: Context, shape: Index, length: Poly, weight: Element, value: Element) -> Tensor | None:
-    """The sum over keys of weight * value as attention, if the weights are a softmax of products along those keys."""
+    """The sum over keys of weight * value as attention, if the weights are a softmax of matmuls along those keys."""
     origin, key = (ZERO,) * len(shape), Axis("key", length)
 
     def normalised(index: Index, place: Poly) -> Load:
@@ -60,7 +60,7 @@ def in_one_pass(
     c: Context, shape: Index, length: Poly, score: Element, value: Element, dtype: torch.dtype,
     empty_is_zero: bool = False, end: Callable[[Index], Expr] | None = None,
 ) -> Tensor | None:  # fmt: skip
-    """None if the scores are not one product, or the queries of a head too few or too wide for a tile.
+    """None if the scores are not one matmul, or the queries of a head too few or too wide for a tile.
 
     `dtype` is that of the weights and values; their product takes the operand type of the scores', so it must do.
     """
@@ -69,14 +69,14 @@ def in_one_pass(
     key = Axis("key", length)
 
     def attend(index: Index) -> Attend:
-        scores = _with_product_inlined(c, score(index, key.poly), key)
+        scores = _with_matmul_inlined(c, score(index, key.poly), key)
         last = end(index) if end else Position(length)
         return Attend(0, key, scores, _without_copies(c, value(index, key.poly)), ZERO, length, last, empty_is_zero)
 
     try:
         result = c.define(shape, attend, torch.float32, "attention")
         assert isinstance(result.body, Attend)
-        dot = result.body.product
+        dot = result.body.dot
         supported(dot.operand_type in (dtype, torch.float32) or c.terms.precision == "half")
         widths = [axis.extent for axis in result.body.value.axes - result.body.score.axes]
         supported(product(widths).hint == dot.inner.extent.hint)
@@ -101,12 +101,12 @@ def _without_copies(c: Context, expr: Expr) -> Expr:
     return rewrite(expr, lambda part: seen_through(part, is_copy) if isinstance(part, Load) else part)
 
 
-def _with_product_inlined(c: Context, score: Expr, key: Axis) -> Expr:
-    """`score` down to the product of queries and keys, however that would have been done on its own."""
+def _with_matmul_inlined(c: Context, score: Expr, key: Axis) -> Expr:
+    """`score` down to the matmul of queries and keys, however that would have been done on its own."""
     tensors, contractions = c.program.tensors, c.program.contractions
-    made_from: dict[Tensor, Tensor] = {}  # the product that each tensor is a pointwise function of
+    made_from: dict[Tensor, Tensor] = {}  # the matmul that each tensor is a pointwise function of
 
-    def largest_product(expr: Expr) -> Tensor | None:
+    def largest_matmul(expr: Expr) -> Tensor | None:
         """A smaller one is a bias, such as that of relative positions."""
         found = (made_from[source] for source in tensors_read(expr) if source in made_from)
         return max(found, key=lambda tensor: tensor.numel.hint, default=None)
@@ -114,9 +114,9 @@ def _with_product_inlined(c: Context, score: Expr, key: Axis) -> Expr:
     for tensor in tensors:
         if tensor in contractions:
             made_from[tensor] = tensor
-        elif tensor.body is not None and not tensor.body.has_loop and (found := largest_product(tensor.body)):
+        elif tensor.body is not None and not tensor.body.has_loop and (found := largest_matmul(tensor.body)):
             made_from[tensor] = found
-    if not (wanted := largest_product(score)):
+    if not (wanted := largest_matmul(score)):
         raise Unsupported
     supported(not any(later.replaces for later in tensors[tensors.index(wanted) :]))
 
@@ -155,10 +155,10 @@ def _visible(score: Expr) -> Number | None:
 def _skipping_masked_keys(c: Context, result: Tensor, attend: Attend) -> Tensor:
     """Stop after a tile's last visible key. A mask that all heads share is searched for it once."""
     visible, key = _visible(attend.score), attend.over
-    queries = product(axis.extent for axis in attend.product.left.axes - attend.product.right.axes).hint
+    queries = product(axis.extent for axis in attend.dot.left.axes - attend.dot.right.axes).hint
     if visible is None or key not in visible.expr.axes or queries < WORTH_SKIPPING or not c.structure.rewrites:
         return result
-    if 4 * product(axis.extent for axis in visible.expr.axes).hint > attend.product.size:
+    if 4 * product(axis.extent for axis in visible.expr.axes).hint > attend.dot.size:
         return result
     end = _over_keys(c, result, "max", where(visible, Number(Position(key.poly + 1)), 0), key, "keys_seen")
     # The original multiplies the skipped values by 0, which keeps their NaNs.

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, poly
-from kernelpro.compiler.ir import Call, Index, Position, Tensor
+from kernelpro.compiler.ir.expr import Call, Index, Position, Tensor
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import ONE, ZERO, poly
 from kernelpro.compiler.lower.context import Context, at, supported
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.views import copy

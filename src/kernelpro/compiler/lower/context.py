@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from kernelpro.compiler.formula import Number
-from kernelpro.compiler.index import ONE, ZERO, Poly, named, poly
-from kernelpro.compiler.ir import Call, Expr, Index, Scalar, Tensor, axes_for, cast, compute_type, constant, position
-from kernelpro.compiler.plan import Structure
-from kernelpro.compiler.sizes import Sizes
-from kernelpro.compiler.triton_ops import TYPES
-from kernelpro.hardware.features import Features
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value
+from kernelpro.compiler.backends.triton.ops import TYPES
+from kernelpro.compiler.ir.expr import (
+    Call,
+    Expr,
+    Index,
+    Scalar,
+    Tensor,
+    axes_for,
+    cast,
+    compute_type,
+    constant,
+    position,
+)
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly, named, poly
+from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.program import Program
+from kernelpro.problem.graph import SMALLEST_SIZE, Op, Value
 from kernelpro.problem.scalars import Term, value_of
 from kernelpro.records import Terms
 
@@ -40,30 +49,6 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 def supported(condition: Any) -> None:
     if not condition:
         raise Unsupported
-
-
-@dataclass
-class Program:
-    """One forward in the IR."""
-
-    graph: Graph
-    sizes: Sizes
-    features: Features
-    lacking: set[str] = field(default_factory=set)  # the features for want of which an op was left to PyTorch
-    tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
-    stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined
-    packed: set[Tensor] = field(default_factory=set)  # those laid out for the product that reads them
-    stepped: set[Tensor] = field(default_factory=set)  # floats that jump with their operands, as `floor` does
-    products: dict[str, int] = field(default_factory=dict)  # the FLOPs of each kind of product
-    fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
-    contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # products, as one `Dot` each
-    softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
-    effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
-    result: Any = None
-    assigned: dict[str, Tensor] = field(default_factory=dict)
-    outputs: dict[Value, Tensor] = field(default_factory=dict)  # the tensors in `result`
-    cotangents: dict[Value, Tensor] = field(default_factory=dict)  # the gradients that autograd hands in, by output
-    gradients: dict[str, Tensor] = field(default_factory=dict)  # of inputs and weights
 
 
 def memory_order(value: Value) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Convolutions in 1 to 3 dimensions: an implicit matrix product, or a plain window when each channel stands alone."""
+"""Convolutions in 1 to 3 dimensions: an implicit matmul, or a plain window when each channel stands alone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.index import ONE, Axis, Poly, product, unflatten, unnamed
-from kernelpro.compiler.ir import (
+from kernelpro.compiler.ir.expr import (
     Dot,
     Expr,
     Guards,
@@ -23,12 +22,14 @@ from kernelpro.compiler.ir import (
     position,
     substitute,
 )
-from kernelpro.compiler.lower.context import Context, Program, at, lowers, memory_order, supported
-from kernelpro.compiler.lower.products import ONE_TILE, Product, as_it_lies, in_library, packed, product_for
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unflatten, unnamed
+from kernelpro.compiler.ir.program import Program
+from kernelpro.compiler.ir.traversal import find, within
+from kernelpro.compiler.lower.context import Context, at, lowers, memory_order, supported
+from kernelpro.compiler.lower.matmul import ONE_TILE, MatmulConfig, as_it_lies, in_library, matmul_config, packed
 from kernelpro.compiler.lower.windows import Window, over_window, per_dimension, windows_over
-from kernelpro.compiler.traversal import find, within
 
-SMALLEST_STEP = 16  # of a tensor-core product; fewer channels than this share a step with other taps
+SMALLEST_STEP = 16  # of a tensor-core matmul; fewer channels than this share a step with other taps
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def convolution(
     c.broadcast_shapes([shape[1:2], bias.shape if bias else ()])
     flops = 2 * (product((*shape[1:], x.shape[0], conv.inputs, *conv.steps()))).hint
     is_direct = (conv.inputs is ONE and count is not ONE) or conv.outputs is ONE
-    how = product_for(c, x, weight, flops, may_use_tf32=True, is_dot=not is_direct)
+    how = matmul_config(c, x, weight, flops, may_use_tf32=True, is_dot=not is_direct)
     if how.in_library:
         # cuDNN takes half the time on channels-last tensors, and would add the bias in a pass of its own.
         wants_copy = x.base.body is not None or how.operand_type != x.dtype or conv.inputs.hint >= SMALLEST_STEP
@@ -152,7 +153,7 @@ def _direct(c: Context, conv: Convolution, x: Tensor, weight: Tensor, shape: Ind
     return c.define(shape, element, torch.float32)
 
 
-def _implicit_gemm(c: Context, conv: Convolution, how: Product, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
+def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
     """Rows are output pixels and columns output channels. Both operands are packed with their channels innermost.
 
     From 64 channels in NCHW that measured 0.59 ms against 0.92 on an H200; with 8 it does not repay the copy.
@@ -180,7 +181,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: Product, x: Tensor, weigh
 
 
 def share_steps(program: Program) -> None:
-    """With few channels, one step of a product takes several taps: sum over all at once, in the weights' order."""
+    """With few channels, one step of a matmul takes several taps: sum over all at once, in the weights' order."""
     for tensor in program.tensors:
         if isinstance(dot := tensor.body, Dot) and dot.taps and dot.inner.extent.hint < SMALLEST_STEP:
             tensor.body = _as_one_sum(dot)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpro.compiler.ir import Tensor, compute_type, constant
+from kernelpro.compiler.ir.expr import Tensor, compute_type, constant
 from kernelpro.compiler.lower.context import Context, lowers
 from kernelpro.compiler.lower.views import written_through
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number
-from kernelpro.compiler.index import Poly
-from kernelpro.compiler.ir import Index, Position, Tensor, compute_type, constant
+from kernelpro.compiler.ir.expr import Index, Position, Tensor, compute_type, constant
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import Poly
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported
 from kernelpro.compiler.lower.indexing import clamped
 

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, Poly, poly, total, unnamed
-from kernelpro.compiler.ir import (
+from kernelpro.compiler.ir.expr import (
     Alias,
     Apply,
     Checked,
@@ -27,9 +25,11 @@ from kernelpro.compiler.ir import (
     constant,
     in_range,
 )
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly, poly, total, unnamed
+from kernelpro.compiler.ir.traversal import find, uncast, within
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.views import seen_through, unsqueeze
-from kernelpro.compiler.traversal import find, uncast, within
 from kernelpro.problem.scalars import value_of
 
 MOST_PARTS = 8  # of a concatenation: each element tests every part in turn

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.index import Poly
-from kernelpro.compiler.ir import Call, Scalar, Tensor
+from kernelpro.compiler.ir.expr import Call, Scalar, Tensor
+from kernelpro.compiler.ir.index import Poly
 from kernelpro.compiler.lower.context import Context
 from kernelpro.problem.scalars import Term, value_of
 

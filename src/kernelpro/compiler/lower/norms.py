@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number
-from kernelpro.compiler.index import ONE, ZERO, product
-from kernelpro.compiler.ir import Index, Tensor, compute_type
+from kernelpro.compiler.ir.expr import Index, Tensor, compute_type
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import ONE, ZERO, product
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.reductions import Element, reduced
 

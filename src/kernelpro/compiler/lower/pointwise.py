@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import flatten
-from kernelpro.compiler.ir import Apply, Call, Constant, Index, Position, Scalar, Tensor, compute_type
+from kernelpro.compiler.ir.expr import Apply, Call, Constant, Index, Position, Scalar, Tensor, compute_type
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import flatten
+from kernelpro.compiler.ir.sizes import host_formula
 from kernelpro.compiler.lower.context import RULES, Context, Unsupported, at, lowers, supported
-from kernelpro.compiler.sizes import host_formula
 from kernelpro.problem.scalars import Term, value_of
 
 Formula = Callable[..., Number]

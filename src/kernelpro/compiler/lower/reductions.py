@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, Poly, product
-from kernelpro.compiler.ir import (
+from kernelpro.compiler.ir.expr import (
     Expr,
     Index,
     Kind,
@@ -23,13 +21,15 @@ from kernelpro.compiler.ir import (
     constant,
     position,
 )
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly, product
+from kernelpro.compiler.ir.kernel import TileAxis
+from kernelpro.compiler.ir.reduction_kinds import FIELDS, of_one
+from kernelpro.compiler.ir.traversal import element as element_of
+from kernelpro.compiler.ir.traversal import rewrite, tensors_read
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.indexing import checked, clamped
 from kernelpro.compiler.lower.pointwise import pointwise
-from kernelpro.compiler.reductions import FIELDS, of_one
-from kernelpro.compiler.tiling import TileAxis
-from kernelpro.compiler.traversal import element as element_of
-from kernelpro.compiler.traversal import rewrite, tensors_read
 from kernelpro.problem.scalars import value_of
 
 Element = Callable[[Index], Number]

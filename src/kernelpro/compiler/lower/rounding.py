@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import torch
 
-from kernelpro.compiler.ir import Apply, Attend, Dot, Expr, Put, Tensor, cast
-from kernelpro.compiler.lower.context import Program
-from kernelpro.compiler.traversal import rewrite, tensors_read, walk
+from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Put, Tensor, cast
+from kernelpro.compiler.ir.program import Program
+from kernelpro.compiler.ir.traversal import rewrite, tensors_read, walk
 
 
 def round_before_steps(program: Program) -> None:
-    """Everything that such a result is made from, as far back as a product, whose order of summing differs anyway."""
+    """Everything that such a result is made from, as far back as a matmul, whose order of summing differs anyway."""
     results = {*program.outputs.values(), *program.gradients.values(), *program.assigned.values()}
     used, exact = results | {x for x in program.tensors if x.body is None}, set[Tensor]()
     for tensor in reversed(program.tensors):

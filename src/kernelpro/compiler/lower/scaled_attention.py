@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import Poly, product
-from kernelpro.compiler.ir import Expr, Index, Load, Position, Tensor
-from kernelpro.compiler.lower import products
+from kernelpro.compiler.ir.expr import Expr, Index, Load, Position, Tensor
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import Poly, product
+from kernelpro.compiler.ir.sizes import host_formula
+from kernelpro.compiler.lower import matmul
 from kernelpro.compiler.lower.attention import in_one_pass
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported
 from kernelpro.compiler.lower.reductions import reduced
-from kernelpro.compiler.sizes import host_formula
 
 
 @lowers("scaled_dot_product_attention")
@@ -44,11 +44,11 @@ def scaled_dot_product_attention(
     q, k, v = (lead[len(lead) + 2 - len(x.shape) :] for x in (query, key, value))
     supported(c.structure.triton and not any(kind.startswith(c.op.name) for kind in c.structure.library))
     supported(c.chip_has("triton_mma"))
-    scores = products.contract(c, query, key, ([*q, "m", "d"], [*k, "n", "d"], [*lead, "m", "n"]), score, torch.float32)
+    scores = matmul.contract(c, query, key, ([*q, "m", "d"], [*k, "n", "d"], [*lead, "m", "n"]), score, torch.float32)
 
     def weighted(index: Index, place: Poly) -> Expr:
-        how = products.product_for(c, query, value, 2 * (product(shape) * head).hint, may_use_tf32=False)
-        values = products.product_operand(c, value, [len(value.shape) - 2], how, shape[-2].hint)
+        how = matmul.matmul_config(c, query, value, 2 * (product(shape) * head).hint, may_use_tf32=False)
+        values = matmul.matmul_operand(c, value, [len(value.shape) - 2], how, shape[-2].hint)
         return at(values, replaced(index, len(index) - 2, place)).expr
 
     fused = in_one_pass(
@@ -70,7 +70,7 @@ def scaled_dot_product_attention(
         return (at(scores, index) - at(peak, index)).apply("fast_exp") * share
 
     weights = c.define(shape, weight, name="weights")
-    return products.contract(c, weights, value, ([*lead, "m", "n"], [*v, "n", "e"], [*lead, "m", "e"]))
+    return matmul.contract(c, weights, value, ([*lead, "m", "n"], [*v, "n", "e"], [*lead, "m", "e"]))
 
 
 def _repeated_heads(c: Context, x: Tensor, heads: Poly) -> Tensor:

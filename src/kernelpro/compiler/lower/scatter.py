@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number
-from kernelpro.compiler.ir import Call, Index, Load, Put, Tensor, axes_for, cast, compute_type, position
+from kernelpro.compiler.ir.expr import Call, Index, Load, Put, Tensor, axes_for, cast, compute_type, position
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.tiling import tile
 from kernelpro.compiler.lower.context import (
     Context,
     Unsupported,
@@ -22,7 +23,6 @@ from kernelpro.compiler.lower.context import (
 )
 from kernelpro.compiler.lower.indexing import checked, clamped, masked_assignment, picked_elements
 from kernelpro.compiler.lower.views import copy, seen_through
-from kernelpro.compiler.tiling import tile
 
 ATOMIC_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
 

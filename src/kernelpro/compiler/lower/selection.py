@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.formula import Number, where
-from kernelpro.compiler.index import ONE, ZERO, Poly, named, poly
-from kernelpro.compiler.ir import Alias, Apply, Index, Kind, Position, Tensor, constant
+from kernelpro.compiler.ir.expr import Alias, Apply, Index, Kind, Position, Tensor, constant
+from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly, named, poly
+from kernelpro.compiler.ir.reduction_kinds import neutral
+from kernelpro.compiler.ir.traversal import within
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.indexing import clamped
 from kernelpro.compiler.lower.reductions import reduced
-from kernelpro.compiler.reductions import neutral
-from kernelpro.compiler.traversal import within
 
 Element = Callable[[Index], Number]
 Key = Callable[[Number, Poly], Number]  # of a value at a place

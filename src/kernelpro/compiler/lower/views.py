@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.index import ONE, ZERO, Poly, flatten, poly, product, unflatten, unnamed
-from kernelpro.compiler.ir import Apply, Constant, Expr, Index, Load, Tensor, cast, in_range
+from kernelpro.compiler.ir.expr import Apply, Constant, Expr, Index, Load, Tensor, cast, in_range
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly, flatten, poly, product, unflatten, unnamed
+from kernelpro.compiler.ir.traversal import element as element_of
+from kernelpro.compiler.ir.traversal import uncast, within
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
-from kernelpro.compiler.traversal import element as element_of
-from kernelpro.compiler.traversal import uncast, within
 from kernelpro.problem.graph import first_dim_holding
 from kernelpro.problem.scalars import value_of
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpro.compiler.formula import Number
-from kernelpro.compiler.index import ONE, ZERO, Axis, Poly, product, unnamed
-from kernelpro.compiler.ir import Expr, Guards, Index, Kind, Reduce, Tensor, axes_for, constant, in_range, position
+from kernelpro.compiler.ir.expr import Expr, Guards, Index, Kind, Reduce, Tensor, axes_for, constant, in_range, position
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product, unnamed
+from kernelpro.compiler.ir.traversal import guarded
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.reductions import reduced
-from kernelpro.compiler.traversal import guarded
 
 WIDE_WINDOW = 16  # taps; from here on, windows that do not overlap are reduced side by side and not in turn
 

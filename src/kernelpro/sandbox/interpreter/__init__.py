@@ -27,26 +27,26 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelpro.intercept.patching import patch
 from kernelpro.problem.blame import first_line
 from kernelpro.sandbox.interpreter.builder import (
     BUILDER,
     SEMANTIC,
     FailedAssertion,
     IllegalAccess,
+    NotInterpretable,
     OutOfSteps,
-    Unsupported,
 )
 from kernelpro.sandbox.interpreter.language import as_python, interpreted_language
 from kernelpro.sandbox.interpreter.races import Accesses
-from kernelpro.sandbox.patching import patch
 
 __all__ = [
     "FailedAssertion",
     "IllegalAccess",
+    "NotInterpretable",
     "Order",
     "OutOfSteps",
     "Report",
-    "Unsupported",
     "install",
     "interpreting",
     "steps_taken",
@@ -82,7 +82,7 @@ def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
             raise
         except Exception as error:
             if compile_only and _passes(partial(compile_only, kernel, *args, grid=grid, **kwargs)):
-                raise Unsupported(f"it compiles, but the interpreter raised {first_line(error)}") from None
+                raise NotInterpretable(f"it compiles, but the interpreter raised {first_line(error)}") from None
             raise
 
     undo = ExitStack()
@@ -106,15 +106,15 @@ def _passes(attempt: Callable[[], object]) -> bool:
 
 
 @contextmanager
-def interpreting(order: Order = "forwards", exact_products: bool = False, steps: float = math.inf) -> Iterator[Report]:
+def interpreting(order: Order = "forwards", exact_matmuls: bool = False, steps: float = math.inf) -> Iterator[Report]:
     """The report is filled in at the end. With `exact_products`, tl.dot keeps the bits that tensor cores drop."""
     report, before = Report(), BUILDER.steps
-    BUILDER.order, BUILDER.exact_products, BUILDER.step_limit = order, exact_products, before + steps
+    BUILDER.order, BUILDER.exact_matmuls, BUILDER.step_limit = order, exact_matmuls, before + steps
     BUILDER.conflict, BUILDER.branches = None, {}
     try:
         yield report
     finally:
-        BUILDER.order, BUILDER.exact_products, BUILDER.step_limit = "forwards", False, math.inf
+        BUILDER.order, BUILDER.exact_matmuls, BUILDER.step_limit = "forwards", False, math.inf
         report.steps, report.conflict = BUILDER.steps - before, BUILDER.conflict
         report.branches = tuple((*lines, was_run) for lines, was_run in BUILDER.branches.items())
 

@@ -36,7 +36,7 @@ class OutOfSteps(BaseException):
     steps_in_while_loop = 0  # by the program that was running, if its kernel has such a loop
 
 
-class Unsupported(BaseException):
+class NotInterpretable(BaseException):
     """The kernel may be right, but only a GPU can run it. Not an Exception, so that no fallback swallows it."""
 
 
@@ -88,14 +88,14 @@ FP8_VALUES = {
 }
 
 
-class Builder(stock.InterpreterBuilder):
+class NumpyBuilder(stock.InterpreterBuilder):
     def __init__(self) -> None:
         super().__init__()
         precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
         self.options: Any = dataclasses.replace(
             stock.InterpreterOptions(), sanitize_overflow=False, allowed_dot_input_precisions=precisions
         )
-        self.order, self.exact_products = "forwards", False
+        self.order, self.exact_matmuls = "forwards", False
         self.steps, self.step_limit = 0, math.inf  # a measure of work that does not depend on the machine
         self.accesses: Accesses | None = None
         self.conflict: str | None = None
@@ -229,7 +229,7 @@ class Builder(stock.InterpreterBuilder):
 
     def create_dot(self, a: Any, b: Any, accumulator: Any, precision: Any, *args: Any) -> TensorHandle:
         operands = [unpack(a), unpack(b)]
-        if a.dtype.name == "fp32" and precision.name in DROPPED_BITS and not self.exact_products:
+        if a.dtype.name == "fp32" and precision.name in DROPPED_BITS and not self.exact_matmuls:
             kept = np.uint32(0xFFFFFFFF << DROPPED_BITS[precision.name] & 0xFFFFFFFF)
             operands = [(operand.view(np.uint32) & kept).view(np.float32) for operand in operands]
         wide = np.float64 if a.dtype.name == "fp64" or a.dtype.is_int() else np.float32
@@ -241,7 +241,7 @@ class Builder(stock.InterpreterBuilder):
     ) -> TensorHandle:
         function = libdevice.lookup(symbol)
         if function is None:
-            raise Unsupported(f"the interpreter has no {symbol}")
+            raise NotInterpretable(f"the interpreter has no {symbol}")
         result = np.asarray(function(*(operand.data for operand in operands)))
         return self.cast_impl(handle(result, tl.float64), dtype)
 
@@ -250,8 +250,8 @@ class Builder(stock.InterpreterBuilder):
             raise FailedAssertion(f"device-side assertion in program {self.grid_idx}: {message}")
 
     def create_inline_asm(self, *args: Any) -> None:
-        raise Unsupported("the interpreter cannot run inline assembly")
+        raise NotInterpretable("the interpreter cannot run inline assembly")
 
 
-BUILDER = Builder()
+BUILDER = NumpyBuilder()
 SEMANTIC = TritonSemantic(BUILDER)

@@ -19,10 +19,10 @@ from triton.language.extra.cuda import libdevice
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from kernelpro.intercept.patching import patch
 from kernelpro.sandbox.interpreter import blocks
-from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, Unsupported
+from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, NotInterpretable
 from kernelpro.sandbox.interpreter.replay import replaying
-from kernelpro.sandbox.patching import patch
 
 RUNTIME = "_kernelpro"  # the name under which a rewritten kernel sees this module
 
@@ -185,7 +185,7 @@ def _scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **compil
 
 
 def _unsupported(name: str, *args: Any, **kwargs: Any) -> None:
-    raise Unsupported(f"the interpreter has no tl.{name}")
+    raise NotInterpretable(f"the interpreter has no tl.{name}")
 
 
 REPLACED: dict[int, Any] = {

@@ -13,18 +13,18 @@ from typing import Any
 import triton
 
 from kernelpro.hardware import Target
-from kernelpro.profilers.cost import Cost
-from kernelpro.profilers.cuda.cost import CudaWork
-from kernelpro.profilers.dry_run import record
-from kernelpro.profilers.estimate import Recording, Timed, summed
-from kernelpro.profilers.launches import Launch
-from kernelpro.profilers.library_cost import library_cost
+from kernelpro.intercept.triton_launches import Launch
+from kernelpro.profilers.estimate.call_cost import Recording, Timed, summed
+from kernelpro.profilers.estimate.cost import Cost
+from kernelpro.profilers.estimate.cuda_cost import CudaWork
+from kernelpro.profilers.estimate.dry_run import record
+from kernelpro.profilers.estimate.library_cost import library_cost
 from kernelpro.records import Finding, Precision, Step
-from kernelpro.tools.npu.kernel import Kernel, read_kernel
 from kernelpro.tools.npu.latency import latency
+from kernelpro.tools.npu.npu_launch import read_kernel
 from kernelpro.tools.npu.rules import RULES, findings
 
-__all__ = ["RULES", "Kernel", "check", "read_kernel", "record_for_npu", "simulate"]
+__all__ = ["RULES", "check", "read_kernel", "record_for_npu", "simulate"]
 
 NOTICE = "The {}'s limits and times are simulated, after the vendor's compiler 1.2.0. Nothing ran on an NPU."
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
-from kernelpro.profilers.ttir import Function, Op, Value
+from kernelpro.profilers.readers.ttir import TtirFunction, TtirOp, TtirValue
 
 
 class Unknown(Enum):
@@ -32,17 +32,17 @@ VIEWS = ("tt.expand_dims", "tt.broadcast", "tt.splat", "tt.bitcast")
 
 
 @dataclass(frozen=True)
-class Access:
-    op: Op
+class NpuAccess:
+    op: TtirOp
     pattern: Pattern  # `rows` is one copy for each row, `scalar` one access for each element
     stride: Stride  # of the last axis that is longer than 1
     dense: bool  # its rows follow one another in memory and are not cut short, so they need no padding
-    stored: Value | None
-    mask: Value | None
+    stored: TtirValue | None
+    mask: TtirValue | None
     range_mask: bool  # the mask only shortens the copy
 
     @property
-    def pointer(self) -> Value:
+    def pointer(self) -> TtirValue:
         return self.op.operands[0]
 
     @property
@@ -54,19 +54,19 @@ class Access:
         return self.pattern in ("contiguous", "strided")
 
     @property
-    def computed_mask(self) -> Value | None:
+    def computed_mask(self) -> TtirValue | None:
         """The mask, if it has to exist as a tile."""
         folded = self.range_mask if self.regular else self.stored is not None  # an irregular store tests as it goes
         return None if folded else self.mask
 
 
 class Addresses:
-    def __init__(self, function: Function) -> None:
-        self.strides: dict[Value, tuple[Stride, ...]] = {}
-        self.constants: dict[Value, int] = {}
-        self.offset_ranges: set[Value] = set()  # an arange plus scalars
-        self.range_masks: dict[Value, frozenset[int]] = {}  # and the axes that each one cuts, counted from the last
-        self.accesses: dict[Op, Access] = {}
+    def __init__(self, function: TtirFunction) -> None:
+        self.strides: dict[TtirValue, tuple[Stride, ...]] = {}
+        self.constants: dict[TtirValue, int] = {}
+        self.offset_ranges: set[TtirValue] = set()  # an arange plus scalars
+        self.range_masks: dict[TtirValue, frozenset[int]] = {}  # and the axes that each one cuts, counted from the last
+        self.accesses: dict[TtirOp, NpuAccess] = {}
         for op in function.walk():
             if op.name == "scf.for":
                 for carried, result, first in zip(
@@ -78,13 +78,13 @@ class Addresses:
             if op.name in _OPERANDS:
                 self.accesses[op] = self._access(op)
 
-    def of(self, value: Value) -> tuple[Stride, ...]:
+    def of(self, value: TtirValue) -> tuple[Stride, ...]:
         return self.strides.get(value) or tuple(Unknown.IRREGULAR if size > 1 else 0 for size in value.type.shape)
 
-    def uniform(self, value: Value) -> bool:
+    def uniform(self, value: TtirValue) -> bool:
         return all(stride == 0 for stride in self.of(value))
 
-    def _carried(self, loop: Op, carried: Value, first: Value) -> tuple[Stride, ...]:
+    def _carried(self, loop: TtirOp, carried: TtirValue, first: TtirValue) -> tuple[Stride, ...]:
         """A loop keeps a tile of offsets regular only if it starts so; otherwise it carries every offset."""
         body = loop.regions[0]
         following = body.ops[-1].operands[body.arguments.index(carried) - 1]
@@ -94,7 +94,7 @@ class Addresses:
             self.offset_ranges.add(carried)
         return self.of(first) if keeps else ()
 
-    def _follow(self, op: Op, value: Value) -> None:
+    def _follow(self, op: TtirOp, value: TtirValue) -> None:
         if literal := op.name == "arith.constant" and re.match(r"(?:dense<)?(-?\d+)>? :", op.text):
             self.constants[value] = int(literal[1])
         if op.name in (*VIEWS, "arith.extsi") and op.operands[0] in self.constants:
@@ -108,7 +108,7 @@ class Addresses:
         if value.type.element == "i1" and (cut := self._cut_axes(op, value)) is not None:
             self.range_masks[value] = cut
 
-    def _strides(self, op: Op, value: Value) -> tuple[Stride, ...]:
+    def _strides(self, op: TtirOp, value: TtirValue) -> tuple[Stride, ...]:
         shape, given = value.type.shape, [self.of(operand) for operand in op.operands]
         match op.name:
             case "tt.make_range":
@@ -132,7 +132,7 @@ class Addresses:
         varies = [any(strides[axis] != 0 for strides in given if strides) for axis in range(len(shape))]
         return tuple(Unknown.IRREGULAR if axis_varies else 0 for axis_varies in varies)
 
-    def _cut_axes(self, op: Op, value: Value) -> frozenset[int] | None:
+    def _cut_axes(self, op: TtirOp, value: TtirValue) -> frozenset[int] | None:
         if self.uniform(value):
             return frozenset()
         if op.name == "arith.cmpi":
@@ -143,7 +143,7 @@ class Addresses:
             return None
         return frozenset(axis for axis, stride in enumerate(reversed(self.of(value))) if stride != 0)
 
-    def _access(self, op: Op) -> Access:
+    def _access(self, op: TtirOp) -> NpuAccess:
         stored, mask = (None if at is None or at >= len(op.operands) else op.operands[at] for at in _OPERANDS[op.name])
         tile = op.operands[0].type
         ranged = mask is None or mask in self.range_masks or not mask.type.shape
@@ -151,7 +151,7 @@ class Addresses:
             (size, stride) for size, stride in zip(tile.shape, self.of(op.operands[0]), strict=True) if size > 1
         ]
         if tile.descriptor or not long_axes:
-            return Access(op, "contiguous", 1, False, stored, mask, ranged)
+            return NpuAccess(op, "contiguous", 1, False, stored, mask, ranged)
         columns, last = long_axes[-1]
         pattern: Pattern = "contiguous" if last in (0, 1) else "strided"
         if any(stride is Unknown.IRREGULAR for _, stride in long_axes):
@@ -159,7 +159,7 @@ class Addresses:
             pattern = "rows" if whole_blocks and (ranged or stored is None) else "scalar"
         cut = mask is not None and 0 in self.range_masks.get(mask, ())
         dense = len(long_axes) == 1 or (last == 1 and long_axes[-2][1] == columns and not cut)
-        return Access(op, pattern, last, dense, stored, mask, ranged)
+        return NpuAccess(op, pattern, last, dense, stored, mask, ranged)
 
 
 def _add(left: Stride, right: Stride) -> Stride:

@@ -7,11 +7,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kernelpro.hardware.ascend import CUBE_SIDE
-from kernelpro.profilers.cost import round_up
-from kernelpro.profilers.footprint import by_storage
-from kernelpro.profilers.roofline import distinct_bytes, tflops
-from kernelpro.tools.npu.kernel import Kernel
-from kernelpro.tools.npu.program import BLOCK_BYTES, REPEAT_BYTES, Instruction
+from kernelpro.profilers.estimate.cost import round_up
+from kernelpro.profilers.estimate.footprint import by_storage
+from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
+from kernelpro.tools.npu.npu_launch import NpuLaunch
+from kernelpro.tools.npu.npu_program import BLOCK_BYTES, REPEAT_BYTES, Instruction
 
 # From Triton-Ascend's cost model: cycles to start an instruction, and cycles for each 256 bytes.
 START_CYCLES = {"vector": 35, "copy": 50, "cube": 20, "scalar": 0}
@@ -31,7 +31,7 @@ class Latency:
     flops: float
 
 
-def latency(kernel: Kernel) -> Latency:
+def latency(kernel: NpuLaunch) -> Latency:
     waves = math.ceil(kernel.launch.programs / kernel.cores)
     units_us: dict[str, float] = defaultdict(float)
     loops = False
@@ -51,7 +51,7 @@ def latency(kernel: Kernel) -> Latency:
     return Latency(time_ms, units_ms, starts_ms, moved, flops)
 
 
-def _microseconds(instruction: Instruction, kernel: Kernel) -> float:
+def _microseconds(instruction: Instruction, kernel: NpuLaunch) -> float:
     largest = max(instruction.buffers, key=lambda buffer: buffer.bytes())
     share = 2 if kernel.program.shared_by_two and largest.memory == "ub" else 1
     cycles, moved = float(START_CYCLES[instruction.unit]), 0.0
@@ -70,7 +70,7 @@ def _microseconds(instruction: Instruction, kernel: Kernel) -> float:
     return cycles / kernel.target.clock_ghz / 1e3 + moved / kernel.chip.core_copy_gbps / 1e3
 
 
-def _memory_traffic(kernel: Kernel) -> float:
+def _memory_traffic(kernel: NpuLaunch) -> float:
     """A tensor that fits L2 is read from memory once, however often it is loaded."""
     total = 0.0
     for kinds in (("load",), ("store", "atomic")):

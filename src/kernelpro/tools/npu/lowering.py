@@ -1,4 +1,4 @@
-"""Triton IR to a `Program`, as the vendor's compiler would lower it."""
+"""Triton IR to a `NpuProgram`, as the vendor's compiler would lower it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import math
 import re
 from dataclasses import replace
 
-from kernelpro.profilers.ttir import Function, Op, Value
-from kernelpro.tools.npu.addresses import Access, Addresses, Unknown
-from kernelpro.tools.npu.placement import Placement
-from kernelpro.tools.npu.program import (
+from kernelpro.profilers.readers.ttir import TtirFunction, TtirOp, TtirValue
+from kernelpro.tools.npu.addresses import Addresses, NpuAccess, Unknown
+from kernelpro.tools.npu.npu_program import (
     BLOCK_BYTES,
     REPEAT_BYTES,
     Block,
@@ -17,40 +16,41 @@ from kernelpro.tools.npu.program import (
     Instruction,
     Layout,
     Memory,
-    Program,
+    NpuProgram,
     Unit,
     bits_of,
 )
+from kernelpro.tools.npu.placement import Placement
 from kernelpro.tools.npu.vector import RECIPES, Tile, VectorCore
 
 _CASTS = ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "fp_to_fp")
 
 
-def lower(function: Function, addresses: Addresses) -> Program:
+def lower(function: TtirFunction, addresses: Addresses) -> NpuProgram:
     placement = Placement(function, addresses)
-    lowering = _Lowering(addresses, placement)
+    lowering = _NpuLowering(addresses, placement)
     lowering.region(function.body)
     accesses = addresses.accesses.values()
     read = {placement.base(access.pointer) for access in accesses if access.stored is None}
     updates_in_place = any(placement.base(access.pointer) in read for access in accesses if access.stored)
     needs_whole_tile = any(op.name == "tt.reduce" and not op.results[0].type.shape for op in function.walk())
     divisible = all(map(_divisible, accesses)) and not updates_in_place and not needs_whole_tile
-    return Program(lowering.core.blocks[0], placement.has_cube, placement.has_cube and divisible)
+    return NpuProgram(lowering.core.blocks[0], placement.has_cube, placement.has_cube and divisible)
 
 
-def _divisible(access: Access) -> bool:
+def _divisible(access: NpuAccess) -> bool:
     """Whether two vector cores can each do half of it. One access that they cannot leaves the second core idle."""
     return access.regular if access.op.name == "tt.store" else access.pattern == "contiguous" and not access.atomic
 
 
-def function_name(op: Op) -> str:
+def function_name(op: TtirOp) -> str:
     """`tanh` for libdevice's `__nv_tanhf`, `exp` for `math.exp`."""
     if op.name != "tt.extern_elementwise":
         return op.name.partition(".")[2]
     return re.sub(r"^__nv_(fast_)?|(?<!er)f$|(?<=erf)f$", "", op.attribute("symbol") or "")
 
 
-def combiner(op: Op) -> str:
+def combiner(op: TtirOp) -> str:
     """The one op with which a reduction or a scan combines its values, or `custom`."""
     ops = op.regions[0].ops[:-1]
     if len(op.operands) == 2 and op.operands[1].type.element == "i32" and any(o.name == "arith.select" for o in ops):
@@ -58,18 +58,18 @@ def combiner(op: Op) -> str:
     return function_name(ops[0]) if len(ops) == 1 else "custom"
 
 
-class _Lowering:
+class _NpuLowering:
     def __init__(self, addresses: Addresses, placement: Placement) -> None:
         self.addresses, self.placement = addresses, placement
         self.core = VectorCore(Block())
-        self.tiles: dict[Value, Tile] = {}
-        self.on_cube: dict[Value, Buffer] = {}
+        self.tiles: dict[TtirValue, Tile] = {}
+        self.on_cube: dict[TtirValue, Buffer] = {}
         self.carried: set[Buffer] = set()
 
-    def tile(self, value: Value) -> Tile:
+    def tile(self, value: TtirValue) -> Tile:
         return self.tiles.get(value) or Tile(value.type.shape, _element(value))
 
-    def exact(self, value: Value) -> Tile:
+    def exact(self, value: TtirValue) -> Tile:
         """In a whole buffer of its declared type, from which bf16 and int8 results may have strayed."""
         return self.core.whole(self.core.cast(self.tile(value), _element(value)))
 
@@ -79,7 +79,7 @@ class _Lowering:
         instruction = Instruction(name, unit, self.core.origin, output, tuple(filter(None, inputs)), layout=layout)
         self.core.blocks[-1].items.append(instruction)
 
-    def region(self, ops: tuple[Op, ...]) -> None:
+    def region(self, ops: tuple[TtirOp, ...]) -> None:
         for op in ops:
             self.core.origin = op
             if op.name in ("scf.for", "scf.while"):
@@ -103,7 +103,7 @@ class _Lowering:
                 if self.placement.is_computed_operand(result):  # it reaches the cube core through global memory
                     self.add("store", "copy", None, self.exact(result).buffer)
 
-    def compute(self, op: Op, result: Value) -> Tile:
+    def compute(self, op: TtirOp, result: TtirValue) -> Tile:
         core, name, given = self.core, function_name(op), [self.tile(operand) for operand in op.operands]
         like = Tile(result.type.shape, _element(result), depth=max((tile.depth for tile in given), default=0))
         match name:
@@ -143,13 +143,13 @@ class _Lowering:
                 return core.emit("scan", given[op.results.index(result)], *given, unit=unit, in_place=False)
         return RECIPES[name](core, *given) if name in RECIPES else core.arithmetic(name, *given)
 
-    def is_folded_reciprocal(self, op: Op) -> bool:
+    def is_folded_reciprocal(self, op: TtirOp) -> bool:
         """`a * (1 / b)` becomes `a / b`, which needs no tile of ones."""
         numerator = self.tile(op.operands[0]).constant
         multiplied = all(user.name == "arith.mulf" for user in self.placement.users[op.results[0]])
         return multiplied and numerator is not None and numerator.text.startswith("dense<1.000000e+00>")
 
-    def load(self, access: Access) -> None:
+    def load(self, access: NpuAccess) -> None:
         core, result = self.core, access.op.results[0]
         like = Tile(result.type.shape, _element(result), depth=core.depth)
         if result not in self.placement.in_vector:
@@ -169,7 +169,7 @@ class _Lowering:
             tile = core.select(self.tile(access.computed_mask), tile, like)
         self.tiles[result] = tile
 
-    def store(self, access: Access) -> None:
+    def store(self, access: NpuAccess) -> None:
         core, value = self.core, access.stored
         assert value is not None
         if value in self.placement.in_vector:
@@ -189,7 +189,7 @@ class _Lowering:
             like = Tile(result.type.shape, _element(result), depth=core.depth)
             self.tiles[result] = core.emit("load", like, unit="copy") if result in self.placement.in_vector else like
 
-    def reduce(self, op: Op) -> None:
+    def reduce(self, op: TtirOp) -> None:
         core, kind, axis = self.core, combiner(op), int(op.attribute("axis") or 0)
         tile = core.whole(core.computable(self.tile(op.operands[0])))
         if tile.element == "f16" and kind == "addf":
@@ -205,7 +205,7 @@ class _Lowering:
             made = core.emit("reduce", like, *inputs, unit=unit, scratch_bytes=scratch, in_place=False, layout="rows")
             self.tiles[result] = made if result.type.shape else like
 
-    def dot(self, op: Op) -> None:
+    def dot(self, op: TtirOp) -> None:
         left, right, addend = op.operands[:3]
         operands = [self.in_l1(left), self.in_l1(right)]
         result = op.results[0]
@@ -217,24 +217,24 @@ class _Lowering:
             self.tiles[result] = self.core.arithmetic("add", self.tiles[result], self.tile(addend))
             del self.on_cube[result]
 
-    def in_l1(self, value: Value) -> Buffer:
+    def in_l1(self, value: TtirValue) -> Buffer:
         if value not in self.on_cube or self.on_cube[value].memory != "l1":
             buffer, depth = self.cube_buffer(value, "l1"), min(self.tile(value).depth, self.core.depth)
             self.core.blocks[depth].items.append(Instruction("load", "copy", self.core.origin, buffer))
             self.on_cube[value] = buffer
         return self.on_cube[value]
 
-    def hand_over(self, value: Value) -> None:
-        """A product reaches the vector cores through global memory."""
+    def hand_over(self, value: TtirValue) -> None:
+        """A matmul reaches the vector cores through global memory."""
         self.tiles[value] = Tile(value.type.shape, _element(value), depth=self.core.depth)
         if value in self.placement.in_vector:
             self.add("store", "copy", None, self.on_cube[value])
             self.tiles[value] = self.core.emit("load", self.tiles[value], unit="copy")
 
-    def cube_buffer(self, value: Value, memory: Memory) -> Buffer:
+    def cube_buffer(self, value: TtirValue, memory: Memory) -> Buffer:
         return Buffer(value.type.shape, _element(value), self.core.origin.line, memory)
 
-    def loop(self, op: Op) -> None:
+    def loop(self, op: TtirOp) -> None:
         core, first_region, body = self.core, op.regions[0], op.regions[-1]
         skipped = 1 if op.name == "scf.for" else 0
         arguments, firsts = first_region.arguments[skipped:], op.operands[3 * skipped :]
@@ -258,7 +258,7 @@ class _Lowering:
         core.origin = op
         self.pass_on(finals, op.results)
 
-    def carry(self, value: Value, first: Value) -> None:
+    def carry(self, value: TtirValue, first: TtirValue) -> None:
         if self.placement.is_accumulator(value):
             self.on_cube[value] = self.on_cube.get(first) or self.cube_buffer(value, "l0c")
             self.add("clear", "cube", self.on_cube[value], self.on_cube.get(first))
@@ -270,14 +270,14 @@ class _Lowering:
             self.tiles[value] = replace(start, depth=self.core.depth + 1)
             self.carried.update(filter(None, [start.buffer]))
 
-    def pass_on(self, given: list[Value], taken: tuple[Value, ...]) -> None:
+    def pass_on(self, given: list[TtirValue], taken: tuple[TtirValue, ...]) -> None:
         for source, value in zip(given, taken, strict=False):
             self.tiles[value] = replace(self.tile(source), depth=self.core.depth)
             if source in self.on_cube:
                 self.on_cube[value] = self.on_cube[source]
                 self.hand_over(value)
 
-    def branch(self, op: Op) -> None:
+    def branch(self, op: TtirOp) -> None:
         for region in op.regions:
             self.region(region.ops)
         for at, result in enumerate(op.results):
@@ -288,11 +288,11 @@ class _Lowering:
                 self.tiles[result] = self.core.emit("copy", tiles[0], *tiles, stays=True)
 
 
-def _element(value: Value) -> str:
+def _element(value: TtirValue) -> str:
     return "i64" if value.type.pointer else value.type.element
 
 
-def _layout(access: Access) -> Layout:
+def _layout(access: NpuAccess) -> Layout:
     if access.pattern != "scalar" and (access.stride is Unknown.RUNTIME or access.stride not in (0, 1)):
         return "slots"
     return "dense" if access.dense else "rows"

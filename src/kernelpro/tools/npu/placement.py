@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from kernelpro.profilers.ttir import Function, Op, Value
-from kernelpro.tools.npu.addresses import Access, Addresses
+from kernelpro.profilers.readers.ttir import TtirFunction, TtirOp, TtirValue
+from kernelpro.tools.npu.addresses import Addresses, NpuAccess
 
 _OPAQUE = ("tt.reduce", "tt.scan", "tt.gather", "tt.histogram", "tt.dot", "tt.reshape", "tt.trans", "tt.split")
 
 
 class Placement:
-    def __init__(self, function: Function, addresses: Addresses) -> None:
+    def __init__(self, function: TtirFunction, addresses: Addresses) -> None:
         self.addresses = addresses
         self.origin = {result: op for op in function.walk() for result in op.results}
         self.sources = _sources(function)
-        self.users: dict[Value, list[Op]] = defaultdict(list)
+        self.users: dict[TtirValue, list[TtirOp]] = defaultdict(list)
         for op in function.walk():
             for operand in op.operands:
                 self.users[operand].append(op)
-        self.in_vector: set[Value] = set()
-        self.picked: dict[Op, list[Value]] = {}  # the tiles from which an irregular access reads its offsets
+        self.in_vector: set[TtirValue] = set()
+        self.picked: dict[TtirOp, list[TtirValue]] = {}  # the tiles from which an irregular access reads its offsets
         self.has_cube = any(op.name == "tt.dot" for op in function.walk())
         for op in function.walk():
             if op.name == "tt.dot":
@@ -33,19 +33,19 @@ class Placement:
                 leaves_cube = access.regular and not access.computed_mask and self._is_plain_product(access.stored)
                 self._need(None if leaves_cube else access.stored)
 
-    def is_plain_load(self, value: Value) -> bool:
+    def is_plain_load(self, value: TtirValue) -> bool:
         """Whether a cube core can fetch it from global memory itself."""
         while (op := self.origin.get(value)) and op.name == "tt.trans":
             value = op.operands[0]
         access = self.addresses.accesses.get(op) if op else None
         return bool(access and access.pattern == "contiguous" and access.range_mask and access.stored is None)
 
-    def is_computed_operand(self, value: Value) -> bool:
+    def is_computed_operand(self, value: TtirValue) -> bool:
         multiplied = any(user.name == "tt.dot" and value in user.operands[:2] for user in self.users[value])
         return multiplied and not self.is_plain_load(value)
 
-    def is_accumulator(self, value: Value) -> bool:
-        """Whether a loop carries it from zero through nothing but products, so that it stays in L0C."""
+    def is_accumulator(self, value: TtirValue) -> bool:
+        """Whether a loop carries it from zero through nothing but matmuls, so that it stays in L0C."""
         seen, pending, products = set(), [value], 0
         while pending:
             if (value := pending.pop()) in seen:
@@ -61,7 +61,7 @@ class Placement:
                 return False
         return products > 0
 
-    def base(self, pointer: Value) -> Value:
+    def base(self, pointer: TtirValue) -> TtirValue:
         """The kernel's argument that it points into."""
         while (op := self.origin.get(pointer)) or pointer in self.sources:
             given = self.sources.get(pointer) or [v for v in (op.operands if op else ()) if v.type.pointer]
@@ -70,16 +70,16 @@ class Placement:
             pointer = given[0]
         return pointer
 
-    def is_constant(self, value: Value) -> bool:
+    def is_constant(self, value: TtirValue) -> bool:
         return value in self.origin and self.origin[value].name == "arith.constant"
 
-    def _is_plain_product(self, value: Value | None) -> bool:
+    def _is_plain_product(self, value: TtirValue | None) -> bool:
         op = self.origin.get(value) if value else None
         if op and op.name == "arith.truncf":
             value = op.operands[0]
         return value is not None and self.is_accumulator(value)
 
-    def _offset_tiles(self, access: Access) -> list[Value]:
+    def _offset_tiles(self, access: NpuAccess) -> list[TtirValue]:
         """The scalar unit recomputes each offset, back to the tiles that were loaded or carried."""
         seen, tiles = set(), []
         pending = [access.pointer, *([access.mask] if access.mask and not access.computed_mask else [])]
@@ -94,7 +94,7 @@ class Placement:
                 pending += op.operands
         return tiles
 
-    def _need(self, *values: Value | None) -> None:
+    def _need(self, *values: TtirValue | None) -> None:
         pending = [value for value in values if value is not None]
         while pending:
             if (value := pending.pop()) in self.in_vector or not value.type.shape:
@@ -111,9 +111,9 @@ class Placement:
                 pending += op.operands
 
 
-def _sources(function: Function) -> dict[Value, list[Value]]:
+def _sources(function: TtirFunction) -> dict[TtirValue, list[TtirValue]]:
     """For each value that a loop or a branch hands on, the values that it may be."""
-    sources: dict[Value, list[Value]] = defaultdict(list)
+    sources: dict[TtirValue, list[TtirValue]] = defaultdict(list)
     for op in function.walk():
         if op.name == "scf.for":
             body = op.regions[0]

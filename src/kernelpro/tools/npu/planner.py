@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import networkx
 
-from kernelpro.tools.npu.program import Block, Buffer, Instruction, Layout, Memory, Program
+from kernelpro.tools.npu.npu_program import Block, Buffer, Instruction, Layout, Memory, NpuProgram
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MemoryPlan:
     double: dict[Memory, Demand]
 
 
-def plan_memory(program: Program) -> MemoryPlan:
+def plan_memory(program: NpuProgram) -> MemoryPlan:
     allocations = _allocations(program)
     plans: list[dict[Memory, Demand]] = [{}, {}]
     for plan, double in zip(plans, (False, True), strict=True):
@@ -56,7 +56,7 @@ def _layouts(instructions: list[Instruction]) -> dict[Buffer, Layout]:
     return {buffer: loosest.get(groups[buffer], "dense") for buffer in groups}
 
 
-def _allocations(program: Program) -> list[Allocation]:
+def _allocations(program: NpuProgram) -> list[Allocation]:
     placed = list(program.body.instructions())
     instructions = [instruction for instruction, _ in placed]
     layout = _layouts(instructions)

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy
 
 from kernelpro.hardware.ascend import CUBE_SIDE
-from kernelpro.profilers.indexing import Points
-from kernelpro.profilers.ttir import Op, Type
+from kernelpro.profilers.estimate.sample_points import Points
+from kernelpro.profilers.readers.ttir import TtirOp, Type
 from kernelpro.records import Finding, Severity
 from kernelpro.tools.npu.addresses import Pattern, Unknown
-from kernelpro.tools.npu.kernel import Kernel
 from kernelpro.tools.npu.latency import Latency
 from kernelpro.tools.npu.lowering import combiner, function_name
+from kernelpro.tools.npu.npu_launch import NpuLaunch
+from kernelpro.tools.npu.npu_program import BLOCK_BYTES, Memory
 from kernelpro.tools.npu.planner import Demand
-from kernelpro.tools.npu.program import BLOCK_BYTES, Memory
 
 ALIGNED_BYTES = 512  # of a global address, for full bandwidth
 FULL_COPY_BYTES = 16 * 1024
@@ -45,7 +45,7 @@ class Seen:
     saving_ms: float | None = None
 
 
-Check = Callable[[Kernel, Latency], Iterator[Seen]]
+Check = Callable[[NpuLaunch, Latency], Iterator[Seen]]
 RULES: dict[str, tuple[Severity, Check]] = {}
 
 
@@ -57,7 +57,7 @@ def rule(name: str, severity: Severity) -> Callable[[Check], Check]:
     return register
 
 
-def findings(kernel: Kernel, time: Latency) -> Iterator[Finding]:
+def findings(kernel: NpuLaunch, time: Latency) -> Iterator[Finding]:
     """The first thing that each rule sees."""
     for name, (severity, check) in RULES.items():
         if seen := next(check(kernel, time), None):
@@ -66,7 +66,7 @@ def findings(kernel: Kernel, time: Latency) -> Iterator[Finding]:
             yield Finding(name, severity, message, seen.fix, kernel.launch.name, seen.saving_ms)
 
 
-def _overflow(kernel: Kernel, memory: Memory, fix: str) -> Iterator[Seen]:
+def _overflow(kernel: NpuLaunch, memory: Memory, fix: str) -> Iterator[Seen]:
     demand, limit = kernel.memory.single[memory], kernel.capacity[memory]
     if demand.bytes > limit:
         factor = 2 ** math.ceil(math.log2(demand.bytes / limit))
@@ -86,32 +86,32 @@ def _shape(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
 
 
-def _ops(kernel: Kernel, *names: str) -> Iterator[Op]:
+def _ops(kernel: NpuLaunch, *names: str) -> Iterator[TtirOp]:
     return (op for op in kernel.function.walk() if op.name in names)
 
 
-def _accesses(kernel: Kernel, pattern: Pattern) -> Iterator[tuple[Op, Type]]:
+def _accesses(kernel: NpuLaunch, pattern: Pattern) -> Iterator[tuple[TtirOp, Type]]:
     accesses = kernel.addresses.accesses.values()
     return ((access.op, access.pointer.type) for access in accesses if access.pattern == pattern)
 
 
 @rule("ub-overflow", "error")
-def unified_buffer(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def unified_buffer(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     return _overflow(kernel, "ub", "Make the tile {factor} times smaller, and loop over the sub-tiles in each program.")
 
 
 @rule("l1-overflow", "error")
-def operands(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def operands(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     return _overflow(kernel, "l1", "Make the step along K {factor} times smaller.")
 
 
 @rule("l0c-overflow", "error")
-def accumulators(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def accumulators(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     return _overflow(kernel, "l0c", "Make the output tile {factor} times smaller: 128 x 256 is the most, in all.")
 
 
 @rule("grid-limit", "error")
-def grid(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def grid(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     if kernel.launch.programs > kernel.chip.max_programs:
         counted = f"{_shape(kernel.launch.grid)} = {kernel.launch.programs:,}"
         line = next((op.line for op in _ops(kernel, "tt.get_program_id")), None)
@@ -122,7 +122,7 @@ def grid(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("unsupported-dtype", "error")
-def types(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def types(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op in kernel.function.walk():
         for value in (*op.results, *op.operands):
             if value.type.element == "f64" or value.type.element.startswith("f8"):
@@ -136,7 +136,7 @@ def types(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("single-buffered", "warning")
-def double_buffering(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def double_buffering(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for memory, limit in kernel.capacity.items():
         if (demand := kernel.memory.double[memory]).bytes > limit and not kernel.overflows:
             yield Seen(
@@ -149,7 +149,7 @@ def double_buffering(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("unsupported-op", "warning")
-def operations(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def operations(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op in kernel.function.walk():
         wide_atomic = op.name == "tt.atomic_rmw" and op.operands[1].type.element == "i64"
         if what := UNSUPPORTED_OPS.get(op.name) or (wide_atomic and "an int64 atomic"):
@@ -163,14 +163,14 @@ def operations(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("libdevice-import", "info")
-def libdevice(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def libdevice(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op in _ops(kernel, "tt.extern_elementwise"):
         message = f"libdevice.{function_name(op)} compiles on the NPU only if it is triton.language.extra.ascend's"
         yield Seen(message, "Import that libdevice, and upstream's on ImportError.", op.line)
 
 
 @rule("scalar-access", "warning")
-def scalar_access(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def scalar_access(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op, tile in _accesses(kernel, "scalar"):
         yield Seen(
             f"the offsets along the last axis have no constant step, so {tile.elements:,} elements move one by one",
@@ -181,7 +181,7 @@ def scalar_access(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("strided-access", "warning")
-def strided_access(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def strided_access(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op, tile in _accesses(kernel, "strided"):
         stride = kernel.addresses.accesses[op].stride
         step = "is not known to be 1" if stride is Unknown.RUNTIME else f"is {stride}"
@@ -194,7 +194,7 @@ def strided_access(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("scalar-fallback", "warning")
-def scalar_fallback(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def scalar_fallback(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for instruction, _ in kernel.program.body.instructions():
         largest = max(instruction.buffers, key=lambda buffer: buffer.elements)
         if instruction.unit == "scalar" and instruction.name not in ("load", "store") and largest.elements >= 256:
@@ -207,7 +207,7 @@ def scalar_fallback(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("padded-tile", "warning")
-def padding(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def padding(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op, tile in _accesses(kernel, "contiguous"):
         if tile.elements >= 256 and not kernel.addresses.accesses[op].dense:
             width = [size for size in tile.shape if size > 1][-1] * tile.element_bytes
@@ -217,7 +217,7 @@ def padding(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("computed-mask", "warning")
-def masks(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def masks(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op, access in kernel.addresses.accesses.items():
         if access.computed_mask and not access.range_mask:
             work = "load the whole tile, in bounds or not" if access.stored is None else "load, select and store back"
@@ -226,7 +226,7 @@ def masks(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("idle-cores", "warning")
-def too_few_programs(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def too_few_programs(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     programs, cores = kernel.launch.programs, kernel.cores
     if programs * 2 <= cores and time.time_ms * 1e3 > kernel.target.launch_us:
         message = f"{programs} programs leave {cores - programs} of {cores} cores idle"
@@ -234,7 +234,7 @@ def too_few_programs(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("surplus-programs", "warning")
-def too_many_programs(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def too_many_programs(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     programs, cores = kernel.launch.programs, kernel.cores
     if 4 * cores < programs <= kernel.chip.max_programs:
         message = (
@@ -244,7 +244,7 @@ def too_many_programs(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("no-overlap", "info")
-def overlap(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def overlap(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     if not any(_ops(kernel, "scf.for", "scf.while")) and time.time_ms * 1e3 > kernel.target.launch_us:
         waiting = sum(time.units_ms.values()) - max(time.units_ms.values(), default=0)
         message = f"with 0 loops, copies and arithmetic run in turn, which costs about {waiting:.3g} ms"
@@ -254,7 +254,7 @@ def overlap(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("small-copies", "info")
-def copy_size(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def copy_size(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     main = max(kernel.footprint.accesses, key=lambda access: access.bytes, default=None)
     if main and main.executions * kernel.launch.programs > 4 * kernel.cores:
         size = main.tile.elements * main.tile.element_bytes
@@ -264,7 +264,7 @@ def copy_size(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("unaligned-access", "info")
-def alignment(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def alignment(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     first_programs = numpy.arange(min(4, kernel.launch.programs))
     points = Points(kernel.launch, kernel.function, first_programs, numpy.zeros((1, len(first_programs))))
     for op, tile in _accesses(kernel, "contiguous"):
@@ -278,15 +278,15 @@ def alignment(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("cube-padding", "info")
-def cube_tiles(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def cube_tiles(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for dot in kernel.footprint.dots:
         if min(dot.m, dot.n, dot.k) < CUBE_SIDE:
-            message = f"a {dot.m} x {dot.n} x {dot.k} product is rounded up to sides of {CUBE_SIDE}"
+            message = f"a {dot.m} x {dot.n} x {dot.k} matmul is rounded up to sides of {CUBE_SIDE}"
             yield Seen(message, f"Use multiples of {CUBE_SIDE}, or multiply and sum without tl.dot.", dot.place.op.line)
 
 
 @rule("costly-maximum", "info")
-def maximum(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def maximum(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     for op in _ops(kernel, "arith.maxnumf", "arith.minnumf"):
         if (tile := op.results[0].type).elements >= 1024:
             message = f"ignoring NaN here takes up to three more tiles of {tile.bytes:,} bytes"
@@ -294,7 +294,7 @@ def maximum(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("atomic-result", "warning")
-def atomic_results(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def atomic_results(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     used = {operand for op in kernel.function.walk() for operand in op.operands}
     for op in _ops(kernel, "tt.atomic_rmw"):
         if op.results[0] in used:
@@ -303,7 +303,7 @@ def atomic_results(kernel: Kernel, time: Latency) -> Iterator[Seen]:
 
 
 @rule("inexact-division", "warning")
-def integer_division(kernel: Kernel, time: Latency) -> Iterator[Seen]:
+def integer_division(kernel: NpuLaunch, time: Latency) -> Iterator[Seen]:
     ends = Points(kernel.launch, kernel.function, numpy.array([kernel.launch.programs - 1]), numpy.full((1, 1), 0.999))
     for instruction, _ in kernel.program.body.instructions():
         op = instruction.origin

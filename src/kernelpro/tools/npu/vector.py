@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kernelpro.profilers.ttir import Op
-from kernelpro.tools.npu.program import BLOCK_BYTES, Block, Buffer, Instruction, Layout, Unit, bits_of
+from kernelpro.profilers.readers.ttir import TtirOp
+from kernelpro.tools.npu.npu_program import BLOCK_BYTES, Block, Buffer, Instruction, Layout, Unit, bits_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Tile:
     element: str
     buffer: Buffer | None = None
     depth: int = 0  # of the innermost loop in which it changes
-    constant: Op | None = None
+    constant: TtirOp | None = None
     spreads_rows: bool = False  # a broadcast along the last axis
 
     @property
@@ -35,7 +35,7 @@ class VectorCore:
 
     def __init__(self, body: Block) -> None:
         self.blocks = [body]
-        self.origin: Op  # the op being lowered
+        self.origin: TtirOp  # the op being lowered
         self.made: dict[tuple[Tile, str], Tile] = {}
 
     @property

@@ -1,0 +1,1 @@
+"""One `Backend` for each kernel language and kind of chip."""

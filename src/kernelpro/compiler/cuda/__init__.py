@@ -1,6 +1,0 @@
-"""The built-in coder for `--backend cuda` and `--backend cute`: the same IR, written as CUDA C++."""
-
-from kernelpro.compiler.cuda.coder import CudaCompiler
-from kernelpro.compiler.cuda.source import gemm_source, launcher_source
-
-__all__ = ["CudaCompiler", "gemm_source", "launcher_source"]

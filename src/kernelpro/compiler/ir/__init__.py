@@ -1,0 +1,1 @@
+"""The tensor IR: index algebra, definitions element by element, and the tile that a kernel gives them."""

@@ -1,0 +1,161 @@
+"""A fused kernel: the stores of one tile of rows and columns, for each point of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+
+from kernelpro.compiler.ir.expr import (
+    Alias,
+    Attend,
+    Checked,
+    Dot,
+    Expr,
+    Guards,
+    Index,
+    Load,
+    Put,
+    Reduce,
+    Scan,
+    Tensor,
+    open_guards,
+    substitute,
+)
+from kernelpro.compiler.ir.index import (
+    Axis,
+    Interned,
+    Poly,
+    Symbol,
+)
+from kernelpro.compiler.ir.traversal import walk
+
+
+@dataclass(frozen=True, eq=False)
+class TileAxis(Axis, metaclass=Interned):
+    """Kernels with equal extents share these, so that merging two is joining their stores."""
+
+
+@dataclass(frozen=True)
+class Store:
+    tensor: Tensor
+    index: Index
+    value: Expr
+    guards: Guards = ()
+
+    def substitute(self, values: Mapping[Axis, Poly]) -> Store:
+        index, guards = (tuple(part.substitute(values) for part in parts) for parts in (self.index, self.guards))
+        return Store(self.tensor, index, substitute(self.value, values), open_guards(guards))
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # networkx prints its nodes, and shared expressions print exponentially
+class Kernel:
+    row: Axis
+    col: Axis | None
+    stores: tuple[Store, ...]
+    batch: tuple[Axis, ...] = ()
+    phases: tuple[Axis, ...] = ()  # like batch axes, but their programs write interleaved, so they run side by side
+    row_tile: tuple[Axis, Symbol] | None = None  # for reductions down the rows: which tile this is, and its height
+    whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
+
+    @cached_property
+    def exprs(self) -> list[Expr]:
+        return list(walk(*(store.value for store in self.stores)))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.exprs if isinstance(expr, Load)]
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return [expr for expr in self.exprs if isinstance(expr, Dot)]
+
+    @cached_property
+    def across(self) -> list[Reduce | Scan]:
+        return [x for x in self.exprs if isinstance(x, Scan) or (isinstance(x, Reduce) and x.how == "across")]
+
+    @cached_property
+    def windows(self) -> list[Reduce]:
+        return [expr for expr in self.exprs if isinstance(expr, Reduce) and expr.how == "window"]
+
+    @cached_property
+    def attention(self) -> Attend | None:
+        return next((expr for expr in self.exprs if isinstance(expr, Attend)), None)
+
+    @cached_property
+    def share(self) -> Axis | None:
+        """Numbers the programs, if each loops over its share of the rows and keeps sums down the columns."""
+        axes = (axis for store in self.stores for place in store.index for axis in place.axes)
+        return next((axis for axis in axes if isinstance(axis, TileAxis) and axis.name == "share"), None)
+
+    @property
+    def asserts(self) -> bool:
+        return any(isinstance(expr, Checked) for expr in self.exprs)
+
+    @property
+    def scatters(self) -> bool:
+        return isinstance(self.stores[0].value, Put)
+
+    @property
+    def spans_columns(self) -> bool:
+        """Whether one program covers all the columns of its rows."""
+        return bool(self.across or self.whole_rows or self.share)
+
+    @property
+    def must_reside(self) -> bool:
+        """Whether its reductions need whole rows in one tile, since they sit in a matmul's epilogue or in a window."""
+        if self.whole_rows or self.share:
+            return True
+        return bool(self.across) and bool(self.dots or any(x.axes - {self.row, self.col} for x in self.across))
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.tensor for load in self.loads))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(store.tensor for store in self.stores))
+
+    @property
+    def offsets(self) -> list[Poly]:
+        accesses: list[Load | Store] = [*self.loads, *self.stores]
+        return [access.tensor.offset(access.index) for access in accesses]
+
+    @property
+    def points(self) -> int:
+        return prod(axis.extent.hint for axis in (*self.batch, *self.phases))
+
+    @cached_property
+    def name(self) -> str:
+        """After the ops that it does."""
+        labels = [x.label for x in self.exprs if isinstance(x, Alias)] + [tensor.label for tensor in self.outputs]
+        said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]
+        if len(said) > 4:
+            said = [label for label in said if label not in PLAIN] or said
+        return "_".join(said if len(said) <= 4 else [*said[:2], *said[-2:]])
+
+    @cached_property
+    def key(self) -> str:
+        """The same for kernels with the same ops and sizes, which share a schedule: a repeated block is tuned once."""
+        axes = (*self.batch, *self.phases, self.row, *filter(None, [self.col]), *(dot.inner for dot in self.dots))
+        form = " shared" if self.share else "" if not self.across else " resident" if self.must_reside else " across"
+        return f"{self.name} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' matmul' * bool(self.dots)}"
+
+    def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
+        return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))
+
+
+UNSAID = {
+    "to",
+    "to_copy",
+    "type_as",
+    "clone",
+    "contiguous",
+    "reshape",
+    "flatten",
+    "convert_element_type",
+    "tensor",
+    "pack",
+}
+PLAIN = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "where", "eq", "ne", "lt", "le", "gt", "ge", "arange"}

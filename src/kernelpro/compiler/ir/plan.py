@@ -1,0 +1,43 @@
+"""A plan is every choice that the compiler makes for one candidate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How one kernel is launched."""
+
+    block_m: int  # of a program's tile
+    block_n: int  # 0 if the kernel has no columns
+    num_warps: int
+    resident: bool = False  # the tile spans whole rows, however long, instead of `cols` of them at a time
+    block_k: int = 0  # of a matmul's step along the sum
+    num_stages: int = 0  # of its pipeline
+    flat: bool = False  # a pointwise kernel ignores the rows and columns of its broadcasts
+    tma: bool = False  # a matmul's operands come through Hopper's copy engine where they are plain matrices
+    persistent_programs: int = 0  # at most so many, each looping over tiles; 0 for one program a tile
+    peeled: bool = False  # blocks away from the edges of an odd size go unmasked
+    paired: bool = False  # one program does both phases of a stride-2 transposed convolution along its width
+    transposed_loads: bool = False  # a matmul's operands are loaded with their contiguous axis last, then transposed
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The choices that decide which kernels there are. Matmuls, convolutions among them, go by op and sizes."""
+
+    library: frozenset[str] = frozenset()  # matmuls left to cuBLAS or cuDNN
+    repacked: frozenset[str] = frozenset()  # matmuls whose operands are packed if by default they are not, or back
+    rewrites: bool = True  # apply exact algebraic rewrites
+    deep_epilogues: bool = True  # pooling and reductions go into a matmul's kernel, not only pointwise ops
+    programs_per_core: int = 4  # long reductions are split until the grid has this many
+    cuda_graph: bool = False
+    exact_matmuls: bool = False  # fp32 matmuls use no TF32, not even as tf32x3
+    triton: bool = True  # False for CUDA C++, which has no fused attention and no row reduction inside a window
+
+
+@dataclass(frozen=True)
+class Plan:
+    structure: Structure = Structure()
+    schedules: dict[str, Schedule] = field(default_factory=dict)  # by kernel key; others get their first schedule

@@ -1,0 +1,72 @@
+"""One forward in the tensor IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils._pytree import tree_leaves
+
+from kernelpro.compiler.ir.expr import (
+    Expr,
+    Index,
+    Tensor,
+)
+from kernelpro.compiler.ir.index import Poly
+from kernelpro.compiler.ir.sizes import Sizes
+from kernelpro.compiler.ir.traversal import tensors_read
+from kernelpro.hardware.features import Features
+from kernelpro.problem.graph import Graph, Value
+
+
+@dataclass
+class Program:
+    """One forward in the IR."""
+
+    graph: Graph
+    sizes: Sizes
+    features: Features
+    lacking: set[str] = field(default_factory=set)  # the features for want of which an op was left to PyTorch
+    tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
+    stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined
+    packed: set[Tensor] = field(default_factory=set)  # those laid out for the matmul that reads them
+    stepped: set[Tensor] = field(default_factory=set)  # floats that jump with their operands, as `floor` does
+    matmuls: dict[str, int] = field(default_factory=dict)  # the FLOPs of each kind of matmul
+    fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
+    contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # matmuls, as one `Dot` each
+    softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
+    effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
+    result: Any = None
+    assigned: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[Value, Tensor] = field(default_factory=dict)  # the tensors in `result`
+    cotangents: dict[Value, Tensor] = field(default_factory=dict)  # the gradients that autograd hands in, by output
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # of inputs and weights
+
+
+class CannotLower(Exception):
+    """The graph as a whole has no form in the IR."""
+
+
+def returned(program: Program) -> list[Tensor]:
+    leaves = tree_leaves((program.result, program.assigned, program.gradients))
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def sources(tensor: Tensor) -> list[Tensor]:
+    """What a tensor is made from."""
+    return tensors_read(tensor.body) if tensor.body is not None else tensor.call.tensors if tensor.call else []
+
+
+def live_tensors(program: Program) -> list[Tensor]:
+    live = {*returned(program), *program.effects, *(x for x in program.tensors if x.replaces and x.text)}
+    live.update(x for x in program.tensors if x.call and not x.is_view and _sizes_are_used(program, x))
+    for tensor in reversed(program.tensors):
+        if tensor in live:
+            live.update(sources(tensor), tensor.call.tensors if tensor.call else ())
+    return [tensor for tensor in program.tensors if tensor in live]
+
+
+def _sizes_are_used(program: Program, tensor: Tensor) -> bool:
+    """A library result of unknown shape may be needed for that shape alone."""
+    return any(symbol.origin == tensor.name for size in tensor.shape for symbol in program.sizes.needs(size))

@@ -1,0 +1,1 @@
+"""The loop IR, between a scheduled kernel and its text."""

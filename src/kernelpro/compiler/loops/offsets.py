@@ -1,0 +1,69 @@
+"""Whether a kernel's offsets need 64 bits. Where the example's do not, each call decides that for its own sizes."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from kernelpro.compiler.ir.expr import Load, Lookup, Tensor
+from kernelpro.compiler.ir.index import Div, Mod, Poly, total, unnamed
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.passes.ordering import Steps
+from kernelpro.compiler.wrapper.text import Names, indented
+
+NARROW_LIMIT = 2**31 - 2**22  # elements that 32-bit offsets reach, with room for the lanes past the end
+LONGEST_TILE = 2**15
+
+
+def reach(tensor: Tensor) -> Poly:
+    if tensor.strides is None:
+        return tensor.numel
+    return total(size * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+
+
+def largest_integers(kernel: Kernel, steps: Steps, extents: list[Poly]) -> list[Poly]:
+    """Bounds on all that its indices count up to, less those that never exceed another.
+
+    They are the reach of each tensor, `extents`, and the flat indices into tensors that were inlined.
+    """
+    indices = [place for expr in kernel.exprs for place in expr.indices()]
+    indices += [place for store in kernel.stores for place in store.index]
+    flat = {x.top.largest() for place in indices for x in place.atoms if isinstance(x, Div | Mod) and x.axes}
+    sizes = [reach(steps.in_place.get(x, x)) for x in (*kernel.inputs, *kernel.outputs)] + extents
+    sizes += sorted((size + 1 for size in flat if size is not None), key=lambda size: size.hint)
+    kept: list[Poly] = []
+    for size in sorted(dict.fromkeys(map(steps.program.sizes.resolve, sizes)), key=lambda size: -size.hint):
+        if not any(
+            (other - size).never_negative() or (unnamed(other) - unnamed(size)).never_negative() for other in kept
+        ):
+            kept.append(size)
+    return kept
+
+
+def has_literal_products(kernel: Kernel, steps: Steps) -> bool:
+    """Whether an offset has a 32-bit index times a literal, which could wrap however wide the sizes are."""
+    accesses = [(x.tensor, x.index) for x in kernel.exprs if isinstance(x, Load)]
+    accesses += [(store.tensor, store.index) for store in kernel.stores]
+    for tensor, index in accesses:
+        for atoms, factor in steps.in_place.get(tensor, tensor).offset(index).terms:
+            if len(atoms) == 1 and isinstance(atom := atoms[0], Lookup):
+                if abs(factor) > 1 and atom.value.dtype.itemsize < 8:
+                    return True
+            elif len(atoms) == 1 and atoms[0].axes and kernel.row not in atoms[0].axes and abs(factor) >= LONGEST_TILE:
+                return True
+    return False
+
+
+def widened(body: list[str], sizes: list[str], parameters: list[str]) -> list[str]:
+    """A Triton kernel's body, which under `WIDE` has a 64-bit program id and sizes, and so all that is made of them."""
+    text = "\n".join(body)
+    program = Names(re.findall(r"\w+", " ".join([text, *parameters]))).fresh("pid")
+    opening = [f"{program} = tl.program_id(0)"] if "tl.program_id(0)" in text else []
+    casts = []
+    for names in textwrap.wrap(", ".join([program] * bool(opening) + sizes), 36, break_long_words=False):
+        names = names.rstrip(",")
+        many = f"[tl.cast(n, tl.int64) for n in ({names})]"
+        casts.append(f"{names} = {many if ',' in names else f'tl.cast({names}, tl.int64)'}")
+    if not casts:
+        return body
+    return [*opening, "if WIDE:", *indented(casts), *text.replace("tl.program_id(0)", program).split("\n")]

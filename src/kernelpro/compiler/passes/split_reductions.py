@@ -1,0 +1,183 @@
+"""Reductions in two stages: partial results from many programs, then a small reduction of those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from kernelpro.compiler.ir.expr import (
+    Dot,
+    Expr,
+    Index,
+    Kind,
+    Load,
+    Position,
+    Reduce,
+    Tensor,
+    axes_for,
+    cast,
+    constant,
+    substitute,
+)
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import ONE, Axis, Symbol, flatten, named, poly, product, unflatten
+from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
+from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined
+from kernelpro.compiler.ir.sizes import Sizes
+from kernelpro.compiler.ir.traversal import find, guarded, rewrite, runs_along, within
+
+WORTH_SPLITTING = 32768  # elements that one program would reduce
+SMALLEST_PART = 8192
+STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by side in memory
+WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
+LEAST_SHARE = 16  # rows; with fewer, the partial sums are much of the traffic
+
+
+@dataclass(frozen=True)
+class Partials:
+    """`finish` gives a field of the whole reduction, from the tensor that wants it."""
+
+    tensors: list[Tensor]
+    finish: Callable[[Tensor, Reduce], Expr]
+
+
+def _finished(whole: Reduce, over: tuple[Axis, ...], parts: list[Expr]) -> Expr:
+    def reduce(kind: Kind, value: Number) -> Number:
+        return Number(Reduce(kind, 0, over, value.expr, (), "across", whole.size))
+
+    return combined(whole.kind, list(map(Number, parts)), reduce)[whole.field].expr
+
+
+def _partial(like: Tensor, name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
+    shape = tuple(axis.extent for axis in axes)
+    return Tensor(f"partial_{name}", shape, body.dtype, tuple(range(len(axes))), axes, body, label=like.label)
+
+
+def split_reduction(tensor: Tensor, whole: Reduce, programs: int) -> Partials | None:
+    """For a reduction with too few rows to fill the chip."""
+    length = product(axis.extent for axis in whole.over)
+    rows = 1 if runs_along(find(Load, whole.body), whole.over) else min(STRIDED_ROWS, tensor.numel.hint)
+    work, busy = rows * length.hint, -(-tensor.numel.hint // rows)
+    if work <= WORTH_SPLITTING or 2 * busy > programs or (whole.body.has_loop and not _only_windows(whole.body)):
+        return None
+    count = poly(min(-(-programs // busy), work // SMALLEST_PART))
+    step = 1024 // rows if rows in (1, STRIDED_ROWS) else 64  # whole steps of the loop, and aligned loads
+    each = named(length.ceil_div(count * step)) * step
+    part, inner = Axis("part", count), Axis("r", each)
+    place = part.poly * each + inner.poly
+    values = dict(zip(whole.over, unflatten(place, (axis.extent for axis in whole.over)), strict=True))
+    guards: Index = (length - 1 - place,)
+    body = guarded(substitute(whole.body, values), guards)
+    guards += tuple(guard.substitute(values) for guard in whole.guards)
+    tensors = []
+    for number, name in enumerate(FIELDS[whole.kind]):
+        value = Number(Reduce(whole.kind, number, (inner,), body, guards, "across", (tensor.numel * count).hint))
+        tensors.append(
+            _partial(tensor, name, (part, *tensor.axes), (value + part.poly * each if name == "place" else value).expr)
+        )
+    over = Axis("r", count)
+    return Partials(
+        tensors, lambda user, field: _finished(field, (over,), [x[over.poly, *user.index] for x in tensors])
+    )
+
+
+def sum_down_rows(tensor: Tensor, whole: Reduce, sizes: Sizes, programs: int) -> tuple[Kernel, Partials] | None:
+    """Column sums by programs that take whole rows, so that they can share a kernel with the work along those rows.
+
+    A weight's gradient then costs no pass of its own. `programs` is for rows of `WIDEST_SUMMED`.
+    """
+    axes = tuple(axis for axis in tensor.axes if axis.extent is not ONE)
+    length, width = product(axis.extent for axis in whole.over), tensor.numel
+    if whole.kind != "sum" or whole.guards or whole.body.has_loop or not axes or width.hint > WIDEST_SUMMED:
+        return None
+    if length.hint < 4 * LEAST_SHARE or runs_along(find(Load, whole.body), whole.over):
+        return None
+    most = max(1, programs * WIDEST_SUMMED // max(width.hint, 1024))
+    count = min(-(-length.hint // LEAST_SHARE), most)
+    share = TileAxis("share", sizes.symbol("shares", count, f"min(cdiv({{}}, {LEAST_SHARE}), {most})", (length,)))
+    row, col = TileAxis("row", length), TileAxis("col", width)
+    places = dict(zip(whole.over, unflatten(row.poly, (axis.extent for axis in whole.over)), strict=True))
+    places |= zip(axes, unflatten(col.poly, (axis.extent for axis in axes)), strict=True)
+    value = Reduce("sum", 0, (row,), substitute(whole.body, places), (), "down", 0)
+    partial = replace(_partial(tensor, "sums", axes_for((share.extent, width)), value), body=None)
+    over = Axis("r", share.extent)
+
+    def finish(user: Tensor, field: Reduce) -> Expr:
+        return _finished(field, (over,), [partial[over.poly, flatten(user.index, user.shape)]])
+
+    return Kernel(row, col, (Store(partial, (share.poly, col.poly), value),)), Partials([partial], finish)
+
+
+def _only_windows(body: Expr) -> bool:
+    return not find(Dot, body) and all(loop.how == "window" for loop in find(Reduce, body))
+
+
+def split_k(tensor: Tensor, dot: Dot, kernel: Kernel, cores: int) -> Partials | None:
+    """For a matmul with a long sum and too few tiles."""
+    assert kernel.col
+    tiles = kernel.points * -(-kernel.row.extent.hint // 128) * -(-kernel.col.extent.hint // 128)
+    count = min(cores // tiles, dot.inner.extent.hint // 1024)
+    if dot.taps or count < 3:
+        return None
+    each = named(dot.inner.extent.ceil_div(count * 128)) * 128
+    part, inner = Axis("part", poly(count)), Axis("k", each)
+    place = part.poly * each + inner.poly
+    guards = [dot.inner.extent - 1 - place]
+    left, right = (within(guards, substitute(x, {dot.inner: place}), constant(0, x.dtype)) for x in dot.operands())
+    body = Dot((), (), inner, left, right, dot.operand_type, dot.precision, dot.size * count)
+    partial = _partial(tensor, "product", (part, *tensor.axes), body)
+    over = Axis("tap", part.extent)
+    return Partials(
+        [partial], lambda user, _: Reduce("sum", 0, (over,), partial[over.poly, *user.index], (), "window", dot.size)
+    )
+
+
+def epilogue_dims(whole: Reduce, producer: Expr) -> tuple[Load, frozenset[int]] | None:
+    """If `whole` reduces one tensor that a matmul makes: its load, and the dimensions that are the matmul's rows."""
+    read = find(Load, whole.body)
+    if len(read) != 1 or whole.guards or read[0].guards or whole.body.has_loop or find(Position, whole.body):
+        return None
+    (load,), rows = read, {axis for dot in find(Dot, producer) for axis in dot.left.axes}
+    dims = frozenset(
+        dim
+        for dim, place in enumerate(load.index)
+        if place.atom in whole.over
+        and place.atom.extent is load.tensor.shape[dim]
+        and load.tensor.axes[dim] in rows
+        and sum(place.atom in other.axes for other in load.index) == 1
+    )
+    return (load, dims) if dims and whole.kind in ("sum", "max", "min", "moments") else None
+
+
+def reduce_in_epilogue(
+    kernel: Kernel, tensor: Tensor, whole: Reduce, load: Load, dims: frozenset[int]
+) -> tuple[Kernel, Partials]:
+    """Reduce each tile down its rows in the epilogue that makes it, which saves reading the tensor back."""
+    made = kernel.stores[0]
+    height = kernel.row_tile[1] if kernel.row_tile else Symbol("tile_rows", 128, "")
+    row_tile = (
+        kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", named(kernel.row.extent.ceil_div(height.poly)))
+    )
+    summed = frozenset().union(*(made.index[dim].axes for dim in dims))
+    parts = [*(axis for axis in (*kernel.batch, *kernel.phases) if axis in summed), row_tile]
+    count = product(axis.extent for axis in parts)
+
+    def others(index: Index) -> Index:
+        return tuple(place for dim, place in enumerate(index) if dim not in dims)
+
+    body = rewrite(whole.body, lambda expr: cast(made.value, whole.body.dtype) if expr is load else expr)
+    place = flatten((axis.poly for axis in parts), (axis.extent for axis in parts))
+    stores = []
+    for number, name in enumerate(FIELDS[whole.kind]):
+        value = Reduce(whole.kind, number, (kernel.row,), body, made.guards, "down", 0)
+        partial = replace(_partial(tensor, name, axes_for((*others(load.tensor.shape), count)), value), body=None)
+        stores.append(Store(partial, (*others(made.index), place), value))
+    part = Axis("r", count)
+
+    def finish(user: Tensor, field: Reduce) -> Expr:
+        (read,) = find(Load, field.body)
+        rest = tuple(axis for axis in field.over if not any(read.index[dim] is axis.poly for dim in dims))
+        return _finished(field, (*rest, part), [store.tensor[*others(read.index), part.poly] for store in stores])
+
+    extended = replace(kernel, stores=(*kernel.stores, *stores), row_tile=(row_tile, height))
+    return extended, Partials([store.tensor for store in stores], finish)

@@ -1,0 +1,1 @@
+"""First schedules for NVIDIA GPUs, and the moves from one plan to the next."""

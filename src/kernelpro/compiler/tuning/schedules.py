@@ -1,0 +1,208 @@
+"""Each kernel's first schedule, and the schedules next to a given one. Figures are from sweeps on an H200."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from kernelpro.compiler.backends.triton.peeling import pays_to_peel
+from kernelpro.compiler.ir.expr import Dot, Expr, Load
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
+from kernelpro.compiler.ir.traversal import find, runs_along
+from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
+from kernelpro.hardware import Target
+
+RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
+BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _fitting(size: int, most: int, least: int = 1) -> int:
+    """The largest block that wastes little at the end of `size`."""
+    block = min(most, max(least, power_of_two(size)))
+    while block > max(least, 32) and -(-size // block) * block > 1.15 * size:
+        block //= 2
+    return block
+
+
+def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
+    """`kernel` with the rows and columns that `schedule` is for."""
+    if schedule.paired:
+        return with_paired_phases(kernel) or kernel
+    return kernel if kernel.col or schedule.flat else with_columns(kernel) or kernel
+
+
+def programs(kernel: Kernel, schedule: Schedule) -> int:
+    kernel = shaped(kernel, schedule)
+    across = -(-kernel.col.extent.hint // schedule.block_n) if kernel.col and not kernel.across else 1
+    return kernel.points * -(-kernel.row.extent.hint // schedule.block_m) * across
+
+
+def first_schedule(kernel: Kernel, target: Target) -> Schedule:
+    if kernel.attention:
+        return attention_schedule(kernel, target)
+    if kernel.dots:
+        return _for_matmul(kernel, target)
+    return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
+
+
+def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> Schedule:
+    count = kernel.row.extent.hint * (kernel.col.extent.hint if kernel.col else 1)
+    sizes = [x.dtype.itemsize for x in (*kernel.inputs, *kernel.outputs) if 2 * x.numel.hint >= count]
+    elements = BYTES_PER_PROGRAM // max(2, min(sizes, default=4))
+    if any(x.dtype.itemsize > min(sizes, default=4) for x in kernel.outputs):
+        elements = 512  # past 4 a thread, loads and wider stores get different layouts and meet in shared memory
+    while elements > 256 and count < elements * target.cores:
+        elements //= 2
+    tiled = kernel if kernel.col else with_columns(kernel)
+    if tiled and tiled.col and not flat:
+        rows, cols = tiled.row.extent.hint, tiled.col.extent.hint
+        if not runs_along(tiled.loads, (tiled.col,)) and runs_along(tiled.loads, (tiled.row,)):  # a transpose
+            width = _fitting(cols, 64)
+            return Schedule(min(power_of_two(rows), 4 * elements // width), width, num_warps=8 if elements > 512 else 4)
+        # Where no axis is contiguous, Triton lays a warp along the rows; and short odd rows cannot be vectorised.
+        is_strided = any(abs(x.tensor.offset(x.index).stride(tiled.col)) > 1 for x in tiled.loads)
+        suits = cols >= 256 if is_strided else cols % 4 == 0 or cols >= 512 or bool(kernel.windows)
+        if flat is False or kernel.col or suits:
+            width = _fitting(cols, elements)
+            return Schedule(
+                min(power_of_two(rows), elements // width, 2 if is_strided else elements), width, num_warps=4
+            )
+    return Schedule(min(elements, power_of_two(count)), 0, num_warps=4, flat=True, peeled=pays_to_peel(kernel, False))
+
+
+def is_read_again(kernel: Kernel) -> bool:
+    has_full_store = any(kernel.col in store.value.axes for store in kernel.stores)
+    return has_full_store or any(loop.body.has_loop for loop in kernel.across)
+
+
+def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None) -> Schedule:
+    assert kernel.col
+    rows, cols = kernel.row.extent.hint, power_of_two(kernel.col.extent.hint)
+    wide = [load for load in kernel.loads if kernel.col in load.axes]
+    is_strided = rows >= 8 and not runs_along(wide, (kernel.col,)) and runs_along(wide, (kernel.row,))
+    if resident is None:
+        held = cols * max(1, sum(kernel.row in load.axes for load in wide) - 1)
+        most = RESIDENT_VALUES if is_read_again(kernel) else 4096
+        resident = kernel.must_reside or held <= (256 if is_strided else most)
+    if is_strided:
+        height = min(power_of_two(rows), max(32, 4096 // cols) if resident else 64)
+        width = cols if resident else min(cols, 2048 // height)
+    else:
+        width = cols if resident else _fitting(kernel.col.extent.hint, 4096, 1024)
+        height = max(1, 1024 // width)
+    while height > (32 if is_strided else 1) and rows < height * target.cores:
+        height //= 2
+    warps = min(16, max(4, height * width // 512))
+    return Schedule(height, width, warps, resident=resident, peeled=pays_to_peel(kernel, not resident))
+
+
+def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
+    """The pipeline's buffers: one for each load in an operand, such as quantised weights and their scales.
+
+    For wgmma, the split of tf32x3 keeps two more copies of the right operand.
+    """
+    features = target.features
+
+    def per_element(side: Expr, dot: Dot) -> int:
+        loaded = [load.dtype.itemsize for load in find(Load, side) if {dot.inner} < load.axes]
+        computed = dot.operand_type.itemsize * (len(loaded) > 1)
+        return max(sum(loaded), dot.operand_type.itemsize) * features.buffers(schedule.num_stages) + computed
+
+    def needed(dot: Dot) -> int:
+        split = 2 * dot.operand_type.itemsize * (dot.is_tf32x3 and features.async_mma)
+        return schedule.block_m * per_element(dot.left, dot) + schedule.block_n * (per_element(dot.right, dot) + split)
+
+    return schedule.block_k * max(map(needed, kernel.dots), default=0)
+
+
+def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
+    assert kernel.col
+    rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, kernel.dots[0]
+    is_fp32, depth = dot.operand_type == torch.float32, dot.inner.extent.hint
+    # A second accumulator, statistics, a split product or a short sum leave no room, or no need, for 128 x 256.
+    paired = cols <= 128 and with_paired_phases(kernel) is not None
+    holds_two = len(kernel.dots) > 1 or kernel.windows or paired
+    is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024
+    is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
+    width = max(16, power_of_two(cols)) if kernel.across else _fitting(cols, 128 if is_crowded else 256, 16)
+    height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
+    step = min(32 if is_fp32 else 64, max(16, power_of_two(depth)))
+    step = 16 if dot.is_tf32x3 and not target.features.async_mma else step  # at 32 the split spills 400 bytes
+    while step > 16 and -(-depth // step) * step > 1.2 * depth:
+        step //= 2
+    schedule = Schedule(height, width, 4, resident=bool(kernel.across), block_k=step, num_stages=3, paired=paired)
+    while (
+        programs(kernel, schedule) < 0.9 * target.cores
+        and max(schedule.block_m, schedule.block_n * (not kernel.across)) > 64
+    ):
+        narrower = schedule.block_n >= schedule.block_m and not kernel.across
+        schedule = (
+            replace(schedule, block_n=schedule.block_n // 2)
+            if narrower
+            else replace(schedule, block_m=schedule.block_m // 2)
+        )
+    accumulators = schedule.block_m * schedule.block_n * (2 if holds_two else 1)
+    # A gather has an address for each element: at 64 a thread, Triton 3.8 spills over 1,300 bytes.
+    atoms = {atom for load in find(Load, dot.left) for atom in load.tensor.offset(load.index).atoms}
+    gathers = schedule.block_m * step >= 256 * 32 and any(dot.inner in x.axes for x in atoms - {dot.inner})
+    schedule = replace(schedule, num_warps=8 if accumulators >= 128 * 128 or gathers else 4)
+    deeper = replace(schedule, num_stages=4)
+    has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
+    schedule = deeper if depth >= 1024 and has_room else schedule
+    while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.block_k > 16:
+        schedule = replace(schedule, block_k=schedule.block_k // 2)
+    return schedule
+
+
+def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
+    tiled = shaped(kernel, schedule)
+    least = 16 if kernel.dots else 1
+    if (
+        not least <= schedule.block_m <= max(least, power_of_two(tiled.row.extent.hint))
+        or not 1 <= schedule.num_warps <= 32
+    ):
+        return False
+    if tiled.col:
+        whole = max(least, power_of_two(tiled.col.extent.hint))
+        if not (schedule.block_n == whole if schedule.resident else least <= schedule.block_n <= whole):
+            return False
+    per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
+    if not kernel.dots:
+        return per_thread <= 128 and (per_thread >= 1 or schedule.num_warps <= 4)
+    deepest = max(16, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
+    fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes and per_thread <= 128
+    held = sum(schedule.block_n + (schedule.block_n + 2 * schedule.block_k) * dot.is_tf32x3 for dot in kernel.dots)
+    fits = fits and target.features.fits_tensor_memory(schedule.block_m, held)
+    if kernel.attention:
+        fits, deepest = (
+            attention_fits(kernel, schedule, target),
+            max(16, power_of_two(kernel.attention.over.extent.hint)),
+        )
+    return (
+        fits
+        and 16 <= schedule.block_k <= deepest
+        and 1 <= schedule.num_stages <= 6
+        and schedule.num_warps in (4, 8, 16)
+    )
+
+
+def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    """Resident for looped and the reverse; flat for tiled and the reverse."""
+    if kernel.attention:
+        yield other_attention_tile(kernel, schedule, target)
+    if with_paired_phases(kernel):
+        yield replace(schedule, paired=not schedule.paired)
+    if schedule.peeled:
+        yield replace(schedule, peeled=False)
+    if kernel.across and not kernel.must_reside:
+        yield _for_reduction(kernel, target, resident=not schedule.resident)
+    elif kernel.col is None:
+        yield _for_pointwise(kernel, target, flat=not schedule.flat)

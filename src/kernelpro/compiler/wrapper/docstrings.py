@@ -1,0 +1,114 @@
+"""What a kernel computes, as the formula in its docstring."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+
+from kernelpro.compiler.backends.triton.ops import OPERATORS
+from kernelpro.compiler.ir.expr import (
+    Alias,
+    Apply,
+    Attend,
+    Checked,
+    Constant,
+    Dot,
+    Expr,
+    Load,
+    Position,
+    Put,
+    Reduce,
+    Scalar,
+    Scan,
+    Within,
+)
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.reduction_kinds import FIELDS
+from kernelpro.compiler.wrapper.text import Names, bracketed
+
+CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "addcmul", "addcdiv", "mean", "linear"}
+CHOICES = {"where", "clamp", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge"}
+SPELLED_OUT = CONVOLUTIONS | ARITHMETIC | CHOICES
+WORDS = {"total": "sum", "largest": "max", "smallest": "min", "peak": "max", "spread": "squared_deviations"}
+
+
+def _part(load: Load, kernel: Kernel) -> str:
+    """A subscript, at the example's sizes, if the kernel reads several parts of the tensor."""
+
+    def starts(other: Load) -> list[int]:
+        return [place.evaluate({}) for place in other.index]
+
+    reads = [starts(x) for x in kernel.exprs if isinstance(x, Load) and x.tensor is load.tensor]
+    differs = [len(set(column)) > 1 for column in zip(*reads, strict=True)]
+    places = zip(load.index, starts(load), differs, strict=True)
+    shown = [f"{start}{':' * bool(place.axes)}" if is_shown else ":" for place, start, is_shown in places]
+    return f"[{', '.join(shown)}]" if any(differs) else ""
+
+
+def formula(kernel: Kernel) -> list[str]:
+    """An op with a name of its own, such as gelu, is shown by that name and not by its arithmetic."""
+    names, lines = Names(), []
+    known: dict[Expr, str] = {}
+    uses = Counter(child for expr in kernel.exprs for child in expr.children)
+
+    def leaves(expr: Expr, label: str) -> list[Expr]:
+        is_own = not (isinstance(expr, Load | Scalar) or (isinstance(expr, Alias) and expr.label != label))
+        return list(dict.fromkeys(x for child in expr.children for x in leaves(child, label))) if is_own else [expr]
+
+    def show(expr: Expr) -> str:
+        if expr not in known:
+            known[expr] = text = spelled(expr)
+            if isinstance(expr, Alias) and len(text) > 12 and (uses[expr] > 1 or len(text) > 80):
+                known[expr] = names.fresh(expr.name)
+                lines.append(f"{known[expr]} = {text}")
+        return known[expr]
+
+    def call(label: str, value: Expr) -> str:
+        is_one_op = label not in SPELLED_OUT and isinstance(value, Apply) and not label.startswith(("to", "pack"))
+        return f"{label}({', '.join(dict.fromkeys(map(show, leaves(value, label))))})" if is_one_op else show(value)
+
+    def spelled(expr: Expr) -> str:
+        if isinstance(expr, Alias):
+            return call(expr.label, expr.value)
+        if isinstance(expr, Load):
+            return names.of(expr.tensor, expr.tensor.name) + _part(expr, kernel)
+        if isinstance(expr, Scalar | Constant):
+            return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
+        if isinstance(expr, Checked):
+            return show(expr.value)
+        if isinstance(expr, Position):
+            return "index" if expr.index.axes else "n"
+        if isinstance(expr, Dot):
+            return f"{bracketed(show(expr.left))} @ {bracketed(show(expr.right))}"
+        if isinstance(expr, Attend):
+            whole = f"softmax({show(expr.score)}) @ {bracketed(show(expr.value))}"
+            return (whole, "that softmax's peak", "that softmax's total")[expr.field]
+        if isinstance(expr, Put):
+            return f"{'add' if expr.adds else 'put'}({expr.memory.name}, index, {show(expr.value)})"
+        if isinstance(expr, Reduce):
+            word = "sum_exp" if (expr.kind, expr.field) == ("softmax", 1) else FIELDS[expr.kind][expr.field]
+            return f"{WORDS.get(word, word)}({show(expr.body)})"
+        if isinstance(expr, Scan):
+            return f"cum{expr.kind}({show(expr.body)})"
+        if isinstance(expr, Within):
+            return (
+                show(expr.inside)
+                if isinstance(expr.outside, Constant)
+                else f"cat({show(expr.inside)}, {show(expr.outside)})"
+            )
+        assert isinstance(expr, Apply)
+        shown = list(map(show, expr.arguments))
+        if (name := expr.name.removeprefix("exact_")) in OPERATORS:
+            return f"{bracketed(shown[0])} {OPERATORS[name][0]} {bracketed(shown[1])}"
+        if expr.name == "cast":
+            is_round_trip = isinstance(inner := expr.arguments[0], Apply) and inner.dtype.itemsize == 2
+            return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
+        return f"{name.removeprefix('fast_')}({', '.join(shown)})"
+
+    for store in kernel.stores:
+        text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
+        if known.get(store.value) != store.tensor.name or f"{store.tensor.name} = {text}" not in lines:
+            known[store.value] = names.of(store.tensor.replaces or store.tensor, store.tensor.name)
+            lines.append(f"{known[store.value]} = {text}")
+    return [part for line in dict.fromkeys(lines) for part in textwrap.wrap(line, 110, subsequent_indent="    ")]

@@ -1,0 +1,1 @@
+"""The private hooks into PyTorch, Triton and CuPy: launch hooks, and a fake GPU."""

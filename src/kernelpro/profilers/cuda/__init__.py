@@ -1,1 +1,0 @@
-"""CUDA C++ that a candidate launches through CuPy: catching its launches, compiling it with no GPU, and its cost."""

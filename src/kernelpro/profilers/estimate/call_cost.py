@@ -1,0 +1,135 @@
+"""Put a call's launches and PyTorch ops on a timeline, and sum them into steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kernelpro.hardware import Target
+from kernelpro.intercept.torch_calls import LibraryCall, storage_id
+from kernelpro.intercept.triton_launches import Launch, tensor_of
+from kernelpro.profilers.estimate.cost import Cost
+from kernelpro.profilers.estimate.cuda_cost import CudaWork
+from kernelpro.profilers.estimate.kernel_cost import kernel_cost
+from kernelpro.profilers.estimate.library_cost import library_cost
+from kernelpro.profilers.estimate.roofline import classify, distinct_bytes
+from kernelpro.records import Finding, Precision, Step
+
+# The host's time to issue one piece of work, with the Python around it.
+TRITON_HOST_US = 20.0
+LIBRARY_HOST_US = 14.0
+EXTRA_KERNEL_HOST_US = 5.0
+HEAD_START_US = 60.0  # the host runs ahead while the GPU flushes L2 for the timer
+GAP_US = 1.5  # between two kernels on the GPU
+MOST_COSTED = 64  # launches told apart by their numbers; after that, a loop's counter makes no new one
+SYNC_US = 12.0
+
+Work = Launch | CudaWork | LibraryCall
+
+
+@dataclass(frozen=True)
+class Recording:
+    work: tuple[Work, ...]
+    output: Any = None
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(piece for piece in self.work if isinstance(piece, Launch))
+
+
+@dataclass(frozen=True)
+class Timed:
+    name: str
+    generated: bool
+    cost: Cost
+    time_ms: float = 0.0
+    idle_ms: float = 0.0
+    handed_bytes: float = 0.0
+
+
+class Tally:
+    """Costs one call's work piece by piece, in its order. It keeps no tensor alive."""
+
+    def __init__(self, target: Target, precision: Precision) -> None:
+        self._target, self._precision = target, precision
+        self._launch_costs: dict[Any, Cost] = {}
+        self._written: set[int] = set()
+        self.pieces: list[Timed] = []
+
+    def add(self, piece: Work) -> None:
+        if isinstance(piece, CudaWork):  # which of its tensors it reads is not known
+            self.pieces.append(Timed(piece.name, True, piece.cost))
+            return
+        if isinstance(piece, LibraryCall):
+            cost, reads, writes = library_cost(piece, self._target, self._precision), piece.inputs, piece.outputs
+        else:
+            cost = self._launch_cost(piece)
+            tensors = {at: tensor for at, value in enumerate(piece.values) if (tensor := tensor_of(value)) is not None}
+            reads = [tensor for at, tensor in tensors.items() if at not in cost.stored]
+            writes = [tensor for at, tensor in tensors.items() if at in cost.stored]
+        handed = sum(distinct_bytes(tensor) for tensor in reads if storage_id(tensor) in self._written)
+        self._written.update(map(storage_id, writes))
+        self.pieces.append(
+            Timed(piece.name, isinstance(piece, Launch), cost, handed_bytes=min(handed, cost.bytes_moved))
+        )
+
+    def _launch_cost(self, launch: Launch) -> Cost:
+        """Launches that a Python loop repeats are worked out once."""
+        known = self._launch_costs
+        sizes = tuple((t.shape, t.stride()) for t in map(tensor_of, launch.values) if t is not None)
+        numbers = [value for value in launch.values if isinstance(value, int)] if len(known) < MOST_COSTED else []
+        key = (launch.ttgir, launch.ttir, launch.grid, sizes, *numbers)
+        if key not in known:
+            known[key] = kernel_cost(launch, self._target)
+        return known[key]
+
+
+def estimate(recording: Recording, target: Target, precision: Precision = "match") -> tuple[Step, ...]:
+    tally = Tally(target, precision)
+    for work in recording.work:
+        tally.add(work)
+    timed: list[Timed] = []
+    host_us, gpu_us = -HEAD_START_US, 0.0
+    for piece in tally.pieces:
+        cost = piece.cost
+        host_us += (TRITON_HOST_US if piece.generated else LIBRARY_HOST_US) + EXTRA_KERNEL_HOST_US * (cost.kernels - 1)
+        idle_us = max(0, host_us - gpu_us)
+        time_us = idle_us + cost.time_ms * 1e3 + GAP_US * cost.kernels + (0 if timed else target.launch_us - GAP_US)
+        gpu_us += time_us
+        if cost.waits:
+            host_us = gpu_us + SYNC_US
+        timed.append(replace(piece, time_ms=time_us / 1e3, idle_ms=idle_us / 1e3))
+    return summed(timed, target)
+
+
+def summed(timed: Sequence[Timed], target: Target) -> tuple[Step, ...]:
+    """One step for each name, in order of first use, with the compiled code of its longest launch."""
+    groups = defaultdict(list)
+    for entry in timed:
+        groups[entry.name].append(entry)
+    steps = []
+    for name, group in groups.items():
+        time_ms, moved = sum(entry.time_ms for entry in group), sum(entry.cost.bytes_moved for entry in group)
+        busy_ms, elapsed = sum(entry.cost.busy_ms for entry in group), max(time_ms, 1e-9)
+        longest = max(group, key=lambda entry: entry.time_ms - entry.idle_ms)
+        step = Step(
+            name,
+            generated=longest.generated,
+            time_ms=time_ms,
+            launches=len(group),
+            bytes_moved=int(moved),
+            flops=int(sum(entry.cost.flops for entry in group)),
+            bound=classify(moved / target.copy_tbps / 1e9 / elapsed, busy_ms / elapsed),
+            binary=longest.cost.binary,
+            idle_ms=sum(entry.idle_ms for entry in group),
+            instructions=int(sum(entry.cost.instructions for entry in group)),
+            operands=longest.cost.operands,
+            syncs=sum(entry.cost.waits for entry in group),
+            handed_bytes=int(sum(entry.handed_bytes for entry in group)),
+            host_bytes=int(sum(entry.cost.host_bytes for entry in group)),
+        )
+        steps.append(step)
+    return tuple(steps)

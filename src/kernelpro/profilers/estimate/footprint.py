@@ -1,0 +1,290 @@
+"""What one launch asks of memory and of the arithmetic units, counted from its Triton IR."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy
+import torch
+
+from kernelpro.intercept.torch_calls import storage_id
+from kernelpro.intercept.triton_launches import Launch
+from kernelpro.profilers.estimate.sample_points import ARGUMENT_SHIFT, Integers, Place, Points, places
+from kernelpro.profilers.readers import ttir
+
+SECTOR = 32
+SAMPLES = 8
+_MOST_PROGRAMS = 1 << 17  # looked at to see which of them read the same tiles
+
+Kind = Literal["load", "store", "atomic"]
+ACCESSES: dict[str, tuple[Kind, int | None]] = {  # and which operand is the mask
+    "tt.load": ("load", 1),
+    "tt.store": ("store", 2),
+    "tt.atomic_rmw": ("atomic", 2),
+    "tt.atomic_cas": ("atomic", None),
+    "tt.descriptor_load": ("load", None),
+    "tt.descriptor_gather": ("load", None),
+    "tt.descriptor_store": ("store", None),
+    "tt.descriptor_scatter": ("store", None),
+    "tt.descriptor_reduce": ("atomic", None),
+}
+
+
+@dataclass(frozen=True)
+class MemoryRequest:
+    """What one warp asks of the L1 cache with one instruction."""
+
+    axis: int  # of the tile, along which neighbouring threads lie
+    vector: int  # elements for each thread
+    lines: float  # 128-byte lines, of which the cache serves one a clock
+    sector_use: float
+    prefetched: bool
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load, store or atomic in the source. Amounts are the mean for one program, over all its iterations."""
+
+    kind: Kind
+    place: Place
+    tensor: torch.Tensor | None
+    tile: ttir.Type
+    executions: float
+    active_bytes: float  # of the elements that are not masked off
+    bytes: float  # of the distinct ones in each tile
+    sector_bytes: float
+    first_address: int  # in the first program
+    span: float  # from the lowest address to the highest, in the programs sampled
+    request: MemoryRequest | None  # none for a tensor descriptor, whose copies bypass the threads
+
+
+@dataclass(frozen=True)
+class DotWork:
+    place: Place
+    m: int
+    n: int
+    k: int
+    batch: int
+    operands: str  # fp64, fp32, tf32, fp16, bf16, fp8 or int8
+    passes: int  # 3 for tf32x3
+    loads: dict[ttir.TtirOp, int]  # the loads that its operands come straight from, and which of their axes is K
+    computed: int  # elements of its other operands
+    executions: float
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.batch * self.m * self.n * self.k * self.executions
+
+
+@dataclass(frozen=True)
+class Footprint:
+    function: ttir.TtirFunction
+    accesses: tuple[Access, ...]
+    dots: tuple[DotWork, ...]
+    executions: dict[ttir.TtirOp, float]  # by one program
+
+
+def footprint(launch: Launch) -> Footprint:
+    function = ttir.parse(launch.ttir)
+    spread = (numpy.arange(SAMPLES) + 0.5) / SAMPLES
+    jittered = (numpy.arange(SAMPLES) + numpy.random.default_rng(0).random(SAMPLES)) / SAMPLES
+    progress = numpy.stack([numpy.random.default_rng(depth).permutation(spread) for depth in range(4)])
+    points = Points(launch, function, (jittered * launch.programs).astype(numpy.int64), progress)
+    start = Points(launch, function, numpy.zeros(1, numpy.int64), numpy.zeros((1, 1)), first_lane=True)
+    regions = {place.inside: place for place in places(function.body)}
+    counts = {inside: points.executions(place) for inside, place in regions.items()}
+    accesses, dots, executions, layouts = [], [], {}, ttir.layouts(launch.ttgir)
+    for place in places(function.body):
+        executions[place.op] = float(counts[place.inside].mean())
+        if place.op.name in ACCESSES and executions[place.op]:
+            on_line = layouts.get((place.op.name == "tt.load", place.op.line, place.op.operands[0].type), set())
+            accesses.append(_access(place, points, start, counts[place.inside], on_line))
+        elif place.op.name in ("tt.dot", "tt.dot_scaled"):
+            dots.append(_dot(place, executions[place.op], points.origin))
+    return Footprint(function, tuple(accesses), tuple(dots), executions)
+
+
+def _at_corners(launch: Launch, function: ttir.TtirFunction) -> Callable[..., Points]:
+    """The programs at the ends of the grid, in the first and the last iteration of each loop."""
+    x, y, _ = launch.grid
+    corners = numpy.array([0, x - 1, x * y - 1, launch.programs // 2, launch.programs - 1] * 2)
+    progress = numpy.repeat([[0, 1 - 1e-12]], len(corners) // 2, axis=1)
+    return partial(Points, launch, function, corners, progress)
+
+
+def rounding_lines(launch: Launch) -> list[int]:
+    """The source lines that turn an integer too large for it into a float32, from which an address is worked out."""
+    function = ttir.parse(launch.ttir)
+    points = _at_corners(launch, function)()
+    pending = [place.op.operands[0] for place in places(function.body) if place.op.name in ACCESSES]
+    seen, lines = set[ttir.TtirValue](), set[int]()
+    while pending:
+        if (value := pending.pop()) in seen or (place := points.origin.get(value)) is None:
+            continue
+        seen.add(value)
+        op = place.op
+        is_rounded = op.name in ("arith.sitofp", "arith.uitofp") and value.type.element == "f32"
+        if is_rounded and points.is_exact(op.operands[0]) and numpy.ptp(points[op.operands[0]]) > 2**24:
+            lines.add(op.line or 0)
+        pending += () if op.name in (*ACCESSES, "tt.reduce", "arith.cmpf") else op.operands
+    return sorted(lines)
+
+
+def overflowing_lines(launch: Launch) -> tuple[int, ...]:
+    """The source lines whose addresses are wrong at this launch's sizes, because an offset wraps."""
+    function = ttir.parse(launch.ttir)
+    points = _at_corners(launch, function)
+    exact, wrapped = points(), points(wrap=True)
+    lines = set()
+    for place in places(function.body):
+        if place.op.name in ACCESSES and not place.op.operands[0].type.descriptor:
+            address = place.op.operands[0]
+            tensor = exact.tensor(exact[address])
+            if address not in exact.guessed:
+                wraps = _wraps(place, exact, wrapped)
+            else:
+                wraps = tensor is not None and _wraps_at_a_loaded_index(place, points, tensor)
+            lines.update([place.op.line or 0] if wraps else [])
+    return tuple(sorted(lines))
+
+
+def _wraps(place: Place, exact: Points, wrapped: Points, within: Any = True) -> bool:
+    address = place.op.operands[0]
+    differs = (exact[address] != wrapped[address]) & (active_lanes(place.op, exact) | active_lanes(place.op, wrapped))
+    reached = exact.executions(place).reshape(-1, *(1,) * (differs.ndim - 1)) > 0
+    return bool((differs & reached & within).any())
+
+
+def _wraps_at_a_loaded_index(place: Place, points: Callable[..., Points], tensor: torch.Tensor) -> bool:
+    """With every loaded integer as large as it can be while the first program's address stays inside `tensor`."""
+    size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.element_size()
+    address = place.op.operands[0]
+    if size <= 2**31 * address.type.element_bytes:
+        return False
+
+    def is_outside(loaded: int) -> bool:
+        return int(points(first_lane=True, loaded=loaded)[address].flat[0]) % (1 << ARGUMENT_SHIFT) >= size
+
+    beyond = next((1 << bits for bits in range(40) if is_outside(1 << bits)), 1 << 40)
+    largest = bisect.bisect_left(range(beyond), True, key=is_outside) - 1
+    for loaded in (largest, *(1 << bits for bits in range(largest.bit_length()))):  # a mask may turn the largest away
+        exact = points(loaded=loaded)
+        if _wraps(place, exact, points(loaded=loaded, wrap=True), exact[address] % (1 << ARGUMENT_SHIFT) < size):
+            return True
+    return False
+
+
+def sharing(access: Access, launch: Launch, function: ttir.TtirFunction, together: int) -> tuple[float, float]:
+    """How many programs start on the same tile: among those that run `together`, and in the whole grid."""
+    programs = numpy.arange(min(launch.programs, _MOST_PROGRAMS))
+    points = Points(launch, function, programs, numpy.zeros((1, 1)), first_lane=True)
+    starts = numpy.broadcast_to(tile_start(access.place.op, points), programs.shape)
+    near = starts[:together]
+    return len(near) / len(numpy.unique(near)), len(starts) / len(numpy.unique(starts))
+
+
+def by_storage(accesses: tuple[Access, ...], *kinds: Kind) -> list[list[Access]]:
+    groups = defaultdict(list)
+    for access in accesses:
+        if access.kind in kinds:
+            groups[id(access) if access.tensor is None else storage_id(access.tensor)].append(access)
+    return list(groups.values())
+
+
+def active_lanes(op: ttir.TtirOp, points: Points, exact_only: bool = False) -> numpy.ndarray:
+    position = ACCESSES[op.name][1]
+    masked = position is not None and position < len(op.operands)
+    terms, active = [op.operands[position or 0]] if masked else [], numpy.ones(1, bool)
+    while terms:
+        if not exact_only or points.is_exact(terms[-1]):
+            active = active & (points[terms.pop()] != 0)
+        elif (place := points.origin.get(terms.pop())) and place.op.name == "arith.andi":
+            terms += place.op.operands
+    return active
+
+
+def tile_start(op: ttir.TtirOp, points: Points) -> Integers:
+    """A number for each point that tells the tile it accesses from all others."""
+    address = points[op.operands[0]]
+    start = address.reshape(len(address), -1)[:, 0]
+    for axis, offset in enumerate(op.operands[1:] if op.operands[0].type.descriptor else ()):
+        if not offset.type.shape:
+            start = start + points[offset] * 100_003**axis
+    return start
+
+
+def _access(
+    place: Place, points: Points, start: Points, executions: numpy.ndarray, layouts: set[ttir.Layout]
+) -> Access:
+    op = place.op
+    kind, tile = ACCESSES[op.name][0], op.operands[0].type
+    addresses, size = points[op.operands[0]], tile.element_bytes
+    tensor, first, mean = points.tensor(addresses), int(tile_start(op, start)[0]), float(executions.mean())
+    if tile.descriptor:
+        moved = mean * tile.elements * size
+        return Access(kind, place, tensor, tile, mean, moved, moved, moved, first, math.inf, None)
+    active = numpy.where(active_lanes(op, points), addresses, -1)
+    ordered = numpy.sort(active.reshape(len(active), -1), axis=1)
+    unmasked = float(((ordered >= 0).sum(axis=1) * executions).mean()) * size * tile.elements / ordered.shape[1]
+    asked = float((_distinct(ordered) * executions).mean()) * size
+    fetched = float((_distinct(ordered // SECTOR) * executions).mean()) * SECTOR
+    span = math.inf if op.operands[0] in points.guessed else float(numpy.ptp(addresses)) + size
+    # Several accesses may share a source line; Triton gave each the layout that suits it best.
+    requests = [_request(addresses, tile, layout) for layout in layouts] or [_request(addresses, tile, None)]
+    request = min(requests, key=lambda request: (request.lines / request.vector, request.axis, request.prefetched))
+    return Access(kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request)
+
+
+def _distinct(ordered: Integers) -> Integers:
+    return (ordered[:, 1:] != ordered[:, :-1]).sum(axis=1) + (ordered[:, 0] >= 0)
+
+
+def _request(addresses: Integers, tile: ttir.Type, layout: ttir.Layout | None) -> MemoryRequest:
+    if layout is None:  # a scalar, or a kernel that was not compiled that far
+        return MemoryRequest(
+            len(tile.shape) - 1, min(tile.elements, 16 // tile.element_bytes), min(tile.elements, 4), 1, False
+        )
+    axis, size = layout.order[0], tile.element_bytes
+    lanes = tuple(
+        slice(0, each * threads, each) for each, threads in zip(layout.per_thread, layout.threads, strict=True)
+    )
+    starts = numpy.sort(addresses[:, *lanes].reshape(len(addresses), -1), axis=1)
+    vector = min(layout.per_thread[axis], 16 // size)
+    along = numpy.moveaxis(addresses, axis + 1, -1)
+    while vector > 1 and not _in_vectors(along, vector, size):
+        vector //= 2
+    lines, sectors, distinct = (float(_distinct(starts // unit).mean()) for unit in (128, SECTOR, 1))
+    use = min(1, distinct * layout.per_thread[axis] * size / (sectors * SECTOR)) if distinct > 1 else 1
+    return MemoryRequest(axis, vector, max(1, lines), use, layout.prefetched)
+
+
+def _in_vectors(addresses: Integers, vector: int, size: int) -> bool:
+    """Whether the last axis falls into aligned runs of `vector` elements. If not, no compiler could load it so."""
+    firsts, lasts = addresses[..., ::vector], addresses[..., vector - 1 :: vector]
+    return firsts.shape == lasts.shape and bool(
+        ((lasts - firsts == (vector - 1) * size) & (firsts % (vector * size) == 0)).all()
+    )
+
+
+def _dot(place: Place, executions: float, origin: dict[ttir.TtirValue, Place]) -> DotWork:
+    left, result = place.op.operands[0].type, place.op.results[0].type
+    kind, _, passes = (place.op.attribute("inputPrecision") or "ieee").partition("x")
+    names = {"f64": "fp64", "f32": "fp32" if kind == "ieee" else kind, "f16": "fp16", "bf16": "bf16", "i8": "int8"}
+    *batch, m, n = result.shape
+    loads, computed = {}, 0
+    for value, k_is_last in zip(place.op.operands, (True, False), strict=False):
+        while value in origin and origin[value].op.name in ("tt.trans", "tt.reshape"):
+            value, k_is_last = origin[value].op.operands[0], k_is_last != (origin[value].op.name == "tt.trans")
+        if value in origin and origin[value].op.name in ACCESSES:
+            loads[origin[value].op] = len(value.type.shape) - (1 if k_is_last else 2)
+        else:
+            computed += value.type.elements
+    count = int(passes) if passes and left.element == "f32" else 1
+    operands = names.get(left.element, "fp8")
+    return DotWork(place, m, n, left.shape[-1], math.prod(batch), operands, count, loads, computed, executions)

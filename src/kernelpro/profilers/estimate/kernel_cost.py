@@ -1,0 +1,216 @@
+"""The time of one Triton launch: how long each unit of the GPU works, and how well those times overlap.
+
+The constants were set against schedules timed on an H200; docs/estimate.md has the method and the errors.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+
+from kernelpro.hardware import Target
+from kernelpro.intercept.triton_launches import Launch, tensor_of
+from kernelpro.profilers.estimate.cost import Cost, overlapped
+from kernelpro.profilers.estimate.footprint import SECTOR, Access, DotWork, Footprint, by_storage, footprint, sharing
+from kernelpro.profilers.estimate.instructions import threads_across, warp_instructions
+from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
+from kernelpro.profilers.readers import sass, ttir
+from kernelpro.records import Binary
+
+# Clocks are those of one multiprocessor.
+START_CLOCKS = 157  # to start a program
+ISSUE_PER_CLOCK = 4
+L2_BYTES_PER_CLOCK = 50
+LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
+SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
+TRANSPOSE_CLOCKS = 0.16  # for each element that enters shared memory across its banks, times those a thread holds
+RESTAGE_CLOCKS = 0.05  # for each element of a dot's operand that passes through registers
+MEMORY_TRIP_CLOCKS = 1300
+CACHED_TRIP_CLOCKS = 600
+EXCHANGE_CLOCKS = 90  # for a reduction across warps
+DOT_WAIT_CLOCKS = 145  # to fill and drain the tensor cores
+TENSOR_SHARE = 0.9  # of the datasheet's rate
+SPLIT_COST = 1.9  # of each of tf32x3's three products, which wait for one another
+L2_KEEPS = 0.8  # of its size
+SPILL_TRIPS = 2.3  # through DRAM, for each spilled byte
+SAME_SECTOR_NS = 1.8  # between two atomics
+
+
+def kernel_cost(launch: Launch, target: Target) -> Cost:
+    try:
+        work = footprint(launch)
+    except (LookupError, ValueError, TypeError) as error:  # a later Triton may print IR that this does not know
+        warnings.warn(f"the IR of {launch.name} was not understood ({error!r}); its cost is a guess", stacklevel=2)
+        moved = sum(distinct_bytes(tensor) for tensor in map(tensor_of, launch.values) if tensor is not None)
+        return Cost(2 * moved / target.copy_tbps / 1e9, moved)
+    code = sass.read_cubin(launch.cubin) if launch.cubin else sass.Code(launch.name)
+    threads, rounds = launch.warps * 32, math.ceil(launch.programs / target.cores)
+    resident = max(1, min(rounds, *target.core.residents(threads, code.registers or 32, launch.shared_bytes).values()))
+    once, again = _dram_bytes(work, launch, resident * target.cores, target)
+    spilled = (code.local_bytes or 0) * threads * launch.programs * SPILL_TRIPS
+    fetched = sum(access.sector_bytes for access in work.accesses)
+    instructions = warp_instructions(work, threads, target.core.fp32_flops / min(128, target.core.fp64_flops) * 2)
+
+    # One program keeps each unit busy for so long, and waits besides. The others that are resident work meanwhile.
+    issue = instructions / ISSUE_PER_CLOCK
+    dots = sum(_dot_clocks(dot, code, threads, target) for dot in work.dots)
+    busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), fetched / L2_BYTES_PER_CLOCK, order=3)
+    waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
+    waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
+    clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
+
+    clock_ms, queue = 1e-6 / target.clock_ghz, _atomics_per_sector(work, launch)
+    dram_ms = (once + again + spilled) / target.copy_tbps / 1e9
+    written = {id(a.tensor) for a in work.accesses if a.kind != "load" and a.tensor is not None}
+    main = max(work.dots, key=lambda dot: dot.flops, default=None)
+    return Cost(
+        overlapped(dram_ms, clocks * rounds * clock_ms, queue * SAME_SECTOR_NS / 1e6, order=5),
+        bytes_moved=once + again,
+        busy_ms=(busy if dots else issue) * launch.programs / target.cores * clock_ms,
+        flops=sum(dot.flops for dot in work.dots) * launch.programs,
+        operands=("fp32" if main.passes > 1 else main.operands) if main else "",
+        instructions=instructions * launch.programs,
+        stored=tuple(at for at, value in enumerate(launch.values) if id(tensor_of(value)) in written),
+        binary=Binary(
+            programs=launch.programs,
+            threads=threads,
+            registers=code.registers or 0,
+            spill_bytes=code.local_bytes or 0,
+            shared_bytes=launch.shared_bytes,
+            opcodes=code.opcodes,
+            sector_use=_sector_use(work),
+            reread_bytes=int(again),
+            atomics_per_address=queue,
+            lines=_lines(work, code),
+        ),
+    )
+
+
+def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) -> tuple[float, float]:
+    """What must cross the memory bus, and what crosses it again because L2 has dropped it."""
+    once = again = 0.0
+    cache, together = target.l2_bytes * L2_KEEPS, min(together, launch.programs)
+    for group in (*by_storage(work.accesses, "load", "atomic"), *by_storage(work.accesses, "store", "atomic")):
+        passes = defaultdict(list)  # accesses that start at one address are taken to cover the same data
+        for access in group:
+            passes[access.first_address].append(access)
+        widest = [max(same, key=lambda access: access.sector_bytes) for same in passes.values()]
+        fetched = sum(access.sector_bytes for access in widest) * launch.programs
+        size = min(fetched, _extent(group))
+        once += size
+        if size > cache:
+            loops = max(
+                len({access.place.loops[0] for access in same if access.place.loops}) for same in passes.values()
+            )
+            between_passes = size / launch.programs * together
+            again += size * max(0, loops - 1) * min(1, max(0, between_passes / cache - 0.25))
+        if size > cache and fetched > 1.5 * size:
+            near, overall = sharing(
+                max(widest, key=lambda access: access.sector_bytes), launch, work.function, together
+            )
+            again += size * max(0, min(overall / near, fetched / size) - 1)
+    return once, again
+
+
+def _extent(group: list[Access]) -> float:
+    """The most that these accesses to one storage can touch, in whole sectors."""
+    views = {(t.storage_offset(), t.shape, t.stride()): t for access in group if (t := access.tensor) is not None}
+    if not views:
+        return math.inf
+    total = 0
+    for view in views.values():
+        gap = min((stride for size, stride in zip(view.shape, view.stride(), strict=True) if size > 1), default=1)
+        total += distinct_bytes(view) * max(1, min(gap, SECTOR // view.element_size()))
+    # A few samples rarely cover less than a third of the range, so more than that is a part that goes unused.
+    return min(total, view.untyped_storage().nbytes(), 3 * sum(access.span for access in group))
+
+
+def _dot_clocks(dot: DotWork, code: sass.Code, threads: int, target: Target) -> float:
+    per_clock = tflops(target, dot.operands, datasheet=True) * 1e3 / target.cores / target.clock_ghz
+    if dot.operands in ("fp32", "fp64"):  # by FMA, with operands from shared memory: large tiles reuse them more
+        return dot.flops / per_clock * (1.6 + 90 * threads / (dot.m * dot.n))
+    older = target.features.async_mma and sass.count(code.opcodes, "HMMA", "IMMA", "QMMA")  # 60% on Hopper
+    share = TENSOR_SHARE * (0.6 if older else 1) * min(1, dot.m / 16)
+    return dot.flops * (dot.passes * SPLIT_COST if dot.passes > 1 else 1) / per_clock / share
+
+
+def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
+    widest = max(sass.load_widths(code.opcodes), default=16)  # a mask of unknown alignment breaks vectors up
+    clocks = 0.0
+    for access in work.accesses:
+        if request := access.request:
+            vector = min(request.vector, max(1, widest // access.tile.element_bytes))
+            clocks += (
+                access.executions
+                * max(1, access.tile.elements / vector / 32)
+                * request.lines
+                * LINE_CLOCKS[access.kind]
+            )
+            if _enters_transposed(access, work.dots, code):
+                clocks += access.executions * access.tile.elements * request.vector * TRANSPOSE_CLOCKS
+    clocks += sum(dot.computed * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
+    # Spills sit partly in the main loop and partly after it.
+    repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))
+    return clocks + sass.count(code.opcodes, "LDL", "STL") * warps * SPILL_CLOCKS * max(1, repeats / 2)
+
+
+def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Code) -> bool:
+    """wgmma reads 16-bit operands either way round, but all others only along K."""
+    if not access.request or access.kind != "load" or not sass.count(code.opcodes, *sass.WARPGROUP_OPCODES):
+        return False
+    return any(
+        access.place.op in dot.loads
+        and dot.operands not in ("fp16", "bf16")
+        and dot.loads[access.place.op] != access.request.axis
+        for dot in dots
+    )
+
+
+def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
+    """Loads in one loop body wait together, once an iteration, unless they were prefetched."""
+    trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
+    for access in work.accesses:
+        if access.kind == "load":
+            waits = access.request and not access.request.prefetched
+            trips[access.place.loops] = max(
+                trips[access.place.loops], access.executions if waits else min(1, access.executions)
+            )
+    exchanges = sum(
+        count for op, count in work.executions.items() if op.name == "tt.reduce" and threads_across(op, threads) > 32
+    )
+    first, later = min(1, sum(trips.values())), max(0, sum(trips.values()) - 1)
+    waiting = first * MEMORY_TRIP_CLOCKS + later * (MEMORY_TRIP_CLOCKS if from_dram else CACHED_TRIP_CLOCKS)
+    return waiting + exchanges * EXCHANGE_CLOCKS + sum(dot.executions for dot in work.dots) * DOT_WAIT_CLOCKS
+
+
+def _atomics_per_sector(work: Footprint, launch: Launch) -> float:
+    queues = [0.0]
+    for group in by_storage(work.accesses, "atomic"):
+        # One request serves a sector's different addresses together, but threads that hit the same one take turns.
+        turns = sum(a.sector_bytes / SECTOR * max(1, a.active_bytes / max(a.bytes, 1e-9)) for a in group)
+        queues.append(turns * launch.programs / max(1, _extent(group) / SECTOR))
+    return max(queues)
+
+
+def _wasted(access: Access) -> float:
+    return access.bytes * (1 / access.request.sector_use - 1) if access.request else 0
+
+
+def _sector_use(work: Footprint) -> float:
+    asked = sum(access.bytes for access in work.accesses)
+    return asked / (asked + sum(map(_wasted, work.accesses))) if asked else 1
+
+
+def _lines(work: Footprint, code: sass.Code) -> dict[str, int]:
+    by_size = sorted(work.accesses, key=lambda access: -access.bytes)
+    ops = {
+        "load": [access.place.op for access in by_size if access.kind == "load" and access.tile.elements > 1],
+        "transposed": [access.place.op for access in by_size if _enters_transposed(access, work.dots, code)],
+        "atomic": [access.place.op for access in by_size if access.kind == "atomic"],
+        "scattered": [access.place.op for access in sorted(filter(_wasted, by_size), key=_wasted, reverse=True)],
+        "dot": [dot.place.op for dot in work.dots],
+        "fp64": [op for op in work.executions if any(v.type.is_float and v.type.element == "f64" for v in op.results)],
+    }
+    lines = {topic: next((op.line for op in found if op.line), None) for topic, found in ops.items()}
+    return {topic: line for topic, line in lines.items() if line}

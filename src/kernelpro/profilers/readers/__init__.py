@@ -1,0 +1,1 @@
+"""Read what ncu, nsys, torch.profiler and the compilers write."""

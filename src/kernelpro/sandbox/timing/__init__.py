@@ -1,0 +1,1 @@
+"""The timer, and the baselines that it times."""

@@ -1,0 +1,1 @@
+"""Probes, and the rules by which a candidate's results on them are compared with the reference's."""

@@ -1,0 +1,191 @@
+"""Count a candidate's kernel launches, note which of each kernel's switches they set, and turn them off."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.jit import JITFunction
+
+from kernelpro.intercept.cupy_launches import CudaLaunch, listening
+from kernelpro.intercept.patching import patch
+from kernelpro.intercept.torch_calls import tensors_in
+from kernelpro.intercept.triton_launches import DirectLaunch, direct_launches
+from kernelpro.sandbox.interpreter import IllegalAccess
+from kernelpro.sandbox.process.rpc import CANDIDATE_FILE
+from kernelpro.sandbox.verify.arithmetic_modes import is_real
+
+Run = Callable[..., Any]
+WILD_VALUES = (torch.nan, torch.inf, -torch.inf, 1e-4, -1e-4)
+
+
+@dataclass(frozen=True)
+class Launched:
+    name: str
+    switches: frozenset[str] = frozenset()
+    integers: frozenset[int] = frozenset()
+    only_copies: bool = False
+
+
+class LaunchLog:
+    """Hears of Triton's launches and of CuPy's."""
+
+    def __init__(self) -> None:
+        self.defined: list[str] = []
+        self.launches: list[Launched] = []
+        self.replays = 0
+        self.enabled = True
+        self.detailed = True  # off while timing
+        self.looks_for_copies = False
+        self.before_launch: Callable[[], None] = lambda: None
+        self._capturing = False
+        self._copying: set[JITFunction] = set()
+        self._graphs: dict[int, list[Launched]] = {}
+
+    def launch(self, launched: Launched, run: Callable[[], Any]) -> Any:
+        if not self.enabled:
+            return None
+        self.before_launch()
+        try:
+            result = run()
+        except IllegalAccess as access:
+            access.integers = tuple(launched.integers)
+            raise
+        self.launches.append(launched)
+        return result
+
+    def install(self) -> ExitStack:
+        undo = ExitStack()
+        undo.enter_context(listening(self._cuda))
+        for owner, name, hook in (
+            (JITFunction, "__init__", self._define),
+            (JITFunction, "run", self._run),
+            (torch.cuda.CUDAGraph, "capture_begin", self._begin_capture),
+            (torch.cuda.CUDAGraph, "capture_end", self._end_capture),
+            (torch.cuda.CUDAGraph, "replay", self._replay),
+        ):
+            patch(undo, owner, name, _hooked(hook, getattr(owner, name)))
+        undo.enter_context(direct_launches(self._direct))
+        return undo
+
+    def _define(self, construct: Run, kernel: JITFunction, function: Any, *args: Any, **kwargs: Any) -> None:
+        construct(kernel, function, *args, **kwargs)
+        if function.__code__.co_filename.endswith(CANDIDATE_FILE):
+            self.defined.append(function.__name__)
+
+    def _run(self, run: Run, kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
+        launch, grid = partial(run, kernel, *args, **kwargs), kwargs["grid"]
+        if kwargs["warmup"] or (not callable(grid) and 0 in grid):
+            return launch()
+        if not self.detailed:
+            return self.launch(Launched(kernel.__name__), launch)
+        arguments = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}
+        arguments |= dict(zip(kernel.arg_names, args, strict=False))
+        arguments |= {name: kwargs[name] for name in kernel.arg_names if name in kwargs}
+        copies = self.looks_for_copies and not self._capturing and _only_copies(partial(run, kernel), args, kwargs)
+        self._copying.update([kernel] if copies else [])
+        launched = Launched(kernel.__name__, _switches(kernel, arguments), _integers(arguments.values()), copies)
+        return self.launch(launched, launch)
+
+    def _direct(self, launch: DirectLaunch, run: Callable[[], None]) -> None:
+        source = launch.compiled.src
+        if not self.detailed:
+            self.launch(Launched(source.fn.__name__), run)
+            return
+        arguments = launch.arguments
+        integers = _integers(x for name, x in arguments.items() if not str(source.signature[name]).startswith("*"))
+        # Whatever is passed for a compile-time constant, the kernel has the value that it was compiled with.
+        arguments |= {source.fn.arg_names[path[0]]: x for path, x in source.constants.items() if len(path) == 1}
+        copies = self.looks_for_copies and source.fn in self._copying
+        self.launch(Launched(source.fn.__name__, _switches(source.fn, arguments), integers, copies), run)
+
+    def _cuda(self, launch: CudaLaunch, run: Callable[[], None]) -> None:
+        """Each build of a kernel is a switch of its own. CuPy has its own current stream, which may not be torch's."""
+        if not self.detailed:
+            self.launch(Launched(launch.name), run)
+            return
+        build = f"{launch.name} (build {hash(launch.source) % 16**6:06x})"
+        integers = frozenset(int(x) for x in launch.arguments if isinstance(x, Integral) and abs(int(x)) < 2**32)
+        stream = None
+        if launch.stream != torch.cuda.current_stream().cuda_stream and torch.cuda.is_available():
+            stream = torch.cuda.ExternalStream(launch.stream) if launch.stream else torch.cuda.default_stream()
+        with torch.cuda.stream(stream):
+            self.launch(Launched(launch.name, frozenset([build]), integers), run)
+
+    def _begin_capture(self, begin: Run, graph: Any, *args: Any, **kwargs: Any) -> None:
+        begin(graph, *args, **kwargs)
+        self._graphs[id(graph)], self.launches, self._capturing = self.launches, [], True
+
+    def _end_capture(self, end: Run, graph: Any) -> None:
+        self._graphs[id(graph)], self.launches, self._capturing = self.launches, self._graphs[id(graph)], False
+        end(graph)
+
+    def _replay(self, replay: Run, graph: Any) -> None:
+        self.before_launch()
+        replay(graph)
+        self.replays += 1
+        self.launches.extend(self._graphs.get(id(graph), ()))
+
+
+def _integers(values: Iterable[Any]) -> frozenset[int]:
+    return frozenset(value for value in values if type(value) is int and abs(value) < 2**63)
+
+
+def _hooked(hook: Run, original: Run) -> Run:
+    return lambda *args, **kwargs: hook(original, *args, **kwargs)
+
+
+def _switches(kernel: JITFunction, arguments: dict[str, Any]) -> frozenset[str]:
+    """What selects the code that runs, as opposed to its sizes: flags, and the outcome of each compile-time `if`."""
+    name = kernel.__name__
+    constants = {p.name: tl.core._unwrap_if_constexpr(arguments.get(p.name)) for p in kernel.params if p.is_constexpr}
+    found = {
+        f"{name} (line {kernel.starting_line_number})",
+        *(f"{name} with {key}=None" for key, value in arguments.items() if value is None),
+    }
+    for key, value in constants.items():
+        if isinstance(value, bool | str | JITFunction) or (isinstance(value, tl.dtype) and value.is_floating()):
+            found.add(f"{name} with {key}={getattr(value, '__name__', value)}")
+    if "_conditions" not in vars(kernel):
+        tests = [node.test for node in ast.walk(kernel.parse()) if isinstance(node, ast.If | ast.IfExp)]
+        kernel._conditions = {text: compile(text, name, "eval") for text in map(ast.unparse, tests)}
+    for text, condition in kernel._conditions.items():
+        if set(condition.co_names) <= constants.keys():
+            with suppress(Exception):  # it is guarded by an outer condition
+                found.add(f"{name} with `{text}` {bool(eval(condition, dict(constants)))}")
+    return frozenset(found)
+
+
+def _only_copies(run: Run, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the kernel, tried on scratch tensors of wild values, leaves each one as it was or as another was."""
+    tensors = tensors_in((args, kwargs))
+    is_simple = all(
+        isinstance(value, torch.Tensor) or not hasattr(value, "base") for value in (*args, *kwargs.values())
+    )
+    if not is_simple or len({(t.numel(), t.dtype) for t in tensors}) != 1 or not is_real(tensors[0]):
+        return False
+    if any(t.untyped_storage().nbytes() != t.nbytes for t in tensors) or tensors[0].numel() < len(WILD_VALUES):
+        return False
+    generator = torch.Generator(tensors[0].device)  # the op may be about to draw from the default one
+    with _disable_current_modes():
+        scratch = {
+            t.data_ptr(): t.new_empty(t.numel(), dtype=torch.float32).cauchy_(0, 10, generator=generator).to(t.dtype)
+            for t in tensors
+        }
+        for values in scratch.values():
+            values[: len(WILD_VALUES)] = torch.tensor(WILD_VALUES)
+        before = [values.clone() for values in scratch.values()]
+
+        def swapped(value: Any) -> Any:
+            return scratch[value.data_ptr()] if isinstance(value, torch.Tensor) else value
+
+        run(*map(swapped, args), **{name: swapped(value) for name, value in kwargs.items()})
+        return all(any(torch.allclose(new, old, 0, 0, equal_nan=True) for old in before) for new in scratch.values())

@@ -1,0 +1,1 @@
+"""The objects that live in the worker processes, and the pool that owns them."""

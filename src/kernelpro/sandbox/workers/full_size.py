@@ -1,0 +1,138 @@
+"""The worker that runs a candidate at full size on fake tensors: its kernels are compiled, and nothing is executed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, pretend_gpu
+from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.torch_calls import storage_id
+from kernelpro.intercept.triton_launches import Launch
+from kernelpro.problem import Instance
+from kernelpro.problem.step import Stepper
+from kernelpro.profilers.estimate import footprint, roofline
+from kernelpro.profilers.estimate.call_cost import Recording, estimate
+from kernelpro.profilers.estimate.dry_run import record
+from kernelpro.profilers.estimate.tiles import lines_in_branches
+from kernelpro.records import Finding, Precision, Step
+from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
+from kernelpro.sandbox.verify.launch_log import LaunchLog
+from kernelpro.sandbox.verify.leaves import named, state_of
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.verify.monitor import WorkingLines
+from kernelpro.sandbox.workers.loading import import_candidate
+from kernelpro.tools import npu
+
+
+@dataclass(frozen=True)
+class DryRun:
+    steps: tuple[Step, ...]
+    essential_bytes: int
+    switches: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    lines_in_branches: tuple[int, ...] = ()
+    working_lines: tuple[int, ...] = ()
+
+
+class DryRunWorker:
+    def __init__(self, setup: Setup, reads_everything: bool = False) -> None:
+        self.setup, self.reads_everything = setup, reads_everything
+
+    def reference(self, precision: Precision) -> DryRun:
+        with fake_cuda():
+            return self._dry_run(self._instance(None), precision)
+
+    def candidate(self, source: str) -> DryRun:
+        with pretend_gpu(self.setup.target):
+            with CudaIsCpu():
+                model_class = import_candidate(source, self.setup.declared).ModelNew
+            return self._dry_run(self._instance(_built_on_cpu(model_class)), self.setup.terms.precision)
+
+    def _instance(self, model_class: type | None) -> Instance:
+        with chdir(self.setup.directory):
+            return self.setup.declared.unallocated("cpu" if self.setup.declared.backward else "cuda", model_class)
+
+    def _dry_run(self, instance: Instance, precision: Precision) -> DryRun:
+        target, log, working = self.setup.target, LaunchLog(), WorkingLines()
+        with chdir(self.setup.directory):
+            step = Stepper(self.setup.declared).of(instance.model)
+
+        def call() -> Any:
+            log.launches = []
+            with log.install(), working:
+                return step(*instance.inputs)
+
+        with (
+            instance.fake_mode or nullcontext(),
+            _passing_for_cuda() if self.setup.declared.backward else nullcontext(),
+        ):
+            if self.setup.terms.frozen_weights:  # the first call repacks them
+                record(call, target, binaries=False)
+            if target.kind == "ascend":
+                recording = npu.record_for_npu(call, target)
+                steps, findings = npu.check(recording, target, precision)
+            else:
+                recording = record(call, target)
+                steps, findings = estimate(recording, target, precision), recording.findings
+            essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
+        switches = tuple(sorted({switch for launch in log.launches for switch in launch.switches}))
+        distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}.values()
+        findings = (*findings, *_overflows(distinct))
+        if self.setup.device == "cuda":  # which runs the full size
+            return DryRun(steps, essential, switches, findings)
+        lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
+        found = (*_rounded_offsets(distinct), *_gaps(instance, recording, self.reads_everything))
+        return DryRun(steps, essential, switches, findings, found, lines, tuple(sorted(working.lines)))
+
+
+@contextmanager
+def _passing_for_cuda() -> Iterator[None]:
+    """Autograd's engine asks the driver for the streams of a CUDA tensor, even a fake one, so these are on the CPU."""
+    with patch.multiple(FakeTensor, is_cuda=True, is_cpu=False, create=True), CudaIsCpu():
+        yield
+
+
+def _built_on_cpu(model_class: type) -> Any:
+    def build(*arguments: Any) -> Any:
+        with CudaIsCpu():
+            return model_class(*arguments)
+
+    return build
+
+
+def _gaps(instance: Instance, recording: Recording, reads_everything: bool) -> tuple[Gap, ...]:
+    operands = dict(named(instance.inputs, "input")) | state_of(instance.model)
+    leaves = operands | dict(named(recording.output, "output"))
+    tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
+    given = {name: tensor for name, tensor in tensors.items() if name in operands}
+    unwritten = gaps(recording, tensors, set(map(storage_id, given.values()))) if recording.launches else ()
+    return (*unwritten, *unread(recording, given if reads_everything else {}))
+
+
+def _rounded_offsets(launches: Iterable[Launch]) -> Iterator[Gap]:
+    for launch in launches:
+        for line in footprint.rounding_lines(launch):
+            message = f"line {line} of {launch.name} takes an offset through float32, which rounds it past 2^24"
+            yield Gap("", message, "likely", False)
+
+
+def _overflows(launches: Iterable[Launch]) -> list[Finding]:
+    lines = {(launch.name, line) for launch in launches for line in footprint.overflowing_lines(launch)}
+    return [
+        Finding(
+            "offset-overflow",
+            "error",
+            f"At full size, an offset in line {line} of {name} passes the limit of its integer type and wraps around.",
+            "Cast the program id, the row or the loaded index to tl.int64 before multiplying it by a stride.",
+            name,
+        )
+        for name, line in sorted(lines)
+    ]
