@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import kernelpro
-from kernelpro.compiler.backends.cuda import CudaCompiler
+from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import default_target
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.profilers.readers import sass
@@ -34,7 +34,7 @@ def checked(size, folder):
     op, kernel = folder / "gemm.py", folder / "kernel.py"
     op.write_text(OP.format(size=size))
     problem = load_problem(op)
-    seeds = CudaCompiler(problem, reduced_problems(problem), default_target(), Terms(), "cute").seeds()
+    seeds = Compiler(problem, reduced_problems(problem), default_target(), Terms(), "cute").seeds()
     if not seeds:
         sys.exit("The GEMM is for Hopper, and for products with enough tiles to fill it.")
     kernel.write_text(seeds[0].source)

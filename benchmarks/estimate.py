@@ -21,7 +21,7 @@ from scipy.stats import spearmanr
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors
 from kernelpro.problem import load_problem
 from kernelpro.profilers.estimate.dry_run import dry_run
 from kernelpro.records import InputError
@@ -65,7 +65,7 @@ def eager(checkout, timings, target):
     for (level, name), measured_ms in track(eager_times(checkout, timings).items(), transient=True):
         path = next(path for path in checkout.glob(f"**/level{level}/*.py") if path.stem == name)
         try:
-            with fake_cuda():
+            with fake_cuda_tensors():
                 instance = load_problem(path).unallocated("cuda")
             with instance.fake_mode:
                 steps = dry_run(lambda instance=instance: instance.model(*instance.inputs), target)
@@ -82,7 +82,7 @@ def eager(checkout, timings, target):
 
 def schedules(script, timings, target):
     rows, families, sizes = iter(lines_of(timings)), defaultdict(list), defaultdict(list)
-    with fake_cuda(), FakeTensorMode(allow_non_fake_inputs=True):
+    with fake_cuda_tensors(), FakeTensorMode(allow_non_fake_inputs=True):
         for family, *shape in track(runpy.run_path(str(script))["WORK"], transient=True):
             for (label, call), row in zip(after_reference(family(*shape)), rows, strict=False):
                 if "ms" not in row:  # the card refused it

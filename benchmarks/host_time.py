@@ -25,10 +25,11 @@ import triton
 from torch._dynamo.backends.common import aot_autograd
 from triton.backends.nvidia.driver import CudaLauncher
 
+from kernelpro.compiler.backends.triton import TritonBackend
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.ir.plan import Plan
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import gpu_target
+from kernelpro.intercept.fake_gpu import gpu_target
 from kernelpro.problem import load_problem
 from kernelpro.records import Terms
 
@@ -137,7 +138,7 @@ def measured(path, sizes, folder, repeats, vary=None):
     problem, target = load_problem(path, sizes), load_target("h100")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     (file := Path(folder, f"{path.stem}_kernel.py")).write_text(
-        Builder(problem, (problem,), target, Terms()).build(Plan()).source
+        Builder(problem, (problem,), TritonBackend(target), Terms()).build(Plan()).source
     )
     spec = importlib.util.spec_from_file_location(file.stem, file)
     spec.loader.exec_module(module := sys.modules.setdefault(file.stem, importlib.util.module_from_spec(spec)))

@@ -13,7 +13,7 @@ from npu_planner import Job
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors
 from kernelpro.tools.npu import record_for_npu
 
 TARGET = load_target("ascend910b2")
@@ -59,7 +59,7 @@ class Case:
 
 def recorded(problem, source):
     """The launches of a file that the built-in coder wrote, and its names."""
-    with tempfile.TemporaryDirectory() as folder, fake_cuda():
+    with tempfile.TemporaryDirectory() as folder, fake_cuda_tensors():
         (path := Path(folder) / "kernel.py").write_text(source)
         module = runpy.run_path(str(path))
         instance = problem.unallocated("cuda", module["ModelNew"])

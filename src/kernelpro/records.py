@@ -6,11 +6,12 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 Precision = Literal["match", "tf32", "half"]
-Backend = Literal["triton", "cuda", "cute"]
+Language = Literal["triton", "cuda", "cute"]
 Severity = Literal["info", "warning", "error"]
 Timing = Literal["measured", "estimated"]
 Bound = Literal["memory", "compute", "latency", "mixed"]
 
+CANDIDATE_FILE = "candidate.py"  # under which a worker imports a candidate, and by which its frames are told
 MOVE_JOINER = "+"  # between the names of moves that are applied together
 NO_FLOAT64 = "no-float64"  # the rule of a check that had to do without its float64 reference
 
@@ -51,10 +52,11 @@ class Candidate:
     source: str
     summary: str = ""
     coder: str = "user"
-    backend: Backend = "triton"
+    backend: Language = "triton"
     plan: str | None = None  # the built-in coder's plan as JSON, from which it derives the next ones
     move: str | None = None  # the name of the move that made it from its parent
     exchange: int | None = None  # with the model that wrote it
+    covers: str = ""  # the calls for which its kernels run, in words, where its coder knows them
 
     @property
     def is_by_model(self) -> bool:

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelpro.compiler.backends.triton import TritonBackend
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.problem import load_problem
 from kernelpro.problem.step import Stepper
@@ -27,7 +28,7 @@ class Compiled:
     def __init__(self, path, terms, backward=False):
         self.folder = path.parent
         self.problem = load_problem(path, backward=backward)
-        self.builder = Builder(self.problem, (self.problem,), load_target("h100"), terms)
+        self.builder = Builder(self.problem, (self.problem,), TritonBackend(load_target("h100")), terms)
 
     def kernels(self, structure=None):
         return [kernel for steps in self.builder.steps(structure or Structure()) for kernel in steps.kernels]

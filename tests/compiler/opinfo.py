@@ -18,11 +18,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.compiler import build, lower
+from kernelpro.compiler.backends.triton import TritonBackend
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.compiler.wrapper.support_code import HEADING
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.problem import load_problem
 from kernelpro.problem.shrink import forget
@@ -238,7 +239,7 @@ def _raise_again(*args, **kwargs):
 
 
 def _checked(op, dtype, problem, reference, tensors, compiles, call):
-    builder = Builder(problem, (problem,), TARGET, Terms())
+    builder = Builder(problem, (problem,), TritonBackend(TARGET), Terms())
     other_sizes = nullcontext() if compiles else patch.object(build, "unproven", lambda *args: {})
     with patch.object(lower.LOG, "debug", _raise_again), other_sizes:
         built = builder.build(Plan())

@@ -75,7 +75,7 @@ def test_attention_is_one_kernel(generate, body, inputs):
 )
 def test_few_queries_split_their_keys_and_a_part_or_a_row_may_see_none(generate, body):
     compiled = generate(body, **LONG, m="arange(531) < arange(9)[:, None] * 66")
-    assert [tensor.name for tensor in compiled.kernels()[0].outputs][-1] == "partial_total"
+    assert [tensor.name for tensor in compiled.kernels()[0].outputs][-1] == "partial_sum_exp"
     compiled.check()
 
 
@@ -84,7 +84,7 @@ def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_ma
     inputs = {"q": "randn(1, 1, 70, 16).half()", **dict.fromkeys("kv", "randn(1, 1, 531, 16).half()")}
     compiled = generate(body, **inputs, m="rand(70, 70) > 0.5", first="torch.tensor([140])")
     ((key, kernel),) = [(key, x) for key, x in compiled.builder.kernels(Structure()).items() if x.attention]
-    tall = other_attention_tile(kernel, compiled.builder.first_schedule(kernel), compiled.builder.target)
+    tall = other_attention_tile(kernel, compiled.builder.backend.first_schedule(kernel), compiled.builder.target)
     assert (tall.block_m, tall.block_k) == (128, 128)
     compiled.check(Plan(schedules={key: tall}))
     compiled.check_wide(Plan(schedules={key: tall}))
@@ -93,7 +93,7 @@ def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_ma
 def test_keys_past_a_shared_mask_are_skipped_but_their_nans_are_not(generate):
     inputs = dict.fromkeys("qkv", "randn(4, 260, 16)") | {"m": "torch.ones(260, 260).tril()"}
     compiled = generate("return (q @ k.mT).masked_fill(m == 0, -inf).softmax(-1) @ v", **inputs)
-    assert "key_end = tl.minimum(tl.max(" in compiled.source()
+    assert "key_end = tl.minimum(tile_max, " in compiled.source()
     q, k, v, m = compiled.problem.inputs()
     v[1, -1, 3] = torch.nan
     compiled.check(inputs=[q, k, v, m])

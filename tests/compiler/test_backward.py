@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 import warnings
 
 import pytest
@@ -12,7 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import gpu_target
+from kernelpro.intercept.fake_gpu import gpu_target
 from kernelpro.sandbox import interpreter
 
 CASES = [
@@ -67,7 +68,8 @@ def test_a_weights_gradient_takes_no_pass_of_its_own_and_sizes_stay_free(compile
     compiled = compile_text(RMS_NORM, backward=True)
     (steps,) = compiled.builder.steps(Structure())
     assert [len(kernel.outputs) for kernel in steps.order] == [2, 2, 1]  # y and rstd; dx and partial sums; dw
-    assert ", [x_dense, rsqrt, weight], [" in compiled.source().replace("weight, rsqrt", "rsqrt, weight")
+    saved = re.search(r"return \[\w+\], \[(.*?)\]", compiled.source())[1]
+    assert sorted(saved.split(", ")) == ["rsqrt", "weight", "x"]
     compiled.check(inputs=[torch.randn(1, 3, 32)])
     compiled.check(inputs=[torch.randn(70, 5, 32).transpose(0, 1)])
 

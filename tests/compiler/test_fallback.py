@@ -27,7 +27,11 @@ CASES = {
     ),
     "parse_args": (f"{ARGPARSE}args = parser.parse_args()", "x * args.scale", {}),
     "parse_known_args": (f"{ARGPARSE}args, _ = parser.parse_known_args()", "x * args.scale", {}),
-    "names that the kernel file has too": ("def cdiv(x): return x / 2\nre = obstacle = 0.5", "cdiv(x) * re", {}),
+    "names that the kernel file has too": (
+        "def cdiv(x): return x / 2\nre = 0.5\nguard = run_kernels = SETTINGS = launch_op = 1.0",
+        "cdiv(x) * re * guard * SETTINGS * run_kernels",
+        {},
+    ),
     "one name in two files": (
         "from near_a import halve\nT = 0.5",
         "halve(x) * T",

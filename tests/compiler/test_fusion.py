@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kernelpro.compiler.backends.triton import TritonBackend
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.ir.expr import Reduce
 from kernelpro.compiler.ir.plan import Plan, Structure
@@ -29,7 +30,7 @@ TF32 = 3e-3
 )
 def test_sample_ops_at_full_size_need_no_library(fixtures, name, count):
     problem = load_problem(fixtures / "ops" / f"{name}.py")
-    builder = Builder(problem, (problem,), load_target("h100"), Terms())
+    builder = Builder(problem, (problem,), TritonBackend(load_target("h100")), Terms())
     assert len(builder.steps(Structure())[0].kernels) == count
     assert builder.library_calls(Structure()) == ()
 
@@ -45,7 +46,7 @@ def test_sample_ops_at_full_size_need_no_library(fixtures, name, count):
 def test_pooling_and_channel_reductions_stay_in_the_convolution(compile_op, tail, layer):
     image = "R(4, 3, 140, 140)"
     large = compile_op(f"h = self.layer(x); {tail}", image, layer)
-    assert [bool(kernel.dots) for kernel in large.kernels() if kernel.name != "pack"] == [True]
+    assert [bool(kernel.dots) for kernel in large.kernels() if kernel.ops != "pack"] == [True]
     large.check(inputs=[torch.randn(2, 3, 13, 11)], tolerance=TF32)
 
 
@@ -70,7 +71,7 @@ def test_statistics_are_gathered_in_the_epilogue(compile_op, layer):
 )
 def test_long_reductions_with_few_rows_are_split(compile_op, forward):
     compiled = compile_op(forward, "R(40000, 40)" if "T" in forward else "R(2, 40000)")
-    assert any(tensor.name.startswith("partial") for kernel in compiled.kernels() for tensor in kernel.outputs)
+    assert any(tensor.is_partial for kernel in compiled.kernels() for tensor in kernel.outputs)
     compiled.check(inputs=[torch.randn(1300, 40) if "T" in forward else torch.randn(2, 2500).round()], tolerance=1e-4)
 
 
@@ -109,7 +110,7 @@ def test_tma_and_persistent_tiles(compile_op, depth):
     compiled = compile_op("(x @ y.mT).relu()", "R(2, 70, 48), R(2, 40, 48)")
     ((key, schedule),) = compiled.builder.build(Plan()).schedules.items()
     plan = Plan(schedules={key: replace(schedule, block_m=32, block_n=16, tma=True, persistent_programs=3)})
-    assert compiled.source(plan).count("_tiles.load(") == 2
+    assert compiled.source(plan).count("_desc.load(") == 2
     compiled.check(plan, [torch.randn(2, 70, depth), torch.randn(2, 40, depth)])
 
 

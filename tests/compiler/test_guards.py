@@ -248,9 +248,9 @@ def test_wide_kernels_compile_and_agree(compile_op, forward, inputs):
 @pytest.mark.parametrize("forward", ["x.argmax()", "x.topk(2)[1]"])
 def test_places_of_32_bits_are_not_used_for_a_longer_row(compile_op, forward):
     _, new = compile_op(forward, "R(2**20)").models()
-    obstacle = sys.modules[type(new).__module__].obstacle
+    guard = sys.modules[type(new).__module__].guard
     with interpreter.install():
-        assert [bool(obstacle(new, torch.ones(1).expand(n), None, None)) for n in (2**21, 2**32)] == [False, True]
+        assert [bool(guard(new, torch.ones(1).expand(n), None, None)) for n in (2**21, 2**32)] == [False, True]
 
 
 class Block(nn.Module):
@@ -345,7 +345,7 @@ def whole_graph_of(module):
     return next((graph for graph in seen.graphs if not graph.path), None)
 
 
-def test_a_split_by_a_tensors_values_is_an_obstacle_and_no_error(compile_op):
+def test_a_split_by_a_tensors_values_is_a_fallback_and_no_error(compile_op):
     forward = "torch.stack([part.tanh().mean(0) for part in x.split(y.tolist())])"
     compiled = compile_op(forward, "R(40000, 2048), torch.bincount(I(0, 4, (40000,)), minlength=4)")
     assert "op.py, line 12" in compiled.builder.fallback_reasons[0]

@@ -189,7 +189,7 @@ def test_frozen_weights_and_tma_descriptors(compile_op, runner):
     )
     schedules = compiled.builder.build(Plan()).schedules
     plan = Plan(schedules={key: type(x)(**vars(x) | {"tma": True}) if x.block_k else x for key, x in schedules.items()})
-    assert "describe(" in compiled.source(plan).partition("def obstacle")[0]
+    assert "tma_descriptor(" in compiled.source(plan).partition("def run_kernels")[0]
     reference, new = runner.models(compiled, plan)
     for _ in range(3):
         for _ in range(9):
@@ -204,7 +204,9 @@ def test_frozen_weights_and_tma_descriptors(compile_op, runner):
 )
 def test_an_edited_run_kernels_is_what_runs(compile_op, runner, monkeypatch, edit):
     compiled = compile_op("x.tanh()", "R(9, 16)")
-    source = compiled.source().replace("    device = x.device\n", f"    device = x.device\n    {edit}\n")
+    source = compiled.source().replace(
+        "def run_kernels(self, x, y, z):\n", f"def run_kernels(self, x, y, z):\n    {edit}\n"
+    )
     monkeypatch.setattr(compiled, "source", lambda plan: source)
     _, new = runner.models(compiled)
     for _ in range(4):

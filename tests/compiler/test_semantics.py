@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from kernelpro.compiler.ir.plan import Structure
 from kernelpro.compiler.lower.context import RULES
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.intercept.triton_launches import compiling_only
 from kernelpro.sandbox import interpreter
 
@@ -168,7 +168,7 @@ def test_an_op_whose_rule_fails_stays_a_pytorch_call(compile_op, monkeypatch):
     compiled.check()
 
 
-def test_a_failure_after_lowering_is_an_obstacle_and_no_traceback(compile_op, monkeypatch):
+def test_a_failure_after_lowering_is_a_fallback_and_no_traceback(compile_op, monkeypatch):
     monkeypatch.setattr("kernelpro.compiler.build.fuse", lambda *args: 1 / 0)
     builder = compile_op("x.tanh()", "R(4, 9)").builder
     assert not builder.kernels(Structure()) and "ZeroDivisionError" in builder.fallback_reasons[0]

@@ -13,10 +13,10 @@ from types import ModuleType
 
 import pytest
 
-from kernelpro.compiler.backends.cuda import CudaCompiler
+from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import load_target
 from kernelpro.intercept.cupy_launches import listening, raw_kernel
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.problem import load_problem
 from kernelpro.profilers.estimate.cuda_cost import as_passed
 from kernelpro.records import Terms
@@ -64,7 +64,7 @@ class Emulator:
         self.launches = []
         with fake_gpu(load_target("h100")), listening(self._run):
             module = imported(source)
-            module.launch_obstacle = lambda *tensors, **options: None
+            module.check_tensors = lambda *tensors, **options: None
             module.built_for_hopper = lambda code, **constants: raw_kernel(
                 module.DEVICE_CODE + module.specialised(code, constants), module.name_of(code)
             )
@@ -96,6 +96,6 @@ def coder_for(tmp_path):
         known = forms["FORMS"] | forms["PRODUCTS"]
         (tmp_path / "op.py").write_text(forms["op_file"](*(known[form] if isinstance(form, str) else form)))
         problem = load_problem(tmp_path / "op.py")
-        return problem, CudaCompiler(problem, (problem,), target or load_target("h100"), Terms(), backend)
+        return problem, Compiler(problem, (problem,), target or load_target("h100"), Terms(), backend)
 
     return make

@@ -9,10 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.compiler.backends.cuda import launcher_source
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.errors import CudaBuildError
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.profilers.estimate.dry_run import dry_run
 from kernelpro.profilers.readers import sass
-from kernelpro.profilers.readers.nvrtc import CudaBuildError
 
 cupy = pytest.importorskip("cupy")
 H100 = load_target("h100")

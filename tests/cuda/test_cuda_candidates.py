@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kernelpro
-from kernelpro.compiler.backends.cuda import CudaCompiler
+from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import default_target, load_target
 from kernelpro.intercept import cupy_launches
 from kernelpro.intercept.fake_cupy import refusing_builds
@@ -76,10 +76,10 @@ def test_kernels_are_found_however_they_are_declared(cupy):
 def test_a_backend_that_cannot_work_says_why(fixtures, monkeypatch):
     problem = load_problem(fixtures / "cuda/op.py")
     with pytest.raises(InputError, match="needs an NVIDIA target"):
-        CudaCompiler(problem, (problem,), load_target("ascend910b"), Terms())
+        Compiler(problem, (problem,), load_target("ascend910b"), Terms(), "cuda")
     monkeypatch.setattr(nvrtc, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install 'kernelpro\[cuda\]'"):
-        CudaCompiler(problem, (problem,), load_target("h100"), Terms())
+        Compiler(problem, (problem,), load_target("h100"), Terms(), "cuda")
 
 
 @pytest.mark.gpu
@@ -110,7 +110,7 @@ def test_on_a_gpu_the_built_in_kernels_pass_check(form, backend, coder_for, tmp_
     if backend == "cute" and default_target().arch != 90:
         pytest.skip("needs Hopper")
     problem, _ = coder_for(form, backend)
-    coder = CudaCompiler(problem, reduced_problems(problem), default_target(), Terms(), backend)
+    coder = Compiler(problem, reduced_problems(problem), default_target(), Terms(), backend)
     (tmp_path / "kernel.py").write_text(coder.seeds()[0].source)
     result = kernelpro.check(problem.path, tmp_path / "kernel.py")
     assert (result.verdict, result.verified_on) == ("accept", "gpu"), result.findings

@@ -40,7 +40,7 @@ def test_other_schedules_and_extreme_values(coder_for, agrees):
     problem, coder = coder_for("softmax")
     first = coder.seeds()[0]
     looped = coder.apply(first, ["other-form", "taller-tile"])
-    assert "STEPS" in first.source and "STEPS" not in looped.source and "is_live" in looped.source
+    assert "STEPS" in first.source and "STEPS" not in looped.source and "row_mask" in looped.source
     for candidate in (first, looped):
         agrees(problem, candidate, plant)
 

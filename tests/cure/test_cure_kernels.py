@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton
 
+from kernelpro.compiler.backends.triton import TritonBackend
 from kernelpro.compiler.build import Builder
 from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.cure import NAMES, op_path
@@ -33,7 +34,7 @@ def folder(tiny_model, tmp_path_factory):
     root = tmp_path_factory.mktemp("kernels")
     for name, sizes in sizes_for(new_decoder(tiny_model).target).items():
         problem = load_problem(op_path(name), sizes)
-        builder = Builder(problem, (problem,), load_target("h100"), Terms())
+        builder = Builder(problem, (problem,), TritonBackend(load_target("h100")), Terms())
         assert builder.library_calls(Structure()) == ()
         (root / name).mkdir()
         (root / name / "kernel.py").write_text(builder.build(Plan()).source)

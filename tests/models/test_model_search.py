@@ -267,7 +267,7 @@ def test_an_edit_must_say_where_it_goes():
 
 
 def test_the_cute_coder_reads_cutlass_and_an_unrun_kernel_is_kept_apart(server, models, stage, monkeypatch):
-    monkeypatch.setattr("kernelpro.api.run.CudaCompiler", lambda *arguments: stage.compiler)
+    monkeypatch.setattr("kernelpro.compiler.Compiler", lambda *arguments: stage.compiler)
     Path("cutlass/include/cute").mkdir(parents=True)
     Path("cutlass/include/cute/tensor.hpp").write_text("// first\nstruct TiledWidget {};\n")
     monkeypatch.setenv("CUTLASS_PATH", "cutlass")

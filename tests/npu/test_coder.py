@@ -8,11 +8,11 @@ import torch
 
 from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors
 from kernelpro.problem import load_problem
 from kernelpro.records import Terms
 from kernelpro.sandbox import interpreter
-from kernelpro.tools.npu import simulate
+from kernelpro.tools.prediction import predict
 
 TARGET = load_target("ascend910b")
 OPS = {  # an expression, its inputs at full size and small
@@ -31,10 +31,10 @@ def test_the_first_plan_is_right_and_has_no_warning(name, tmp_path):
     (tmp_path / "kernel.py").write_text(seed.source)
     model_class = runpy.run_path(str(tmp_path / "kernel.py"))["ModelNew"]
 
-    with fake_cuda():
+    with fake_cuda_tensors():
         instance = problem.unallocated("cuda", model_class)
         with instance.fake_mode:
-            steps, findings = simulate(lambda: instance.model(*instance.inputs), TARGET)
+            _, steps, findings = predict(lambda: instance.model(*instance.inputs), TARGET, "match")
     assert [step.generated for step in steps] == [True]
     assert [finding for finding in findings if finding.severity != "info"] == []
 

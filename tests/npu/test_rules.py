@@ -7,7 +7,8 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
-from kernelpro.tools.npu import RULES, simulate
+from kernelpro.tools.npu import RULES
+from kernelpro.tools.prediction import predict
 
 TEMPLATE = """import triton
 import triton.language as tl
@@ -47,7 +48,7 @@ def run(tmp_path):
             kernel[grid](x, y, (1 << 28) - 3, **sizes)
 
         with FakeTensorMode():
-            steps, findings = simulate(call, load_target(target))
+            _, steps, findings = predict(call, load_target(target), "match")
         return steps, {finding.rule: finding for finding in findings}
 
     return simulated

@@ -16,8 +16,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpro import tools
 from kernelpro.hardware import load_target
-from kernelpro.intercept.fake_cuda import fake_cuda
-from kernelpro.profilers.estimate import roofline
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors
+from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
@@ -30,7 +30,7 @@ GIB = 1 << 30
 
 @pytest.fixture(autouse=True)
 def fake_tensors():
-    with fake_cuda(), FakeTensorMode(allow_non_fake_inputs=True):
+    with fake_cuda_tensors(), FakeTensorMode(allow_non_fake_inputs=True):
         yield
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from kernelpro.records import Backend, InputError, Precision, Terms
+from kernelpro.records import InputError, Language, Precision, Terms
 
 Objective = Literal["time", "energy"]
 Strategy = Literal["mcts", "greedy"]
@@ -13,7 +13,7 @@ Feedback = Literal["tools", "raw", "none", "on-request"]
 
 MOST_JOBS = 4  # by default; each further candidate is chosen without knowing the results of those in flight
 CHOICES = {
-    "backend": Backend,
+    "backend": Language,
     "precision": Precision,
     "objective": Objective,
     "search": Strategy,
@@ -24,7 +24,7 @@ CHOICES = {
 @dataclass(frozen=True)
 class Settings:
     target: str | None = None  # None: this GPU, else the H100
-    backend: Backend = "triton"
+    backend: Language = "triton"
     precision: Precision = "match"
     frozen_weights: bool = False
     seed: int = 0

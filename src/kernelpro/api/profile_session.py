@@ -61,8 +61,8 @@ class _Session:
     def estimated(self) -> Gathered:
         target, answer = self.job.target, self._ask(profile_worker.ProfileWorker.estimated, gpu=False)
         kernels, call = diagnosis.step_evidence(Measurement("estimated", 0, steps=answer.steps), target)
-        how = f"checked on a simulated {target.name}" if target.ascend else f"compiled for {target.name}"
-        source = f"kernels {how}" if target.ascend else f"compiled code for {target.name}"
+        how = f"checked on a simulated {target.name}" if target.simulated else f"compiled for {target.name}"
+        source = f"kernels {how}" if target.simulated else f"compiled code for {target.name}"
         note = f"Nothing ran: kernels were {how}, and all times are estimates."
         return Gathered(source, kernels, [call] if answer.steps else [], (note,), answer.findings, is_estimate=True)
 

@@ -15,15 +15,15 @@ import torch
 from pydantic import TypeAdapter
 
 from kernelpro.hardware import Target
-from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors
 from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming
 from kernelpro.profilers import observe
 from kernelpro.profilers.ceilings import with_measured_ceilings
-from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.records import Finding, InputError, Precision, Step
 from kernelpro.sandbox.timing.clock import start_device
+from kernelpro.tools.prediction import predict
 
 JOB, TRACE = "job.json", "trace.json"
 PATIENCE_S = 300
@@ -103,20 +103,15 @@ def _model_class(job: ProfileJob) -> type | None:
 
 def _estimate(job: ProfileJob) -> Answer:
     model_class = _model_class(job)
-    with fake_cuda(), _blaming(job, "the constructor"):
+    with fake_cuda_tensors(), _blaming(job, "the constructor"):
         instance = job.problem.unallocated("cuda", model_class)
 
     def call() -> Any:
         return instance.model(*instance.inputs)
 
     with instance.fake_mode or nullcontext(), _blaming(job, "forward(), on tensors without values,"):
-        if job.target.kind == "ascend":
-            from kernelpro.tools.npu import simulate
-
-            return Answer(*simulate(call, job.target, job.precision))
         record(call, job.target, binaries=False)  # what only a first call does, such as filling a cache, is left out
-        recording = record(call, job.target)
-    return Answer(estimate(recording, job.target, job.precision), recording.findings)
+        return Answer(*predict(call, job.target, job.precision)[1:])
 
 
 def _new_call(job: ProfileJob, model_class: type | None) -> Callable[[], Any]:

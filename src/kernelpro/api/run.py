@@ -27,7 +27,6 @@ from kernelpro.api import folder as folders
 from kernelpro.api.machine import find_target, this_machine
 from kernelpro.api.op_files import load_candidate, load_op
 from kernelpro.api.upgrade import upgrade
-from kernelpro.compiler.backends.cuda import CudaCompiler
 from kernelpro.hardware import Target
 from kernelpro.knowledge.admission import base_for_run
 from kernelpro.knowledge.database import Base
@@ -317,10 +316,7 @@ def open_run(
             Sandbox(problem, reduced, target, settings.terms, scratch, **wishes) as evaluator,
         ):
             examination = pool.submit(evaluator.examine)
-            if settings.backend == "triton":
-                built_in = compiler.Compiler(problem, reduced, target, settings.terms)
-            else:
-                built_in = CudaCompiler(problem, reduced, target, settings.terms, settings.backend)
+            built_in = compiler.Compiler(problem, reduced, target, settings.terms, settings.backend)
             blank = Result(
                 problem.name,
                 "unchanged",
@@ -329,7 +325,7 @@ def open_run(
                 settings=settings,
                 machine=machine,
                 knowledge=base.described() if base else None,
-                simulated=target.kind == "ascend",
+                simulated=target.simulated,
             )
             run = Run(problem, target, folder, evaluator, built_in, blank, watch, base)
             run.store.put_fact("identity", identity)

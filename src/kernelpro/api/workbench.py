@@ -24,7 +24,7 @@ from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.retrieval import Query, Retriever
 from kernelpro.llm.model import RoleModels
 from kernelpro.problem.blame import first_line
-from kernelpro.records import Backend, Candidate, InputError, Node, Precision
+from kernelpro.records import Candidate, InputError, Language, Node, Precision
 from kernelpro.report import files, wording
 from kernelpro.sandbox import require_confinement
 
@@ -108,7 +108,7 @@ class Workbench:
         op: str,
         out: str | None = None,
         target: str | None = None,
-        backend: Backend | None = None,
+        backend: Language | None = None,
         precision: Precision | None = None,
         sizes: dict[str, int | float | str] | None = None,
     ) -> str:

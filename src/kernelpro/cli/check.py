@@ -60,7 +60,7 @@ def _with_figures(checked: CheckResult) -> dict[str, object]:
     return {
         "format": FORMAT,
         **vars(checked),
-        "simulated": load_target(checked.target).kind == "ascend",
+        "simulated": load_target(checked.target).simulated,
         "timing": timed.timing if timed else None,
         "time_ms": timed.time_ms if timed else None,
         "speedup": speedups(timed) if timed else None,

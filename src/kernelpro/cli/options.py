@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kernelpro.agents.settings import Feedback, Objective, Strategy
-from kernelpro.records import Backend, InputError, Precision
+from kernelpro.records import InputError, Language, Precision
 
 SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -50,7 +50,7 @@ def parse_duration(text: str) -> float:
         raise typer.BadParameter(f"{text!r} is not a duration such as 90, 5m or 1h") from None
 
 
-BackendName = Annotated[Backend, typer.Option("--backend", help="The language of the kernels.")]
+BackendName = Annotated[Language, typer.Option("--backend", help="The language of the kernels.")]
 ObjectiveName = Annotated[
     Objective, typer.Option("--objective", help="energy: the most frugal kernel within 2% of the best time.")
 ]

@@ -9,20 +9,19 @@ from math import inf
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from kernelpro.compiler.backends import ascend
-from kernelpro.compiler.build import Builder
+from kernelpro.compiler.backends import backend_for
+from kernelpro.compiler.build import Builder, Built
 from kernelpro.compiler.ir.expr import Call
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Plan, Schedule, Structure
 from kernelpro.compiler.ir.program import returned
-from kernelpro.compiler.tuning import moves, schedules
+from kernelpro.compiler.tuning import schedules
+from kernelpro.compiler.tuning.changes import schedule_changes, structure_changes
 from kernelpro.compiler.tuning.moves import Move
 from kernelpro.hardware import Target, load_target
 from kernelpro.problem import Problem
-from kernelpro.records import MOVE_JOINER, Candidate, Finding, Node, Terms
+from kernelpro.records import MOVE_JOINER, Candidate, Finding, Language, Node, Terms
 
-MOVES = (*moves.MOVES, *ascend.MOVES)
-REPAIRS = ("use-library", "rewrite", "epilogue-depth", "smaller-tile", "smaller-block-k", "other-form", "split-less")
 HOST_US_PER_LAUNCH = 25  # assumed, for a Triton launch from Python with its allocation
 LACKING = {
     "triton_mma": "Triton does not use the tensor cores of the {}, so matmuls, convolutions and attention are left to "
@@ -44,14 +43,17 @@ _SAVED = TypeAdapter(_Saved)
 
 
 class Compiler:
-    builder_type = Builder
-
-    def __init__(self, problem: Problem, reduced: tuple[Problem, ...], target: Target, terms: Terms) -> None:
-        self.builder, self.target = self.builder_type(problem, reduced, target, terms), target
-        self.for_npu = target.kind == "ascend"
-        shared = [move for move in moves.MOVES if move.name in ascend.SHARED_MOVES]
-        self.moves = {move.name: move for move in ((*ascend.MOVES, *shared) if self.for_npu else moves.MOVES)}
-        self._is_valid = ascend.is_valid if self.for_npu else schedules.is_valid
+    def __init__(
+        self,
+        problem: Problem,
+        reduced: tuple[Problem, ...],
+        target: Target,
+        terms: Terms,
+        language: Language = "triton",
+    ) -> None:
+        self.backend, self.target = backend_for(language, target), target
+        self.builder = Builder(problem, reduced, self.backend, terms)
+        self.moves = {move.name: move for move in self.backend.moves}
         self.library_calls = self.builder.library_calls(Structure())
 
     @property
@@ -74,7 +76,7 @@ class Compiler:
         notes += [
             Finding("target-limit", "info", LACKING[feature].format(self.target.name)) for feature in self.lacking
         ]
-        return (*notes, *self._fixed_sizes())
+        return (*notes, *self._fixed_sizes(), *self.backend.notes(list(self.builder.kernels(Structure()).values())))
 
     def _fixed_sizes(self) -> Iterator[Finding]:
         """A size of 1 broadcasts, so the graph holds for no other."""
@@ -85,15 +87,14 @@ class Compiler:
                     yield Finding("fixed-size", "warning", message, "Give an example with 2 or more, which covers 1.")
 
     def first(self) -> Candidate | None:
-        return next(iter(self.seeds()), None)
+        return self._candidate(Plan(self.backend.first_structure), "everything generated")
 
     def seeds(self) -> list[Candidate]:
-        if self.for_npu:
-            return list(filter(None, [self._candidate(Plan(ascend.FIRST_STRUCTURE), "everything generated")]))
-        plans = {"everything generated": Structure()}
-        if matmuls := self.builder.matmuls():
-            plans["library matmuls with fused tails"] = Structure(library=frozenset(matmuls))
-            plans["everything generated, without rewrites"] = Structure(rewrites=False)
+        first = self.backend.first_structure
+        plans = {"everything generated": first}
+        if self.backend.has_library and (matmuls := self.builder.matmuls()):
+            plans["library matmuls with fused tails"] = replace(first, library=frozenset(matmuls))
+            plans["everything generated, without rewrites"] = replace(first, rewrites=False)
         plans |= {
             f"{summary}, in a CUDA graph": replace(plans[summary], cuda_graph=True) for summary in list(plans)[:2]
         }
@@ -109,20 +110,23 @@ class Compiler:
         tried = {other.candidate.source for other in history}
         plan = self._with_best_schedules(node, history)
         is_rejected = node.verdict.verdict == "reject"
-        repairs = ascend.REPAIRS if self.for_npu else REPAIRS
-        names = dict.fromkeys([*node.moves, *(repairs if is_rejected else self.moves)])
-        best = None if is_rejected else self._candidate(plan, "each kernel with its best schedule so far")
+        names = dict.fromkeys([*node.moves, *(self.backend.repairs if is_rejected else self.moves)])
+        best = (
+            None
+            if is_rejected
+            else self._candidate(plan, "each kernel with its best schedule so far", None, node.candidate)
+        )
         if best and best.source not in tried:
             return best
         options = (candidate for name in names for candidate in self._options(name, plan, node, history))
         return next((candidate for candidate in options if candidate and candidate.source not in tried), None)
 
     def _options(self, name: str, plan: Plan, node: Node, history: Sequence[Node]) -> Iterator[Candidate | None]:
-        if MOVE_JOINER in name or (self.for_npu and node.verdict.verdict == "reject"):
+        if MOVE_JOINER in name or (self.backend.repairs_by_kernel and node.verdict.verdict == "reject"):
             yield self.apply(node.candidate, name.split(MOVE_JOINER), node.verdict.findings)
         elif move := self.moves.get(name):
             for changed in self._moved(move, plan, _times(node), history):
-                yield self._candidate(changed, move.description, move.name)
+                yield self._candidate(changed, move.description, move.name, node.candidate)
 
     def from_plan(self, saved: str | None = None) -> Candidate | None:
         """The candidate with the plan that another carried; by default, with the first schedules for an H100."""
@@ -146,7 +150,7 @@ class Compiler:
         functions, made = saved.functions, []
         for move in filter(None, map(self.moves.get, names)):
             before, faulty = plan, {x.kernel for x in [x for x in errors if x.rule in move.answers] or errors}
-            faulty = set() if move.name in ascend.FOR_ALL_KERNELS else faulty
+            faulty = set() if move.for_all_kernels else faulty
             if move.on_structure:
                 changed_plan = next(self._restructured(move, plan), plan)
                 if changed_plan != plan and (built := self.builder.build(changed_plan)):
@@ -159,35 +163,47 @@ class Compiler:
         summary = "; ".join(
             text + f" ({made.count(text)} times)" * (made.count(text) > 1) for text in dict.fromkeys(made)
         )
-        return self._candidate(plan, summary, MOVE_JOINER.join(names)) if plan != saved.plan else None
+        return self._candidate(plan, summary, MOVE_JOINER.join(names), candidate) if plan != saved.plan else None
 
     def _restructured(self, move: Move, plan: Plan) -> Iterator[Plan]:
         for structure in move.on_structure(plan.structure, self.builder.matmuls()) if move.on_structure else ():
             kernels = self.builder.kernels(structure)
             kept = {
-                key: x
-                for key, x in plan.schedules.items()
-                if key in kernels and self._is_valid(kernels[key], x, self.target)
+                key: x for key, x in plan.schedules.items() if key in kernels and self.backend.is_valid(kernels[key], x)
             }
             yield Plan(structure, kept)
 
     def _rescheduled(self, move: Move, kernel: Kernel, current: Schedule) -> Schedule | None:
         options = move.on_schedule(kernel, current, self.target) if move.on_schedule else iter(())
-        return next((option for option in options if self._is_valid(kernel, option, self.target)), None)
+        return next((option for option in options if self.backend.is_valid(kernel, option)), None)
 
-    def _candidate(self, plan: Plan, summary: str, move: str | None = None) -> Candidate | None:
+    def _candidate(
+        self, plan: Plan, summary: str, move: str | None = None, parent: Candidate | None = None
+    ) -> Candidate | None:
         if plan.structure.cuda_graph and not self._may_replay(plan.structure):
             return None
         if not (built := self.builder.build(plan)):
             return None
         saved = _SAVED.dump_json(_Saved(replace(plan, schedules=built.schedules), built.functions)).decode()
-        return Candidate(built.source, summary, coder="compiler", plan=saved, move=move)
+        if parent and parent.plan and (changes := self._changes(_SAVED.validate_json(parent.plan).plan, plan, built)):
+            summary = f"{summary} ({changes})"
+        return Candidate(built.source, summary, "compiler", self.backend.language, saved, move, covers=built.covers)
+
+    def _changes(self, before: Plan, after: Plan, built: Built) -> str:
+        kernels, parameters = self.builder.kernels(after.structure), self.backend.parameters
+        launches = {
+            built.functions[key]: (parameters(kernels[key], before.schedules[key]), parameters(kernels[key], schedule))
+            for key, schedule in built.schedules.items()
+            if before.schedules.get(key, schedule) != schedule and key in built.functions
+        }
+        scheduled = schedule_changes(launches, is_only_kernel=len(kernels) == 1)
+        return "; ".join(filter(None, [*structure_changes(before.structure, after.structure), scheduled]))
 
     def _may_replay(self, structure: Structure) -> bool:
         """A graph is verified only on a GPU, and copies its inputs, so the op must not change or return them."""
         if (
             not torch.cuda.is_available()
-            or self.target.kind != "cuda"
+            or not self.backend.has_cuda_graphs
             or len(parts := self.builder.steps(structure)) != 1
         ):
             return False

@@ -42,6 +42,11 @@ class Target:
         return int(self.memory_gib * 2**30)
 
     @property
+    def simulated(self) -> bool:
+        """Whether its limits and times come from a model of the chip, since nothing here can compile or run for it."""
+        return self.ascend is not None
+
+    @property
     def core(self) -> Multiprocessor:
         return multiprocessor(self.arch)
 
@@ -109,7 +114,7 @@ def _target(name: str, facts: dict[str, Any]) -> Target:
         facts["tflops"] = {kind: rate * _REACHED[kind] for kind, rate in facts["datasheet_tflops"].items()}
     facts["device_names"] = tuple(facts.get("device_names", ()))
     if "ascend" in facts:
-        facts["ascend"] = Ascend(**facts["ascend"])
+        facts["ascend"], facts["features"] = Ascend(**facts["ascend"]), Features(tf32_by_default=False)
     else:
         facts["features"] = multiprocessor(facts["arch"]).features
     return Target(name=name, **facts)

@@ -12,6 +12,7 @@ class Features:
     bf16: bool = True  # and bf16 operands
     tf32x3: bool = True  # three TF32 products take less time than one fp32 product by FMA
     fp8: bool = True  # Triton converts to and from fp8 with the chip's own instructions
+    tf32_by_default: bool = True  # tl.dot and PyTorch's convolutions round fp32 operands to TF32 unless told not to
     tma: bool = False  # the Tensor Memory Accelerator copies tiles into shared memory
     wgmma: bool = False  # a warp group multiplies tiles straight from shared memory
     tensor_memory_columns: int = 0  # of 128 fp32 values each; they hold the accumulators of tcgen05.mma

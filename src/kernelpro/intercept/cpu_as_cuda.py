@@ -1,24 +1,30 @@
-"""Let CPU tensors pass for CUDA ones, in the eyes of a candidate that checks `is_cuda` or says `device="cuda"`."""
+"""Let CPU tensors pass for CUDA ones, for code that checks `is_cuda` or says `device="cuda"`."""
 
 from __future__ import annotations
 
-import itertools
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import wraps
+from pathlib import Path
+from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+from torch.utils._pytree import tree_leaves
 
-from kernelpro.hardware import Target
-from kernelpro.intercept.fake_cuda import fake_gpu
-from kernelpro.intercept.patching import patch
-from kernelpro.sandbox.interpreter import NotInterpretable
-from kernelpro.sandbox.process.rpc import CANDIDATE_FILE
+from kernelpro.intercept.patching import SharedPatch
+from kernelpro.records import CANDIDATE_FILE
 
-NO_GRAPHS = "CUDA graphs cannot be interpreted"
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/")
+_ANSWERS = {"synchronize": None, "set_device": None, "current_device": 0, "is_bf16_supported": True}
+
+
+def _is_cuda(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
 
 
 class _Device(str):
@@ -36,123 +42,99 @@ class _Device(str):
     __hash__ = str.__hash__
 
 
-def _is_asked_by_candidate() -> bool:
-    return sys._getframe(2).f_code.co_filename.endswith(CANDIDATE_FILE)
-
-
-def _on_cpu(value: Any) -> Any:
-    return "cpu" if isinstance(value, str | torch.device) and str(value).partition(":")[0] == "cuda" else value
-
-
 class CudaIsCpu(TorchFunctionMode):
+    """An op sees `is_cuda` as true outside PyTorch. A candidate does so in its own file, and sees a CUDA `device`."""
+
+    def __init__(self, is_candidate: bool = True) -> None:
+        super().__init__()
+        self.is_candidate = is_candidate
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        attribute = getattr(function.__self__, "__name__", "") if name == "__get__" else ""
-        if attribute in ("is_cuda", "device") and _is_asked_by_candidate():
-            return attribute == "is_cuda" or _Device("cpu")
+        if name == "__get__" and (attribute := getattr(function.__self__, "__name__", "")) in ("is_cuda", "device"):
+            caller = sys._getframe(1).f_code.co_filename
+            if self.is_candidate and caller.endswith(CANDIDATE_FILE):
+                return attribute == "is_cuda" or _Device("cpu")
+            if not self.is_candidate and attribute == "is_cuda" and not caller.startswith(_LIBRARIES):
+                return True
         if name in ("cuda", "pin_memory", "record_stream"):
-            return args[0]
-        if name == "get_device":
+            return args[0].to(memory_format=kwargs["memory_format"]) if "memory_format" in kwargs else args[0]
+        if name == "get_device" and self.is_candidate:
             return 0
-        if "device" in kwargs:
-            kwargs = {**kwargs, "device": "cpu" if isinstance(kwargs["device"], int) else _on_cpu(kwargs["device"])}
-        return function(*(map(_on_cpu, args) if name == "to" else args), **kwargs)
+        default = _device.CURRENT_DEVICE if function in _device._device_constructors() else None
+        if _is_cuda(getattr(kwargs.get("generator"), "device", None)):  # only where there is a GPU
+            kwargs = {**kwargs, "generator": None}
+        if _is_cuda(default if kwargs.get("device") is None else kwargs["device"]):
+            kwargs = {**kwargs, "device": "cpu"}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        if name == "to" and len(args) > 1 and _is_cuda(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        return function(*args, **kwargs)
 
 
-class _Streams:
-    """Work runs at once, but each stream remembers what it would still have to wait for."""
+@contextmanager
+def autocast_on_cpu() -> Iterator[None]:
+    """`autocast("cuda")` applies to CPU tensors."""
+    construct = torch.autocast.__init__
 
-    def __init__(self) -> None:
-        self.pending: set[int] = set()
-        self.numbers = itertools.count()
-        # A class, since libraries that are imported meanwhile subclass it and write `Stream | None`.
-        self.kind = type("Stream", (_Stream,), {"streams": self})
-        self.current = self.default = self.kind()
-
-    def sleep(self, cycles: int) -> None:
-        self.pending.add(job := next(self.numbers))
-        self.current.waits_for.add(job)
-
-    @contextmanager
-    def use(self, stream: _Stream | None) -> Iterator[None]:
-        previous, self.current = self.current, stream or self.current
-        try:
-            yield
-        finally:
-            self.current = previous
-
-
-class _Stream:
-    """Also serves as an event: a copy of what a stream was waiting for."""
-
-    streams: _Streams
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.cuda_stream = next(self.streams.numbers)
-        self.waits_for: set[int] = set()
-        self._uses: list[AbstractContextManager[None]] = []
-
-    def wait_stream(self, other: _Stream) -> None:
-        self.waits_for |= other.waits_for
-
-    wait_event = wait_stream
-
-    def record(self, stream: _Stream | None = None) -> None:
-        self.waits_for = set((stream or self.streams.current).waits_for)
-
-    def record_event(self, event: _Stream | None = None) -> _Stream:
-        event = event or type(self)()
-        event.record(self)
-        return event
-
-    def wait(self, stream: _Stream | None = None) -> None:
-        (stream or self.streams.current).wait_event(self)
-
-    def synchronize(self) -> None:
-        self.streams.pending -= self.waits_for
-
-    def query(self) -> bool:
-        return not self.waits_for & self.streams.pending
-
-    def __enter__(self) -> _Stream:
-        self._uses.append(self.streams.use(self))
-        self._uses[-1].__enter__()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._uses.pop().__exit__(*exception)
-
-
-class _NoGraph(torch.cuda.CUDAGraph):
-    def __new__(cls, *args: Any, **kwargs: Any) -> _NoGraph:
-        raise NotInterpretable(NO_GRAPHS)
-
-
-def pretend_gpu(target: Target) -> ExitStack:
-    """Makes `torch.cuda` answer as `target` would, until the stack closes. Tensors need `CudaIsCpu` as well."""
-    streams, undo = _Streams(), ExitStack()
-    undo.enter_context(fake_gpu(target))
-    autocast = torch.autocast.__init__
-
-    def autocast_on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+    def on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.float16
-        autocast(self, device_type, dtype, *args, **kwargs)
+        construct(self, device_type, dtype, *args, **kwargs)
 
-    patch(undo, torch.autocast, "__init__", autocast_on_cpu)
-    for name, answer in {
-        "is_available": lambda: _is_asked_by_candidate(),
-        "device_count": lambda: int(_is_asked_by_candidate()),
-        "set_device": lambda device: None,
-        "synchronize": lambda device=None: streams.pending.clear(),
-        "current_stream": lambda device=None: streams.current,
-        "default_stream": lambda device=None: streams.default,
-        "set_stream": partial(setattr, streams, "current"),
-        "stream": streams.use,
-        "Stream": streams.kind,
-        "Event": streams.kind,
-        "_sleep": streams.sleep,
-        **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables", "graph_pool_handle"), _NoGraph),
-    }.items():
-        patch(undo, torch.cuda, name, answer)
-    return undo
+    with patch.object(torch.autocast, "__init__", on_cpu):
+        yield
+
+
+class _AnyGenerator(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return torch._C.Generator("cpu" if _is_cuda(device) else device)
+
+
+@contextmanager
+def _without_cuda_calls() -> Iterator[None]:
+    answers: dict[str, Any] = {name: _returning(answer) for name, answer in _ANSWERS.items()}
+    generator = _AnyGenerator("Generator", (), {})
+    with (
+        patch.multiple(torch, Generator=generator, set_default_device=_returning(None)),
+        patch.multiple(torch.cuda, **answers),
+    ):
+        yield
+
+
+_WITHOUT_CUDA_CALLS = SharedPatch(_without_cuda_calls)
+
+
+@contextmanager
+def cuda_on_cpu() -> Iterator[None]:
+    """The op still sees `is_cuda` as true, so that it takes the branches that it would take on a GPU."""
+    with nullcontext() if torch.cuda.is_available() else _WITHOUT_CUDA_CALLS, CudaIsCpu(is_candidate=False):
+        yield
+
+
+def _returning(answer: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
+def call_layers_on_cpu(modules: Iterable[ModuleType]) -> None:
+    """Have the layers that these modules define run under `cuda_on_cpu`, unless they are given fake CUDA tensors."""
+    for module in modules:
+        for kind in vars(module).values():
+            is_layer = isinstance(kind, type) and issubclass(kind, torch.nn.Module)
+            if is_layer and kind.__module__ == module.__name__ and not hasattr(kind.__call__, "__wrapped__"):
+                kind.__call__ = _on_cpu(kind.__call__)
+
+
+def _on_cpu(call: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(call)
+    def called(layer: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            on_gpu = any(isinstance(x, torch.Tensor) and x.device.type == "cuda" for x in tree_leaves((args, kwargs)))
+        with nullcontext() if on_gpu else cuda_on_cpu():
+            return call(layer, *args, **kwargs)
+
+    return called

@@ -12,7 +12,7 @@ import torch
 
 from kernelpro.hardware import Target
 from kernelpro.intercept.cupy_launches import CudaLaunch, listening, once_imported
-from kernelpro.profilers.readers.nvrtc import CudaBuildError, NeedsGpu
+from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 
 ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType
 SWIZZLE_BYTES = (1 << 20, 32, 64, 128)  # by CUtensorMapSwizzle: the most that a box's row may have

@@ -25,7 +25,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kernelpro.hardware import Target
-from kernelpro.intercept.fake_cuda import gpu_target
+from kernelpro.intercept.fake_gpu import gpu_target
+from kernelpro.intercept.hooks import AUTOTUNE, AUTOTUNE_TRIAL, COMPILED_LAUNCH, LAUNCH, Onward
 
 FIRST_VALUE = 9  # of a launcher's arguments: after the grid, the stream, the function, two of metadata and two hooks
 AUTOTUNE_TRIALS = 6  # configurations compiled for one autotuned launch; each costs about a second
@@ -77,7 +78,7 @@ def compiling_only(
     """Launches are compiled for `target` and not run. An autotuner picks its configuration by `time_of`."""
     trials: list[list[Launch]] = []
 
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(onward: Onward, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         backend = make_backend(gpu_target(target))
         kwargs["debug"] = kwargs.get("debug", kernel.debug) or triton.knobs.runtime.debug
         bound, specialization, options = _bind(kernel, backend, args, kwargs)
@@ -94,7 +95,7 @@ def compiling_only(
                 (trials[-1].append if trials else on_launch)(launch)
         return code.compiled
 
-    def bench(tuner: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+    def bench(onward: Onward, tuner: Autotuner, /, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         if binaries and config not in tuner.configs[:: -(-len(tuner.configs) // AUTOTUNE_TRIALS)]:
             return [1e30] * 3  # behind every one that was tried, ahead of those that cannot run
         trials.append([])
@@ -108,13 +109,12 @@ def compiling_only(
         finally:
             trials.pop()
 
-    def tune(tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
+    def tune(onward: Onward, tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         """A choice made by estimate must not outlive the dry run."""
         with patch.object(tuner, "cache", {}), patch.object(tuner, "cache_results", False):
-            return real_tune(tuner, *args, **kwargs)
+            return onward(tuner, *args, **kwargs)
 
-    real_tune = Autotuner.run
-    with patch.object(JITFunction, "run", run), patch.multiple(Autotuner, _bench=bench, run=tune):
+    with LAUNCH.listening(run), AUTOTUNE.listening(tune), AUTOTUNE_TRIAL.listening(bench):
         yield
 
 
@@ -135,25 +135,24 @@ class DirectLaunch:
 def direct_launches(hook: Callable[[DirectLaunch, Callable[[], None]], None]) -> Iterator[None]:
     """`hook` gets each, and a function that runs it, also if the launcher was looked up long before."""
     state = threading.local()
-    real_run, real_call = JITFunction.run, CudaLauncher.__call__
 
-    def run(kernel: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    def run(onward: Onward, kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
         outer, state.is_indirect = getattr(state, "is_indirect", False), True
         try:
-            compiled = real_run(kernel, *args, **kwargs)
+            compiled = onward(kernel, *args, **kwargs)
         finally:
             state.is_indirect = outer
         if isinstance(launcher := getattr(compiled, "_run", None), CudaLauncher):
             launcher.kernel = weakref.ref(compiled)
         return compiled
 
-    def call(launcher: Any, *args: Any) -> None:
+    def call(onward: Onward, launcher: Any, *args: Any) -> None:
         compiled = None if getattr(state, "is_indirect", False) or 0 in args[:3] else _kernel_of(launcher)
         if compiled is None:
-            return real_call(launcher, *args)
-        return hook(DirectLaunch(compiled, args[:3], args[FIRST_VALUE:]), lambda: real_call(launcher, *args))
+            return onward(launcher, *args)
+        return hook(DirectLaunch(compiled, args[:3], args[FIRST_VALUE:]), lambda: onward(launcher, *args))
 
-    with patch.object(JITFunction, "run", run), patch.object(CudaLauncher, "__call__", call):
+    with LAUNCH.listening(run), COMPILED_LAUNCH.listening(call):
         yield
 
 
@@ -172,8 +171,8 @@ def _kernel_of(launcher: Any) -> Any:
 def watching(on_launch: Callable[[Launch], None]) -> Iterator[None]:
     """Launches run as usual, on the GPU, and are reported too."""
 
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        compiled = real_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+    def run(onward: Onward, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        compiled = onward(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         if compiled is not None and not warmup:
             report(kernel, compiled, grid, args, kwargs)
         return compiled
@@ -193,9 +192,9 @@ def watching(on_launch: Callable[[Launch], None]) -> Iterator[None]:
     def listener(metadata: Any) -> None:
         """While there is one, kernel files leave their replays aside, and so pass tensors and not addresses."""
 
-    real_run, listeners = JITFunction.run, triton.knobs.runtime.launch_enter_hook
+    listeners = triton.knobs.runtime.launch_enter_hook
     with ExitStack() as stack:
-        stack.enter_context(patch.object(JITFunction, "run", run))
+        stack.enter_context(LAUNCH.listening(run))
         stack.enter_context(direct_launches(direct))
         if hasattr(listeners, "add"):
             listeners.add(listener)
@@ -265,7 +264,7 @@ def _run_time_values(value: Any, kind: Any, lowered: bool) -> Iterator[Any]:
 
 
 def _check_limits(launch: Launch, target: Target) -> None:
-    if target.kind != "cuda":
+    if target.simulated:
         return
     limits = (
         (launch.shared_bytes, target.shared_bytes, "shared memory"),

@@ -68,7 +68,7 @@ def run_batch(
     if models.coder and not models.unconfined and not pool_options.cluster:
         require_confinement()
     if settings.backend != "triton" and not pool_options.cluster:
-        from kernelpro.compiler.backends.cuda.coder import require_toolchain
+        from kernelpro.compiler.backends import require_toolchain
 
         require_toolchain(settings.backend)
     staff = Authors(models.coder, models.roles.get("critic"), models.alone, method)

@@ -56,7 +56,7 @@ def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms)
     changes = "; ".join(dict.fromkeys(node.candidate.summary[:200] for node in episode.path[1:]))
     reason = f"{trouble} This {outcome}: {changes[:1000] or 'the code below'}."
     triggers = Triggers(
-        targets=(target.kind if target.kind == "ascend" else target.name,),  # the 910B's variants share every limit
+        targets=(target.kind if target.simulated else target.name,),  # the 910B's variants share every limit
         ops=tuple(ops_of(before)),
         apis=tuple(apis_of(before)),
         findings=tuple(finding.rule for finding in findings),

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from unittest.mock import patch
 
-from kernelpro.problem.patches import SharedPatch
+from kernelpro.intercept.patching import SharedPatch
 from kernelpro.records import InputError
 
 PATIENCE_S = 60.0

@@ -29,7 +29,7 @@ _RUN_BEFORE: set[tuple[str, int]] = set()
 
 @dataclass(frozen=True)
 class Capture:
-    """The model's own graph; or, past an obstacle, those of the outermost submodules that have none."""
+    """The model's own graph; or, if it cannot be captured, those of the outermost submodules that can."""
 
     graphs: tuple[Graph, ...]
     failure: str | None = field(default=None, compare=False)

@@ -43,7 +43,9 @@ OPERATORS = {
 
 def is_users(module_name: Any) -> bool:
     """Whether code of this module counts as part of the op. That of an installed model library does."""
-    return not is_library(module_name) and not str(module_name).startswith("kernelpro.problem.")
+    return not is_library(module_name) and not str(module_name).startswith(
+        ("kernelpro.problem.", "kernelpro.intercept.")
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -17,35 +17,29 @@ SMALLEST_SIZE = 8  # smaller integers are structure (strides, windows, axes): ne
 
 # The names that the Python of a kernel file uses beside the forward's arguments.
 RESERVED = {
-    *(
-        "self",
-        "torch",
-        "triton",
-        "tl",
-        "libdevice",
-        "math",
-        "numpy",
-        "super",
-        "type",
-        "isinstance",
-        "hasattr",
-        "id",
-        "len",
-    ),
-    *("bool", "int", "float", "list", "min", "max", "abs", "device", "grid", "rows", "cols", "tasks", "tensors"),
-    *("reason", "fits", "setting", "call", "arguments", "vec", "cdiv", "ceil_div", "power_of_two", "describe"),
-    *("with_tf32", "note_writes", "overlaps", "changed_setting", "launch_obstacle", "has_global_hooks", "is_wide"),
-    *("wide", "index_type", "index_t"),
-    *("launch", "launch_gemm", "launch_with_tail", "widest_pack", "run_kernels", "obstacle", "warn_uncovered"),
-    *("record_launches", "record_graph", "Call", "Kernels", "SETTINGS", "WIDE", "BLOCK", "BLOCK_ROWS", "BLOCK_COLS"),
-    *("BLOCK_K", "num_warps", "num_stages", "warmup", "debug"),
+    *("self", "torch", "triton", "tl", "libdevice", "math", "numpy", "super", "type", "isinstance", "hasattr", "id"),
+    *("len", "bool", "int", "float", "list", "min", "max", "abs", "device", "tensors", "reason", "setting", "call"),
+    *("cdiv", "with_tf32", "note_writes", "overlaps", "changed_setting", "check_tensors", "has_global_hooks"),
+    *("run_kernels", "guard", "warn_uncovered", "record_launches", "record_graph", "Call", "Kernels", "SETTINGS"),
 }
 
 
 def variable_for(parameter: str) -> str:
     """What a graph's sources call an argument of the forward."""
-    is_like_a_result = re.fullmatch(r"\w+_\d+", parameter) and hasattr(torch, parameter.rpartition("_")[0])
-    return f"{parameter}_arg" if is_like_a_result or re.sub("(_arg)+$", "", parameter) in RESERVED else parameter
+    return f"{parameter}_arg" if re.sub("(_arg)+$", "", parameter) in RESERVED else parameter
+
+
+def path_of(source: str) -> list[str]:
+    """The attributes, keys and indices on the way to an argument, a weight or a setting."""
+    return re.findall(r"\w+", source.removeprefix("self.").replace("._modules", "")) or ["value"]
+
+
+def name_of(source: str) -> str:
+    """A variable's name for it. That of a weight says which kind of layer has it, and not where that layer is."""
+    path = [word for part in path_of(source) if (word := part.strip("_"))] or ["value"]
+    words = [word for word in path[:-1] if not word.isdigit()][-1:] if source.startswith("self.") else path[:-1]
+    name = "_".join([*words, path[-1]])
+    return name if name.isidentifier() else f"layer_{name}"
 
 
 class Uncapturable(Exception):
@@ -115,6 +109,7 @@ class Graph:
     asks_for_autocast: bool = False
     asks_for_types: bool = False  # it may treat an int otherwise than a float
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    size_names: dict[tuple[int, int], str] = field(default_factory=dict, compare=False)  # by value and dimension
 
 
 def functional_twin(op: Op, target: Value) -> Op | None:

@@ -1,7 +1,7 @@
 """Write down all that a forward read besides its arguments, in the form that `matching` compares a model with.
 
 Layers and the objects that they hold are described by the attributes that were read. A global or a closure variable is
-described as far as the lines that ran can have used it. What cannot be described is an obstacle.
+described as far as the lines that ran can have used it. What cannot be described ends the capture.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.problem import devices
+from kernelpro.intercept import cpu_as_cuda
 from kernelpro.problem.executed_lines import Execution, Use, is_installed, is_users
 from kernelpro.problem.graph import Free, Uncapturable
 from kernelpro.problem.matching import ABSENT, kind_of, part_of
@@ -46,7 +46,7 @@ class Reads:
 
 def _as_written(call: Any) -> Any:
     """A layer's `__call__` as the op file has it, and as a kernel file's copy will."""
-    return call.__wrapped__ if getattr(call, "__globals__", None) is vars(devices) else call
+    return call.__wrapped__ if getattr(call, "__globals__", None) is vars(cpu_as_cuda) else call
 
 
 class Describer:

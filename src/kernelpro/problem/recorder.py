@@ -27,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from kernelpro.problem import devices
+from kernelpro.intercept import cpu_as_cuda
 from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
@@ -40,8 +40,8 @@ GUARDED |= {f"is_{x}" for x in ("floating_point", "complex", "signed", "sparse",
 GUARDED |= {"__hash__", "__repr__", "__format__", "__bool__", "__int__", "__float__", "__index__", *READS_VALUES}
 RETURN_THEIR_INPUT = {f"{kind}dropout" for kind in ("", "feature_", "alpha_", "feature_alpha_")}  # if they are off
 MAX_OPS = 20_000
-_IN_BETWEEN = (__name__, devices.__name__, "torch._tensor", "torch.overrides", "torch.utils._device")
-_NOT_THE_OPS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
+_IN_BETWEEN = (__name__, cpu_as_cuda.__name__, "torch._tensor", "torch.overrides", "torch.utils._device")
+_NOT_THE_OPS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", cpu_as_cuda.__file__, "<frozen")
 
 # It logs a traceback for every size mismatch before raising it, and resizing tries many sizes that do not fit.
 logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
@@ -56,6 +56,7 @@ class Recorder(TorchDispatchMode):
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}
         self.count = 0
         self.variables: dict[str, set[int]] = defaultdict(set)  # the values that each of the user's variables has held
+        self.size_names: dict[tuple[int, int], str] = {}  # as in `B, T, C = x.shape`, by value and dimension
         self.tracks_gradients = False
         self.is_tracking = True  # whether the torch function now running was called with gradients enabled
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
@@ -89,6 +90,8 @@ class Recorder(TorchDispatchMode):
         for name, held in frame.f_locals.items() if frame else ():
             if id(held) in self.values:
                 self.variables[name].add(self.values[id(held)][1].id)
+            elif isinstance(held, Traced) and held.term.op == "dim" and name != "_":
+                self.size_names.setdefault(held.term.operands, name)
         return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}" if frame else "the forward"
 
     def names(self) -> dict[int, str]:

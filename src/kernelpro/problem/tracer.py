@@ -67,7 +67,7 @@ class Tracer:
         self.assigned: dict[str, torch.Tensor] = {}
         self.calls: dict[str, tuple[Any, Any]] = {}
         self.failure: str | None = None
-        self.obstacles: list[str] = []  # after which the forward runs on, so that its submodules' calls are seen
+        self.failures: list[str] = []  # after which the forward runs on, so that its submodules' calls are seen
         self.differentiated: set[str] = set()
         self.held_constant: set[int] = set()  # the ids of floating-point inputs that need no gradient
         self._patches = ExitStack()
@@ -75,7 +75,7 @@ class Tracer:
         self._namespaces: dict[int, _Namespace] = {}
 
     def run(self, args: Any, kwargs: Any) -> Graph | None:
-        """None if there is an obstacle."""
+        """None if it cannot be captured."""
         try:
             if not self.problem.backward:
                 return self._forward(args, kwargs)
@@ -96,14 +96,14 @@ class Tracer:
 
     def _earlier_failure(self) -> str | None:
         guesses = [f"{line}: what runs next depends on a tensor's values" for line in self.recorder.guesses]
-        return next(iter(self.obstacles + guesses), None)
+        return next(iter(self.failures + guesses), None)
 
     def _refuse_own_backward(self, *args: Any, **kwargs: Any) -> None:
         raise Uncapturable(f"{self.recorder.line()}: it calls a torch.autograd.Function, which has its own backward")
 
     def _forward(self, args: Any, kwargs: Any) -> Graph:
         if "forward" in vars(self.module):
-            self.obstacles.append("the module's forward has been replaced on the instance")
+            self.failures.append("the module's forward has been replaced on the instance")
         branches: list[Term] = []
         signature = inspect.signature(self.module.forward)
         bound = signature.bind(*args, **kwargs)
@@ -153,6 +153,7 @@ class Tracer:
             clauses=(*(f"{text} is {first}" for text, first in self.tied.items()), *clauses, *self.lacked),
             asks_for_autocast=any("autocast" in name for name in self.execution.names()),
             asks_for_types=not {"isinstance", "<type>", "type"}.isdisjoint(self.execution.names()),
+            size_names=self.recorder.size_names,
         )
 
     def _result(self, result: Any) -> Any:
@@ -360,7 +361,7 @@ class Tracer:
                 self.assigned[text] = value
                 reads.attributes.setdefault(name, "<any>")
             else:
-                self.obstacles.append(f"{self.recorder.line()}: the forward changes {text}")
+                self.failures.append(f"{self.recorder.line()}: the forward changes {text}")
                 self.assigned.pop(text, None)
                 assign(layer, name, term_of(value).value if isinstance(value, Traced) else value)
 
@@ -371,7 +372,7 @@ class Tracer:
                 self.calls.setdefault(reads.path, tree_map_only(Traced, lambda x: x.term.value, (args, kwargs)))
             if not all(map(_is_torchs, part_of(layer, "hooks()"))):
                 where = attribute_text(reads.path) if reads else f"a {type(layer).__name__}"
-                self.obstacles.append(f"{self.recorder.line()}: {where} has a hook, which must run in every call")
+                self.failures.append(f"{self.recorder.line()}: {where} has a hook, which must run in every call")
                 return layer.forward(*args, **kwargs)
             if reads and reads.path and isinstance(layer, torch.nn.RNNBase):
                 return self._recurrent(reads, *args, **kwargs)

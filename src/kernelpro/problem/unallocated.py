@@ -13,7 +13,7 @@ from torch.utils import swap_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.problem.patches import SharedPatch
+from kernelpro.intercept.patching import SharedPatch
 from kernelpro.records import InputError
 
 REAL_ELEMENTS = 1 << 16

@@ -15,6 +15,7 @@ from unittest.mock import patch
 import torch
 
 from kernelpro.hardware import Target
+from kernelpro.intercept.internals import below_autograd
 from kernelpro.intercept.torch_calls import CallRecorder
 from kernelpro.intercept.triton_launches import watching
 from kernelpro.profilers.estimate.call_cost import Tally, Timed, Work, summed
@@ -107,7 +108,7 @@ class _Counter:
             patch.multiple(graph_class, capture_begin=begin_and_note, replay=replay_and_count),
             watching(add),
             costing(self.target, add, torch.Tensor, run=True),
-            torch._C._AutoDispatchBelowAutograd(),
+            below_autograd(),
             CallRecorder(add),
         ):
             call()

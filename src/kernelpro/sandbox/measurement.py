@@ -14,8 +14,7 @@ from dataclasses import replace
 from functools import partial
 
 from kernelpro.hardware import Target
-from kernelpro.profilers import energy
-from kernelpro.profilers.estimate import roofline
+from kernelpro.profilers import energy, roofline
 from kernelpro.records import Candidate, Finding, Measurement, Precision, Step
 from kernelpro.sandbox import sanitizer
 from kernelpro.sandbox.checklist import finding

@@ -44,7 +44,7 @@ class Sandbox:
     ) -> None:
         warm_up()
         self._with_energy, self._unconfined = with_energy, unconfined
-        card = default_target() if target.kind == "cuda" and torch.cuda.is_available() else None
+        card = default_target() if not target.simulated and torch.cuda.is_available() else None
         self._notes = (_other_chip(target, card),) if card and card.name != target.name else ()
         device, target = ("cuda", card) if card and card.arch == target.arch else ("cpu", target)
         sizes = tuple(dict.fromkeys([*reduced, problem]))

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from torch.utils._pytree import tree_leaves
 
-from kernelpro.intercept.cpu_as_cuda import NO_GRAPHS
+from kernelpro.intercept.errors import NO_GRAPHS
 from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Verdict
 from kernelpro.sandbox.checklist import finding, further_probes, row_probes

@@ -104,7 +104,7 @@ def advise(measurement: Measurement, target: Target, only: Collection[str] | Non
         return ()
     kernels, call = step_evidence(measurement, target)
     findings = list(diagnose(call, "timeline", only).findings)
-    for kernel in kernels if target.kind == "cuda" else ():
+    for kernel in () if target.simulated else kernels:
         findings += diagnose(kernel, "kernel", only).findings
     return ranked(findings)
 

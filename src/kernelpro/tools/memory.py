@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kernelpro.profilers.estimate.roofline import BUSY
 from kernelpro.profilers.readers.evidence import Evidence
+from kernelpro.profilers.roofline import BUSY
 from kernelpro.tools.rule import Symptom, headroom, tool
 
 ATOMIC_NS = 1.8  # between two atomics on one address, on an H200

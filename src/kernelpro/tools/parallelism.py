@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from kernelpro.profilers.estimate.roofline import BUSY
 from kernelpro.profilers.readers.counters import STALLS
 from kernelpro.profilers.readers.evidence import Evidence
+from kernelpro.profilers.roofline import BUSY
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
 START_NS = 80  # for a multiprocessor to start a program, on an H200

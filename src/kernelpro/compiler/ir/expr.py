@@ -1,4 +1,4 @@
-"""The loop IR: tensors defined element by element, by expressions over symbolic indices.
+"""The tensor IR: tensors defined element by element, by expressions over symbolic indices.
 
 Inlining a definition into the loads of it is the one mechanism of fusion. Views, broadcasts, pooling windows,
 reductions and the prologues and epilogues of matmuls all fuse that way.
@@ -20,6 +20,10 @@ Index = tuple[Poly, ...]
 Guards = tuple[Poly, ...]  # each must be at least 0
 Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin", "softmax", "moments"]
 INDEX = torch.int32  # the type of an index used as a value
+DTYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
 _FLOAT = torch.finfo(torch.float32)
 
 
@@ -35,9 +39,12 @@ class Tensor:
     body: Expr | None = None
     call: Call | None = None  # how PyTorch makes it; with a body too, it is a view
     strides: Index | None = None  # only for memory that is not dense in `order`
-    label: str = ""  # the op it comes from
+    label: str = ""  # what kernels that compute it are named after
     text: str = ""  # for an argument or a weight: how the forward reads it
     replaces: Tensor | None = None  # the same memory before `call` changed it
+    op: str = ""  # the ATen op whose rule defined it
+    origin: str = ""  # for a library result whose sizes are read from it: what its symbols know it by
+    is_partial: bool = False  # it holds the first stage of a split reduction or matmul
 
     @property
     def numel(self) -> Poly:
@@ -89,8 +96,14 @@ def position(axis: Axis) -> Poly:
     return ZERO if axis.extent is ONE else axis.poly
 
 
-def axes_for(shape: Iterable[Poly], name: str = "i") -> tuple[Axis, ...]:
+def axes_for(shape: Iterable[Poly], name: str = Axis.UNNAMED) -> tuple[Axis, ...]:
     return tuple(Axis(name, size) for size in shape)
+
+
+def taps_for(shape: Iterable[Poly]) -> tuple[Axis, ...]:
+    """The axes of a window over one to three dimensions of an image."""
+    sizes = list(shape)
+    return tuple(map(Axis, ("kd", "kh", "kw")[3 - len(sizes) :], sizes))
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -179,7 +192,7 @@ class Position(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    """A pointwise operation; `triton_ops.FORMS` lists them."""
+    """A pointwise operation; each backend's `ops` module lists them."""
 
     name: str
     arguments: tuple[Expr, ...]
@@ -254,7 +267,7 @@ class Within(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Expr):
-    """One field of a reduction over the points where the guards hold; `reductions.FIELDS` lists the kinds.
+    """One field of a reduction over the points where the guards hold; `reduction_kinds.FIELDS` lists the kinds.
 
     `how` is "window" for a few taps taken one after another, "across" for the columns of a tile, and "down" for its
     rows. `size` is how many results the op has, to tell when inlining would compute them more than once.
@@ -359,7 +372,7 @@ class Dot(Expr):
 class Attend(Expr):
     """The mean of `value` over the keys from `first` to `stop`, weighted by the softmax of `score`.
 
-    Fields 1 and 2 are that softmax's peak and total. From `end` on every score is -inf, so those keys may be skipped.
+    Fields 1 and 2 are that softmax's maximum and sum. From `end` on every score is -inf, so those keys may be skipped.
     """
 
     field: int

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.ir.expr import Apply, Expr, Position, Scalar, cast, compute_type, constant
+from kernelpro.compiler.ir.expr import Alias, Apply, Expr, Position, Scalar, cast, compute_type, constant
 from kernelpro.compiler.ir.index import Poly
 
 PREDICATES = {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -34,6 +34,10 @@ class Number:
     def apply(self, name: str, *others: Any) -> Number:
         dtype = torch.bool if name in PREDICATES else self.expr.dtype
         return Number(Apply(name, (self.expr, *map(self.like, others)), dtype))
+
+    def named(self, name: str) -> Number:
+        """Under this name in the kernel, unless it has one."""
+        return self if isinstance(self.expr, Alias) else Number(Alias(name, "", self.expr))
 
     def to(self, dtype: torch.dtype) -> Number:
         return Number(cast(self.expr, dtype))

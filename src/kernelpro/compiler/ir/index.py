@@ -68,7 +68,9 @@ class Symbol(Atom):
     hint: int
     text: str
     operands: tuple[Poly, ...] = ()
-    origin: Any = None  # the library result whose shape it is part of
+    origin: str = ""  # the library result whose shape it is part of, for which `text` has "{result}"
+    dimension_of: str = ""  # the argument or weight whose shape it is part of
+    is_positive: bool = False  # by its formula, so that no guard has to check it
 
     def evaluate(self, values: Mapping[Atom, int]) -> int:
         return values.get(self, self.hint)
@@ -77,6 +79,8 @@ class Symbol(Atom):
 @dataclass(frozen=True, eq=False)
 class Axis(Atom):
     """A loop variable in [0, extent)."""
+
+    UNNAMED: ClassVar[str] = "i"
 
     name: str
     extent: Poly

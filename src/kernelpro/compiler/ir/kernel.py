@@ -37,12 +37,22 @@ class TileAxis(Axis, metaclass=Interned):
     """Kernels with equal extents share these, so that merging two is joining their stores."""
 
 
+@dataclass(frozen=True, eq=False)
+class RowGroup(TileAxis):
+    """Numbers the programs of a kernel in which each loops over a group of rows, and keeps sums down the columns."""
+
+
 @dataclass(frozen=True)
 class Store:
     tensor: Tensor
     index: Index
     value: Expr
     guards: Guards = ()
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        """Those of its address."""
+        return frozenset().union(*(place.axes for place in self.index))
 
     def substitute(self, values: Mapping[Axis, Poly]) -> Store:
         index, guards = (tuple(part.substitute(values) for part in parts) for parts in (self.index, self.guards))
@@ -84,10 +94,8 @@ class Kernel:
         return next((expr for expr in self.exprs if isinstance(expr, Attend)), None)
 
     @cached_property
-    def share(self) -> Axis | None:
-        """Numbers the programs, if each loops over its share of the rows and keeps sums down the columns."""
-        axes = (axis for store in self.stores for place in store.index for axis in place.axes)
-        return next((axis for axis in axes if isinstance(axis, TileAxis) and axis.name == "share"), None)
+    def row_group(self) -> Axis | None:
+        return next((axis for store in self.stores for axis in store.axes if isinstance(axis, RowGroup)), None)
 
     @property
     def asserts(self) -> bool:
@@ -100,12 +108,12 @@ class Kernel:
     @property
     def spans_columns(self) -> bool:
         """Whether one program covers all the columns of its rows."""
-        return bool(self.across or self.whole_rows or self.share)
+        return bool(self.across or self.whole_rows or self.row_group)
 
     @property
     def must_reside(self) -> bool:
         """Whether its reductions need whole rows in one tile, since they sit in a matmul's epilogue or in a window."""
-        if self.whole_rows or self.share:
+        if self.whole_rows or self.row_group:
             return True
         return bool(self.across) and bool(self.dots or any(x.axes - {self.row, self.col} for x in self.across))
 
@@ -127,8 +135,8 @@ class Kernel:
         return prod(axis.extent.hint for axis in (*self.batch, *self.phases))
 
     @cached_property
-    def name(self) -> str:
-        """After the ops that it does."""
+    def ops(self) -> str:
+        """The main ones that it does."""
         labels = [x.label for x in self.exprs if isinstance(x, Alias)] + [tensor.label for tensor in self.outputs]
         said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]
         if len(said) > 4:
@@ -139,8 +147,10 @@ class Kernel:
     def key(self) -> str:
         """The same for kernels with the same ops and sizes, which share a schedule: a repeated block is tuned once."""
         axes = (*self.batch, *self.phases, self.row, *filter(None, [self.col]), *(dot.inner for dot in self.dots))
-        form = " shared" if self.share else "" if not self.across else " resident" if self.must_reside else " across"
-        return f"{self.name} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' matmul' * bool(self.dots)}"
+        form = (
+            " shared" if self.row_group else "" if not self.across else " resident" if self.must_reside else " across"
+        )
+        return f"{self.ops} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' matmul' * bool(self.dots)}"
 
     def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
         return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))

@@ -34,7 +34,15 @@ class Structure:
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
     exact_matmuls: bool = False  # fp32 matmuls use no TF32, not even as tf32x3
-    triton: bool = True  # False for CUDA C++, which has no fused attention and no row reduction inside a window
+
+
+@dataclass(frozen=True)
+class Fusions:
+    """What a backend can put in one kernel."""
+
+    attention: bool = True
+    deep_epilogues: bool = True
+    reductions_in_windows: bool = True
 
 
 @dataclass(frozen=True)

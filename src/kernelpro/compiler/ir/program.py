@@ -13,7 +13,7 @@ from kernelpro.compiler.ir.expr import (
     Index,
     Tensor,
 )
-from kernelpro.compiler.ir.index import Poly
+from kernelpro.compiler.ir.index import Atom, Poly
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import tensors_read
 from kernelpro.hardware.features import Features
@@ -37,6 +37,8 @@ class Program:
     contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # matmuls, as one `Dot` each
     softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
     effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
+    meanings: dict[Poly, str] = field(default_factory=dict)  # of sizes, such as "channels"
+    size_variables: dict[Atom, str] = field(default_factory=dict)  # what the user's code calls them
     result: Any = None
     assigned: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[Value, Tensor] = field(default_factory=dict)  # the tensors in `result`
@@ -69,4 +71,4 @@ def live_tensors(program: Program) -> list[Tensor]:
 
 def _sizes_are_used(program: Program, tensor: Tensor) -> bool:
     """A library result of unknown shape may be needed for that shape alone."""
-    return any(symbol.origin == tensor.name for size in tensor.shape for symbol in program.sizes.needs(size))
+    return any(symbol.origin == tensor.origin != "" for size in tensor.shape for symbol in program.sizes.needs(size))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -35,10 +36,9 @@ class Sizes:
     def restart(self) -> None:
         self.conditions, self.learnt = {}, False
 
-    def symbol(self, name: str, hint: int, text: str, operands: tuple[Poly, ...] = (), origin: Any = None) -> Poly:
-        if (key := (text, operands, origin)) not in self.symbols:
-            self.symbols[key] = Symbol(name, hint, text, operands, origin)
-        return self.resolve(self.symbols[key].poly)
+    def symbol(self, symbol: Symbol) -> Poly:
+        """The same size for all that are read in the same way."""
+        return self.resolve(self.symbols.setdefault((symbol.text, symbol.operands, symbol.origin), symbol).poly)
 
     def resolve(self, size: Poly) -> Poly:
         while not size.atoms.isdisjoint(self.bindings):
@@ -103,8 +103,17 @@ class Sizes:
             self.equate(size, divisor)
             return ONE
         if isinstance(symbol := size.atom, Symbol) and self._may_factor(symbol, divisor):
-            name, hint = f"{symbol.name}_part", symbol.hint // divisor.hint
-            part = self.symbol(name, hint, f"{symbol.text} // {{}}", (*symbol.operands, divisor), symbol.origin)
+            text, operands = f"{symbol.text} // {{}}", (*symbol.operands, divisor)
+            part = self.symbol(
+                replace(
+                    symbol,
+                    name="groups",
+                    hint=symbol.hint // divisor.hint,
+                    text=text,
+                    operands=operands,
+                    is_positive=False,
+                )
+            )
             self.bindings[symbol], self.learnt = part * divisor, True
             return part
         result = named(unnamed(size) // divisor)
@@ -127,7 +136,7 @@ class Sizes:
             (text,) = term.operands
             name = text.replace("]", "").replace("[", "_").rpartition(".")[2]
             is_size = is_size and term.value > 0
-            return self.symbol(name, term.value, text) if is_size else Scalar(name, text, (), _type_of(term))
+            return self.symbol(Symbol(name, term.value, text)) if is_size else Scalar(name, text, (), _type_of(term))
         operands = [
             self.number(operand, dimension, as_size and type(term.value) is not float) for operand in term.operands
         ]
@@ -144,7 +153,7 @@ class Sizes:
         scalar = host_formula(term.op.replace("exact", "//"), operands, _type_of(term))
         if not is_size or term.value <= 0:
             return scalar
-        size = self.symbol("size", term.value, *_flattened(scalar))
+        size = self.symbol(Symbol("size", term.value, *_flattened(scalar)))
         ratio = self._ratio(term.operands[0], dimension) if term.op == "int" else None
         if not ratio or not 0 < ratio[1].hint * term.value == ratio[0].hint:
             return size

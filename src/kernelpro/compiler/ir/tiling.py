@@ -7,7 +7,7 @@ rows and its right operand's as columns. A definition that does not fit has to b
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
 
@@ -48,6 +48,11 @@ DEEPEST = 128  # levels of an expression; writing one out takes up to five of Py
 RECOMPUTATION = 1.3
 
 
+@dataclass(frozen=True, eq=False)
+class _Phase(Axis):
+    """The lower digit of an axis that has been split."""
+
+
 def tile(tensor: Tensor, value: Expr, down: frozenset[int] = frozenset()) -> Kernel | None:
     """`down` names dimensions to be reduced down the tile's rows, which must then span no others."""
     if isinstance(value, Put):
@@ -73,7 +78,7 @@ def _split_axes(axes: list[Axis], store: Store) -> tuple[list[Axis], Store, set[
     while found := next(_divisions(axes, store.value), None):
         axis, divisor = found
         exact = axis.extent.divided(divisor)
-        outer, inner = Axis(axis.name, exact or named(axis.extent.ceil_div(divisor))), Axis("phase", divisor)
+        outer, inner = replace(axis, extent=exact or named(axis.extent.ceil_div(divisor))), _Phase("phase", divisor)
         joined = position(outer) * divisor + inner.poly
         store = store.substitute({axis: joined})
         if not exact:
@@ -97,7 +102,7 @@ def _divisions(axes: list[Axis], value: Expr) -> Iterator[tuple[Axis, Poly]]:
         for atom in sorted(atoms, key=lambda atom: atom.age):
             if isinstance(atom, Div | Mod) and len(atom.axes) == 1 and (axis := next(iter(atom.axes))) in axes:
                 is_plain = axis in shared and not (atom.top - axis.poly).axes and atom.bottom is not axis.extent
-                may_overhang = is_matmul and atom.bottom.is_constant and axis.name != "phase"
+                may_overhang = is_matmul and atom.bottom.is_constant and not isinstance(axis, _Phase)
                 if is_plain and (may_overhang or axis.extent.divided(atom.bottom)):
                     yield axis, atom.bottom
 

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import re
-import textwrap
-
 from kernelpro.compiler.ir.expr import Load, Lookup, Tensor
 from kernelpro.compiler.ir.index import Div, Mod, Poly, total, unnamed
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.passes.ordering import Steps
-from kernelpro.compiler.wrapper.text import Names, indented
 
 NARROW_LIMIT = 2**31 - 2**22  # elements that 32-bit offsets reach, with room for the lanes past the end
 LONGEST_TILE = 2**15
@@ -29,7 +25,7 @@ def largest_integers(kernel: Kernel, steps: Steps, extents: list[Poly]) -> list[
     indices = [place for expr in kernel.exprs for place in expr.indices()]
     indices += [place for store in kernel.stores for place in store.index]
     flat = {x.top.largest() for place in indices for x in place.atoms if isinstance(x, Div | Mod) and x.axes}
-    sizes = [reach(steps.in_place.get(x, x)) for x in (*kernel.inputs, *kernel.outputs)] + extents
+    sizes = [reach(steps.memory_of(x)) for x in (*kernel.inputs, *kernel.outputs)] + extents
     sizes += sorted((size + 1 for size in flat if size is not None), key=lambda size: size.hint)
     kept: list[Poly] = []
     for size in sorted(dict.fromkeys(map(steps.program.sizes.resolve, sizes)), key=lambda size: -size.hint):
@@ -45,25 +41,10 @@ def has_literal_products(kernel: Kernel, steps: Steps) -> bool:
     accesses = [(x.tensor, x.index) for x in kernel.exprs if isinstance(x, Load)]
     accesses += [(store.tensor, store.index) for store in kernel.stores]
     for tensor, index in accesses:
-        for atoms, factor in steps.in_place.get(tensor, tensor).offset(index).terms:
+        for atoms, factor in steps.memory_of(tensor).offset(index).terms:
             if len(atoms) == 1 and isinstance(atom := atoms[0], Lookup):
                 if abs(factor) > 1 and atom.value.dtype.itemsize < 8:
                     return True
             elif len(atoms) == 1 and atoms[0].axes and kernel.row not in atoms[0].axes and abs(factor) >= LONGEST_TILE:
                 return True
     return False
-
-
-def widened(body: list[str], sizes: list[str], parameters: list[str]) -> list[str]:
-    """A Triton kernel's body, which under `WIDE` has a 64-bit program id and sizes, and so all that is made of them."""
-    text = "\n".join(body)
-    program = Names(re.findall(r"\w+", " ".join([text, *parameters]))).fresh("pid")
-    opening = [f"{program} = tl.program_id(0)"] if "tl.program_id(0)" in text else []
-    casts = []
-    for names in textwrap.wrap(", ".join([program] * bool(opening) + sizes), 36, break_long_words=False):
-        names = names.rstrip(",")
-        many = f"[tl.cast(n, tl.int64) for n in ({names})]"
-        casts.append(f"{names} = {many if ',' in names else f'tl.cast({names}, tl.int64)'}")
-    if not casts:
-        return body
-    return [*opening, "if WIDE:", *indented(casts), *text.replace("tl.program_id(0)", program).split("\n")]

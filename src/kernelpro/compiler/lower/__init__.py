@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import re
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,8 +12,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelpro.compiler.ir.expr import Call, Tensor
-from kernelpro.compiler.ir.index import ONE, Poly, poly
-from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.index import ONE, Poly, Symbol, poly
+from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import CannotLower, Program
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.lower import (  # noqa: F401
@@ -34,11 +33,12 @@ from kernelpro.compiler.lower import (  # noqa: F401
     windows,
 )
 from kernelpro.compiler.lower.context import RULES, Context, Unsupported, memory_order, supported
+from kernelpro.compiler.lower.dimensions import note_meanings
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.rounding import round_before_steps
 from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin, name_of
 from kernelpro.problem.scalars import Term
 from kernelpro.records import Terms
 
@@ -63,10 +63,12 @@ DEEPEST_VIEW = 32  # a longer chain of views is cut by a copy, since each is fol
 LOG = logging.getLogger(__name__)
 
 
-def lower(graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, features: Features) -> Program:
+def lower(
+    graph: Graph, sizes: Sizes, terms: Terms, structure: Structure, fusions: Fusions, features: Features
+) -> Program:
     while True:
         sizes.restart()
-        program = _Lowering(Program(graph, sizes, features), terms, structure).run()
+        program = _Lowering(Program(graph, sizes, features), terms, structure, fusions).run()
         if not sizes.learnt:
             round_before_steps(program)
             return program
@@ -95,7 +97,10 @@ class _Lowering(Context):
             self._lower(op, depth=0)
         for text, value in graph.gradients.items():
             if value:
-                self.program.gradients[text] = self._returned(value, f"grad_{_name_of(text)}")
+                self.program.gradients[text] = self._returned(value, f"grad_{name_of(text)}")
+        for (value_id, dim), name in graph.size_names.items():
+            if value_id in self.current and (atom := self.current[value_id].shape[dim].atom):
+                self.program.size_variables.setdefault(atom, name)
         for branch in graph.branches:
             self._require(branch)
         return self.program
@@ -112,29 +117,30 @@ class _Lowering(Context):
         tensor = self._get(leaf)
         if tensor.body is not None and not tensor.is_view:
             tensor.order = memory_order(leaf)
-            tensor.name = name or self.program.graph.names.get(leaf.id, "out")
+            is_alone = sum(isinstance(x, Value) for x in tree_leaves(self.program.graph.result)) <= 1
+            tensor.name = name or self.program.graph.names.get(leaf.id, "out" if is_alone else f"{tensor.label}_out")
         elif name and tensor.base.body is not None:
             tensor.base.name = name
         return tensor
 
     def _external(self, text: str, value: Value) -> Tensor:
-        return self._memory(_name_of(text), value, text, text in self.program.graph.weights, None)
+        return self._memory(name_of(text), value, text, text in self.program.graph.weights, None)
 
     def _memory(self, name: str, value: Value, text: str, is_weight: bool, call: Call | None) -> Tensor:
         """Contiguous memory is made so again on every call. Any other keeps its strides, which kernels are passed."""
-        reader, origin = (name, name) if call else (text, None)
+        reader, origin = ("{result}", f"result {value.id}") if call else (text, "")
         shape = tuple(
             poly(size)
             if size <= 1 or (is_weight and size < SMALLEST_SIZE)
-            else self.sizes.symbol(f"{name}_{dim}", size, f"{reader}.shape[{dim}]", origin=origin)
+            else self.sizes.symbol(Symbol("size", size, f"{reader}.shape[{dim}]", (), origin, dimension_of=text))
             for dim, size in enumerate(value.shape)
         )
-        tensor = Tensor(name, shape, value.dtype, memory_order(value), call=call, text=text, label=name)
+        tensor = Tensor(name, shape, value.dtype, memory_order(value), call=call, text=text, label=name, origin=origin)
         if not torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous():
             tensor.strides = tuple(
                 ONE
                 if size is ONE
-                else self.sizes.symbol(f"{name}_stride_{dim}", stride, f"{reader}.stride({dim})", origin=origin)
+                else self.sizes.symbol(Symbol(f"{name}_stride_{dim}", stride, f"{reader}.stride({dim})", (), origin))
                 for dim, (size, stride) in enumerate(zip(shape, value.strides, strict=True))
             )
         return self.add(tensor)
@@ -189,6 +195,7 @@ class _Lowering(Context):
                 for result in results:
                     result.call = call
                 call.results += results
+        note_meanings(self.program, op.name, arguments, results)
         for value, result in zip(op.results, results, strict=True):
             self.current[value.id] = result
             if op.shares is not None:
@@ -251,7 +258,7 @@ class _Lowering(Context):
         parts = expand(op)
         if parts is None or parts != expand(op, scale=2) or any(part.name == op.name for part in parts.ops):
             raise Unsupported
-        inner = _Lowering(self.program, self.terms, self.structure)
+        inner = _Lowering(self.program, self.terms, self.structure, self.fusions)
         inner.viewing, inner.made_from, inner.external = {}, {}, {}
         inner.current = {value.id: self.current[int(outer)] for outer, value in parts.inputs.items()}
         count = len(self.program.tensors)
@@ -271,7 +278,9 @@ class _Lowering(Context):
             raise CannotLower(f"{op.line}: the compiler has no gradient for this view, or for this type")
         call = library_call(self, arguments)
         stem = call.name.strip("_").replace(".", "_")
-        call.results += [self._memory(f"{stem}_{value.id}", value, "", False, call) for value in op.results]
+        call.results += [
+            self._memory(self.program.graph.names.get(value.id, stem), value, "", False, call) for value in op.results
+        ]
         return call.results
 
     def _write(self, op: Op, depth: int) -> None:
@@ -342,12 +351,6 @@ class _Lowering(Context):
 
 def _views_below(tensor: Tensor) -> int:
     return 1 + _views_below(tensor.call.tensors[0]) if tensor.call and tensor.is_view else 0
-
-
-def _name_of(text: str) -> str:
-    """A variable's name for an argument or a weight."""
-    name = "_".join(re.findall(r"[^\W_]+", text.removeprefix("self.").replace("._modules", "")))
-    return name if name.isidentifier() else f"layer_{name}"
 
 
 def _is_size(side: Any) -> bool:

@@ -64,7 +64,7 @@ def in_one_pass(
 
     `dtype` is that of the weights and values; their product takes the operand type of the scores', so it must do.
     """
-    if not c.structure.triton:
+    if not c.fusions.attention:
         return None
     key = Axis("key", length)
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from kernelpro.compiler.backends.triton.ops import TYPES
 from kernelpro.compiler.ir.expr import (
+    DTYPES,
     Call,
     Expr,
     Index,
@@ -22,7 +22,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Poly, named, poly
-from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import Program
 from kernelpro.problem.graph import SMALLEST_SIZE, Op, Value
 from kernelpro.problem.scalars import Term, value_of
@@ -61,8 +61,9 @@ def memory_order(value: Value) -> tuple[int, ...]:
 class Context:
     op: Op
 
-    def __init__(self, program: Program, terms: Terms, structure: Structure) -> None:
+    def __init__(self, program: Program, terms: Terms, structure: Structure, fusions: Fusions) -> None:
         self.program, self.sizes, self.terms, self.structure = program, program.sizes, terms, structure
+        self.fusions = fusions
         self.current: dict[int, Tensor] = {}  # by captured value
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}
@@ -77,7 +78,7 @@ class Context:
         """Whether a kernel can load and store them."""
         types = {value.dtype for value in values}
         has_fp8 = any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in types)
-        return types <= TYPES.keys() and (not has_fp8 or self.chip_has("fp8"))
+        return types <= DTYPES and (not has_fp8 or self.chip_has("fp8"))
 
     def add(self, tensor: Tensor) -> Tensor:
         self.program.tensors.append(tensor)
@@ -98,7 +99,7 @@ class Context:
         body = body if body.dtype == dtype else cast(body, compute_type(dtype))
         label = self.op.name.strip("_").rpartition(".")[2]
         sizes, order = tuple(axis.extent for axis in axes), tuple(range(len(axes)))
-        return self.add(Tensor(name or label, sizes, dtype, order, axes, body, label=label))
+        return self.add(Tensor(name or label, sizes, dtype, order, axes, body, label=label, op=self.op.name))
 
     def call(self, call: Call, shape: Iterable[Poly], dtype: torch.dtype, name: str) -> Tensor:
         """A PyTorch call whose result has a known shape."""

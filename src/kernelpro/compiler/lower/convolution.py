@@ -15,12 +15,12 @@ from kernelpro.compiler.ir.expr import (
     Index,
     Load,
     Tensor,
-    axes_for,
     constant,
     in_range,
     open_guards,
     position,
     substitute,
+    taps_for,
 )
 from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unflatten, unnamed
 from kernelpro.compiler.ir.program import Program
@@ -140,7 +140,7 @@ def _own_steps(taps: list[Tap], steps: Index) -> list[Poly]:
 
 
 def _direct(c: Context, conv: Convolution, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
-    channel, *steps = axes_for((conv.inputs, *conv.steps()), "tap")
+    channel, steps = Axis("in_channel", conv.inputs), taps_for(conv.steps())
 
     def element(index: Index) -> Expr:
         places = tuple(map(position, steps))
@@ -168,7 +168,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
         x = as_it_lies(c, x, reuse=2**30)
     if by_tap or x.order[-1] == 1 or conv.transposed:
         weight = packed(c, weight, how.operand_type, (1, *spatial, 0) if conv.transposed else (0, *spatial, 1))
-    axes, inner = axes_for(conv.steps(), "tap"), Axis("k", conv.inputs)
+    axes, inner = taps_for(conv.steps()), Axis("k", conv.inputs)
 
     def element(index: Index) -> Expr:
         taps = conv.taps(index, tuple(map(position, axes)))

@@ -168,7 +168,7 @@ def concatenate(c: Context, tensors: Sequence[Tensor], dim: int) -> Tensor:
         return value
 
     joined = c.define(replaced(others, dim, c.extent(ends[-1])), element)
-    is_growing = any(x.label == joined.label and x.body and find(Within, x.body) for x in tensors)
+    is_growing = any(x.op == joined.op and x.body and find(Within, x.body) for x in tensors)
     if len(tensors) > 2 or is_growing:
         c.program.stored.add(joined)
     return joined

@@ -50,7 +50,8 @@ def is_weight(c: Context, x: Tensor) -> bool:
 def packed(c: Context, x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
     """A stored copy of `x`. Whatever computes `x` is inlined into it, so only memory that exists is really copied."""
     if (key := (x, dtype, tuple(order))) not in c.copies:
-        copy = c.copies[key] = c.define(x.shape, lambda i: cast(x[i], dtype), dtype, f"{x.base.name}_packed")
+        name = "weight" if is_weight(c, x) else x.base.name
+        copy = c.copies[key] = c.define(x.shape, lambda i: cast(x[i], dtype), dtype, f"{name}_packed")
         copy.order, copy.label = tuple(order), "pack"
         c.program.stored.add(copy)
         c.program.packed.add(copy)
@@ -180,7 +181,7 @@ def contract(
         result = in_library(c, how, shape)
         return result if result.dtype == left.dtype else c.define(shape, lambda i: result[i])
     first, second = laid_out(left, labels[0], how, cols), laid_out(right, labels[1], how, rows)
-    return finished(c.define(shape, partial(dot, first, second, how), torch.float32, "product"))
+    return finished(c.define(shape, partial(dot, first, second, how), torch.float32, "matmul"))
 
 
 def _matmul_labels(left: Tensor, right: Tensor) -> tuple[list[str], list[str], list[str]]:

@@ -37,7 +37,7 @@ Element = Callable[[Index], Number]
 
 def reduced(c: Context, kind: Kind, shape: Index, dims: Sequence[int], element: Element) -> list[Tensor]:
     """The fields of a reduction, each with 1 in place of the dimensions reduced."""
-    over = dict(zip(dims, axes_for((shape[dim] for dim in dims), "r"), strict=True))
+    over = dict(zip(dims, axes_for(shape[dim] for dim in dims), strict=True))
     kept = tuple(ONE if dim in over else size for dim, size in enumerate(shape))
     looped = tuple(axis for axis in over.values() if axis.extent is not ONE)
 

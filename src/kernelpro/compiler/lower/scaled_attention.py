@@ -42,7 +42,7 @@ def scaled_dot_product_attention(
 
     lead = [f"b{dim}" for dim in range(len(batch))]
     q, k, v = (lead[len(lead) + 2 - len(x.shape) :] for x in (query, key, value))
-    supported(c.structure.triton and not any(kind.startswith(c.op.name) for kind in c.structure.library))
+    supported(c.fusions.attention and not any(kind.startswith(c.op.name) for kind in c.structure.library))
     supported(c.chip_has("triton_mma"))
     scores = matmul.contract(c, query, key, ([*q, "m", "d"], [*k, "n", "d"], [*lead, "m", "n"]), score, torch.float32)
 

@@ -6,7 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelpro.compiler.ir.expr import Expr, Guards, Index, Kind, Reduce, Tensor, axes_for, constant, in_range, position
+from kernelpro.compiler.ir.expr import (
+    Expr,
+    Guards,
+    Index,
+    Kind,
+    Reduce,
+    Tensor,
+    constant,
+    in_range,
+    position,
+    taps_for,
+)
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product, unnamed
 from kernelpro.compiler.ir.traversal import guarded
@@ -69,7 +80,7 @@ def _pooled(
     c: Context, kind: Kind, x: Tensor, windows: list[Window], element: Callable[[Index], Number], ceil: bool
 ) -> Tensor:
     rank = len(windows)
-    taps = axes_for((window.taps for window in windows), "tap")
+    taps = taps_for(window.taps for window in windows)
     sizes = [window.outputs() for window in windows]
     if ceil:  # one more window if it starts inside the input: for a window as wide as its stride, it always does
         supported(all(w.padding is ZERO and w.span.hint >= w.stride.hint for w in windows))

@@ -141,7 +141,7 @@ def sum_before_matmul(shop: NewTensors, tensor: Tensor) -> Expr | None:
     )
     if left is None or right is None:
         return None
-    value = Number(shop.define("product", _product(dot, left, right))) * affine.scale
+    value = Number(shop.define("matmul", _product(dot, left, right))) * affine.scale
     if affine.rest is not None:
         moving = [axis for axis in whole.over if axis in affine.rest.expr.axes]
         rest = Number(shop.define("bias_total", _sum(moving, affine.rest.expr), store=True)) if moving else affine.rest

@@ -17,8 +17,8 @@ def checked_apart(tensors: list[Tensor], stored: set[Tensor]) -> set[Tensor]:
 
 
 def _reads_all(reader: Tensor, load: Load) -> bool:
-    if reader.body is load and reader.label in ("view", "reshape", "flatten", "unflatten"):
+    if reader.body is load and reader.op in ("view", "reshape", "flatten", "unflatten"):
         return True
     spans = [(place.atom, size) for place, size in zip(load.index, load.tensor.shape, strict=True) if size is not ONE]
     is_plain = all(isinstance(axis, Axis) and axis.extent is size for axis, size in spans)
-    return is_plain and len(dict(spans)) == len(spans) and not load.guards and reader.label not in ("tril", "triu")
+    return is_plain and len(dict(spans)) == len(spans) and not load.guards and reader.op not in ("tril", "triu")

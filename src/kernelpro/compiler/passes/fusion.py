@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from kernelpro.compiler.ir.expr import Attend, Checked, Dot, Expr, Load, Reduce, Tensor
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned, sources
 from kernelpro.compiler.ir.tiling import DEEPEST, tile
 from kernelpro.compiler.ir.traversal import aliased, element, find, rewrite, tensors_read, walk
@@ -28,7 +29,8 @@ LARGEST_EXPRESSION = 400
 WORTH_AN_EPILOGUE = 1 << 16  # elements
 
 
-def fuse(program: Program, structure: Structure, cores: int) -> list[Kernel]:
+def fuse(program: Program, structure: Structure, fusions: Fusions, cores: int) -> list[Kernel]:
+    structure = replace(structure, deep_epilogues=structure.deep_epilogues and fusions.deep_epilogues)
     tensors = live_tensors(program)
     given_to_pytorch = [x for tensor in tensors if tensor.call and not tensor.is_view for x in tensor.call.tensors]
     needed = {tensor.base for tensor in (*returned(program), *given_to_pytorch)}
@@ -37,7 +39,7 @@ def fuse(program: Program, structure: Structure, cores: int) -> list[Kernel]:
     stored |= _saved_for_backward(program, tensors, stored)
     tiles: dict[tuple[Tensor, Expr], Kernel | None] = {}
     while True:
-        attempt = _Attempt(program, structure, cores, set(stored), tiles)
+        attempt = _Attempt(program, structure, fusions, cores, set(stored), tiles)
         kernels = attempt.run(tensors)
         cuts = attempt.stored.intersection(tensors)
         if (cuts := cuts | checked_apart(tensors, cuts)) <= stored:
@@ -91,11 +93,13 @@ class _Attempt:
         self,
         program: Program,
         structure: Structure,
+        fusions: Fusions,
         cores: int,
         stored: set[Tensor],
         tiles: dict[tuple[Tensor, Expr], Kernel | None],
     ) -> None:
         self.program, self.structure, self.cores, self.stored, self.tiles = program, structure, cores, stored, tiles
+        self.fusions = fusions
         self.values: dict[Tensor, Expr] = {}  # each definition, with all that is not stored inlined
         self.kernels: dict[Tensor, Kernel] = {}
         self.alone: dict[Axis, Kernel] = {}  # each matmul's kernel with nothing fused, by the axis that it sums
@@ -168,7 +172,7 @@ class _Attempt:
 
     def _suits_matmuls(self, kernel: Kernel) -> bool:
         """An epilogue must leave a matmul tiles as full, and as many, as it needs."""
-        if not self.structure.triton and any(x.axes - {kernel.row, kernel.col} for x in kernel.across):
+        if not self.fusions.reductions_in_windows and any(x.axes - {kernel.row, kernel.col} for x in kernel.across):
             return False
         if kernel.dots and not self.structure.deep_epilogues and (kernel.across or kernel.windows):
             return False

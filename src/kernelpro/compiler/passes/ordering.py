@@ -36,6 +36,23 @@ class Steps:
     def kernels(self) -> list[Kernel]:
         return [*self.precomputed, *(step for step in self.order if isinstance(step, Kernel))]
 
+    def memory_of(self, tensor: Tensor) -> Tensor:
+        """The one tensor by which kernels know a piece of memory, before and after it is written."""
+        tensor = self.in_place.get(tensor, tensor)
+        while tensor.replaces:
+            tensor = tensor.replaces
+        return tensor
+
+    def memories(self, kernel: Kernel) -> list[Tensor]:
+        """All that it reads, and then all else that it writes."""
+        return list(dict.fromkeys(map(self.memory_of, (*kernel.inputs, *kernel.outputs))))
+
+    def stored_type(self, tensor: Tensor) -> torch.dtype:
+        return torch.float16 if tensor in self.stored_as_fp16 else tensor.dtype
+
+    def is_written(self, tensor: Tensor) -> bool:
+        return any(other.replaces is tensor for other in self.program.tensors)
+
 
 def reads(step: Step) -> list[Tensor]:
     return step.inputs if isinstance(step, Kernel) else [tensor.base for tensor in step.tensors]
@@ -108,7 +125,7 @@ def _stored_as_fp16(order: list[Step], kept: set[Tensor]) -> set[Tensor]:
         if store.tensor.dtype == torch.float32
         and store.tensor not in seen_by_pytorch
         and store.tensor.numel.hint >= TINY
-        and not store.tensor.name.startswith("partial")
+        and not store.tensor.is_partial
         and not any(x.name in widened for x in find(Apply, store.value))
     }
 
@@ -119,9 +136,7 @@ class _Dependencies:
         self.kept |= program.effects
         place = {tensor: number for number, tensor in enumerate(tensors)}
         maker = {tensor: step for step in steps for tensor in writes(step)}
-        by_name = {
-            tensor.name: step for tensor, step in maker.items() if isinstance(step, Call) and not step.has_effect
-        }
+        by_origin = {x.origin: step for x, step in maker.items() if x.origin and not x.replaces}
         overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
         self.edges: nx.DiGraph[Step] = nx.DiGraph()
         self.counters: list[Step] = []
@@ -130,7 +145,7 @@ class _Dependencies:
             self._add(step, (False, min(place.get(x, len(place)) for x in writes(step))))
         for step in steps:
             origins = {symbol.origin for number in numbers(step) for symbol in program.sizes.needs(number)}
-            needs = [maker.get(x) for x in reads(step)] + [by_name.get(origin) for origin in origins]
+            needs = [maker.get(x) for x in reads(step)] + [by_origin.get(origin) for origin in origins]
             self.edges.add_edges_from(((other, step) for other in needs if other and other is not step), needed=True)
             later = (overwriter.get(tensor) for tensor in reads(step))
             self.edges.add_edges_from((step, other) for other in later if other and other is not step)

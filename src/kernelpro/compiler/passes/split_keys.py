@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.ir.expr import Attend, Expr, Index, Kind, Reduce, Tensor, axes_for
+from kernelpro.compiler.ir.expr import Attend, Expr, Kind, Reduce, Tensor, axes_for
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import Axis, named, poly
 from kernelpro.compiler.ir.kernel import Kernel, Store
+from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined, rescaling
 from kernelpro.compiler.ir.tiling import tile
 
 LONGEST_STEP = 128  # keys; parts begin at multiples of it, so no step runs from one part into the next
@@ -34,34 +34,41 @@ def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_co
     count = min(cores * per_core // (4 if height >= 64 else 1) // tiles, length.hint // SHORTEST_PART)
     if count < 2:
         return None
-    part = Axis("part", poly(count))
+    part = Axis("split", poly(count))
     each = named(length.ceil_div(count * LONGEST_STEP)) * LONGEST_STEP
     own = Attend(0, whole.over, whole.score, whole.value, part.poly * each, part.poly * each + each, whole.end, True)
     axes = (part, *tensor.axes)
     shape = tuple(axis.extent for axis in axes)
-    results = Tensor("partial_result", shape, torch.float32, tuple(range(len(axes))), axes, own, label=tensor.label)
+    results = Tensor(
+        "partial_result", shape, torch.float32, tuple(range(len(axes))), axes, own, label=tensor.label, is_partial=True
+    )
     if not (staged := tile(results, own)) or not (attend := staged.attention):
         return None
     (store,) = staged.stores
     rows = [dim for dim, axis in enumerate(axes) if axis is part or axis in whole.score.axes]
     sizes, index = tuple(shape[dim] for dim in rows), tuple(store.index[dim] for dim in rows)
-    peaks, totals = (
-        Tensor(f"partial_{name}", sizes, torch.float32, tuple(range(len(rows))), axes_for(sizes), label=tensor.label)
-        for name in ("peak", "total")
+    maxima, sums = (
+        Tensor(
+            f"partial_{name}",
+            sizes,
+            torch.float32,
+            tuple(range(len(rows))),
+            axes_for(sizes),
+            label=tensor.label,
+            is_partial=True,
+        )
+        for name in FIELDS["softmax"]
     )
-    statistics = (Store(peaks, index, attend.with_field(1)), Store(totals, index, attend.with_field(2)))
+    statistics = (Store(maxima, index, attend.with_field(1)), Store(sums, index, attend.with_field(2)))
 
-    def over_parts(kind: Kind, term: Callable[[Index, Index], Number]) -> Number:
-        tap = Axis("tap", part.extent)
-        point = (tap.poly, *tensor.index)
-        body = term(point, tuple(point[dim] for dim in rows))
-        return Number(Reduce(kind, 0, (tap,), body.expr, (), "window", tensor.numel.hint))
+    split = Axis("split", part.extent)
+    point = (split.poly, *tensor.index)
+    part_max, part_sum = (Number(x[(point[dim] for dim in rows)]) for x in (maxima, sums))
 
-    def share(row: Index) -> Number:
-        return Number(totals[row]) * (Number(peaks[row]) - peak).apply("fast_exp")
+    def over_parts(kind: Kind, term: Number) -> Number:
+        return Number(Reduce(kind, 0, (split,), term.expr, (), "window", tensor.numel.hint))
 
-    peak = over_parts("max", lambda _, row: Number(peaks[row]))
-    total = over_parts("sum", lambda _, row: share(row))
-    result = over_parts("sum", lambda point, row: share(row) * results[point]) / total
+    largest, total = combined("softmax", [part_max, part_sum], over_parts)
+    result = over_parts("sum", part_sum * rescaling(part_max, largest) * results[point]) / total
     result = where(total.eq(0), 0, result) if whole.empty_is_zero else result
     return replace(staged, stores=(store, *statistics)), result.expr

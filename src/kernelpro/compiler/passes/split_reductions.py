@@ -21,7 +21,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, Symbol, flatten, named, poly, product, unflatten
-from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
+from kernelpro.compiler.ir.kernel import Kernel, RowGroup, Store, TileAxis
 from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import find, guarded, rewrite, runs_along, within
@@ -30,7 +30,7 @@ WORTH_SPLITTING = 32768  # elements that one program would reduce
 SMALLEST_PART = 8192
 STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by side in memory
 WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
-LEAST_SHARE = 16  # rows; with fewer, the partial sums are much of the traffic
+LEAST_GROUP = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ def _finished(whole: Reduce, over: tuple[Axis, ...], parts: list[Expr]) -> Expr:
 
 def _partial(like: Tensor, name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     shape = tuple(axis.extent for axis in axes)
-    return Tensor(f"partial_{name}", shape, body.dtype, tuple(range(len(axes))), axes, body, label=like.label)
+    return Tensor(
+        f"partial_{name}", shape, body.dtype, tuple(range(len(axes))), axes, body, label=like.label, is_partial=True
+    )
 
 
 def split_reduction(tensor: Tensor, whole: Reduce, programs: int) -> Partials | None:
@@ -63,7 +65,7 @@ def split_reduction(tensor: Tensor, whole: Reduce, programs: int) -> Partials | 
     count = poly(min(-(-programs // busy), work // SMALLEST_PART))
     step = 1024 // rows if rows in (1, STRIDED_ROWS) else 64  # whole steps of the loop, and aligned loads
     each = named(length.ceil_div(count * step)) * step
-    part, inner = Axis("part", count), Axis("r", each)
+    part, inner = Axis("split", count), Axis("r", each)
     place = part.poly * each + inner.poly
     values = dict(zip(whole.over, unflatten(place, (axis.extent for axis in whole.over)), strict=True))
     guards: Index = (length - 1 - place,)
@@ -72,8 +74,9 @@ def split_reduction(tensor: Tensor, whole: Reduce, programs: int) -> Partials | 
     tensors = []
     for number, name in enumerate(FIELDS[whole.kind]):
         value = Number(Reduce(whole.kind, number, (inner,), body, guards, "across", (tensor.numel * count).hint))
+        is_index = number == 1 and whole.kind in ("argmax", "argmin")
         tensors.append(
-            _partial(tensor, name, (part, *tensor.axes), (value + part.poly * each if name == "place" else value).expr)
+            _partial(tensor, name, (part, *tensor.axes), (value + part.poly * each if is_index else value).expr)
         )
     over = Axis("r", count)
     return Partials(
@@ -90,22 +93,23 @@ def sum_down_rows(tensor: Tensor, whole: Reduce, sizes: Sizes, programs: int) ->
     length, width = product(axis.extent for axis in whole.over), tensor.numel
     if whole.kind != "sum" or whole.guards or whole.body.has_loop or not axes or width.hint > WIDEST_SUMMED:
         return None
-    if length.hint < 4 * LEAST_SHARE or runs_along(find(Load, whole.body), whole.over):
+    if length.hint < 4 * LEAST_GROUP or runs_along(find(Load, whole.body), whole.over):
         return None
     most = max(1, programs * WIDEST_SUMMED // max(width.hint, 1024))
-    count = min(-(-length.hint // LEAST_SHARE), most)
-    share = TileAxis("share", sizes.symbol("shares", count, f"min(cdiv({{}}, {LEAST_SHARE}), {most})", (length,)))
+    count = min(-(-length.hint // LEAST_GROUP), most)
+    formula = f"min(cdiv({{}}, {LEAST_GROUP}), {most})"
+    group = RowGroup("row_group", sizes.symbol(Symbol("row_groups", count, formula, (length,), is_positive=True)))
     row, col = TileAxis("row", length), TileAxis("col", width)
     places = dict(zip(whole.over, unflatten(row.poly, (axis.extent for axis in whole.over)), strict=True))
     places |= zip(axes, unflatten(col.poly, (axis.extent for axis in axes)), strict=True)
     value = Reduce("sum", 0, (row,), substitute(whole.body, places), (), "down", 0)
-    partial = replace(_partial(tensor, "sums", axes_for((share.extent, width)), value), body=None)
-    over = Axis("r", share.extent)
+    partial = replace(_partial(tensor, "sums", axes_for((group.extent, width)), value), body=None)
+    over = Axis("r", group.extent)
 
     def finish(user: Tensor, field: Reduce) -> Expr:
         return _finished(field, (over,), [partial[over.poly, flatten(user.index, user.shape)]])
 
-    return Kernel(row, col, (Store(partial, (share.poly, col.poly), value),)), Partials([partial], finish)
+    return Kernel(row, col, (Store(partial, (group.poly, col.poly), value),)), Partials([partial], finish)
 
 
 def _only_windows(body: Expr) -> bool:
@@ -120,13 +124,13 @@ def split_k(tensor: Tensor, dot: Dot, kernel: Kernel, cores: int) -> Partials | 
     if dot.taps or count < 3:
         return None
     each = named(dot.inner.extent.ceil_div(count * 128)) * 128
-    part, inner = Axis("part", poly(count)), Axis("k", each)
+    part, inner = Axis("split", poly(count)), Axis("k", each)
     place = part.poly * each + inner.poly
     guards = [dot.inner.extent - 1 - place]
     left, right = (within(guards, substitute(x, {dot.inner: place}), constant(0, x.dtype)) for x in dot.operands())
     body = Dot((), (), inner, left, right, dot.operand_type, dot.precision, dot.size * count)
-    partial = _partial(tensor, "product", (part, *tensor.axes), body)
-    over = Axis("tap", part.extent)
+    partial = _partial(tensor, "matmul", (part, *tensor.axes), body)
+    over = Axis("split", part.extent)
     return Partials(
         [partial], lambda user, _: Reduce("sum", 0, (over,), partial[over.poly, *user.index], (), "window", dot.size)
     )
@@ -154,7 +158,7 @@ def reduce_in_epilogue(
 ) -> tuple[Kernel, Partials]:
     """Reduce each tile down its rows in the epilogue that makes it, which saves reading the tensor back."""
     made = kernel.stores[0]
-    height = kernel.row_tile[1] if kernel.row_tile else Symbol("tile_rows", 128, "")
+    height = kernel.row_tile[1] if kernel.row_tile else Symbol("block_m", 128, "")
     row_tile = (
         kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", named(kernel.row.extent.ceil_div(height.poly)))
     )

@@ -24,6 +24,7 @@ class Move:
     description: str
     on_schedule: OnSchedule | None = None
     on_structure: OnStructure | None = None
+    for_all_kernels: bool = False  # even as a repair, which otherwise changes only the kernels at fault
 
 
 def _scaled(*options: dict[str, float]) -> OnSchedule:
@@ -52,7 +53,7 @@ def _through_tma(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator
 
 
 def _persistent(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    if kernel.dots and target.kind == "cuda":
+    if kernel.dots:
         per_core = max(
             1, min(4, target.shared_bytes // shared_bytes(kernel, schedule, target), 8 // schedule.num_warps)
         )
@@ -201,3 +202,4 @@ MOVES = (
         on_structure=_toggle("cuda_graph"),
     ),
 )
+REPAIRS = ("use-library", "rewrite", "epilogue-depth", "smaller-tile", "smaller-block-k", "other-form", "split-less")

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.backends.triton.peeling import pays_to_peel
-from kernelpro.compiler.ir.expr import Dot, Expr, Load
+from kernelpro.compiler.ir.expr import Dot, Expr, Load, substitute
+from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
+from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.hardware import Target
 
@@ -116,11 +117,38 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
         computed = dot.operand_type.itemsize * (len(loaded) > 1)
         return max(sum(loaded), dot.operand_type.itemsize) * features.buffers(schedule.num_stages) + computed
 
-    def needed(dot: Dot) -> int:
-        split = 2 * dot.operand_type.itemsize * (dot.is_tf32x3 and features.async_mma)
-        return schedule.block_m * per_element(dot.left, dot) + schedule.block_n * (per_element(dot.right, dot) + split)
+    def needed(dots: list[Dot]) -> int:
+        """For matmuls that share a loop. An operand that they have in common has one buffer."""
+        lefts, rights = ({substitute(x.operands()[n], _steps_as(x, dots[0])): x for x in dots} for n in (0, 1))
+        split = 2 * dots[0].operand_type.itemsize * (dots[0].is_tf32x3 and features.async_mma)
+        left = sum(per_element(dot.left, dot) for dot in lefts.values())
+        return schedule.block_m * left + schedule.block_n * sum(
+            per_element(x.right, x) + split for x in rights.values()
+        )
 
-    return schedule.block_k * max(map(needed, kernel.dots), default=0)
+    return schedule.block_k * max(map(needed, _sharing_loops(kernel.dots)), default=0)
+
+
+def _steps_as(dot: Dot, other: Dot) -> dict[Axis, Poly]:
+    return {ours: theirs.poly for ours, theirs in zip(dot.bound(), other.bound(), strict=True)}
+
+
+def _sharing_loops(dots: list[Dot]) -> list[list[Dot]]:
+    """As `merge_loops` will join them: those that take the same steps, and have a load in common."""
+
+    def shares(dot: Dot, other: Dot) -> bool:
+        if (dot.counts, [x.extent for x in dot.bound()]) != (other.counts, [x.extent for x in other.bound()]):
+            return False
+        loads = {substitute(load, _steps_as(dot, other)) for load in find(Load, dot) if dot.inner in load.axes}
+        return not loads.isdisjoint(find(Load, other))
+
+    groups: list[list[Dot]] = []
+    for dot in dots:
+        if group := next((group for group in groups if any(shares(dot, other) for other in group)), None):
+            group.append(dot)
+        else:
+            groups.append([dot])
+    return groups
 
 
 def _for_matmul(kernel: Kernel, target: Target) -> Schedule:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ast
-import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.utils._pytree import tree_map_only
 
 from kernelpro.compiler.ir.expr import Tensor
-from kernelpro.compiler.ir.index import Poly
-from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.passes.ordering import numbers, reads
+from kernelpro.compiler.passes.ordering import reads
 from kernelpro.compiler.wrapper.forward import Forward
 from kernelpro.compiler.wrapper.text import call_lines, indented, unbracketed
 from kernelpro.problem.graph import Value
@@ -37,12 +35,15 @@ class _Name(str):
         return str(self)
 
 
-def write_training(forward: Forward, prefix: str, is_cached: bool) -> Training:
-    class_name = f"{prefix.title().replace('_', '')}Kernels"
-    text, program = forward.text, forward.program
+def write_training(forward: Forward, name_for: Callable[[str], str], is_cached: bool) -> Training:
+    """The Function gets as an argument each tensor and number that it reads from the call or from the module."""
+    class_name, forward_pass, backward_pass = map(name_for, ("Kernels", "forward_pass", "backward_pass"))
+    text, program, graph = forward.text, forward.program, forward.program.graph
+    read: dict[str, str] = {}
+    text.parameters = read
     forward.write_forward_pass()
-    _read_sizes_of_backward(forward)
     first, text.lines = text.lines, []
+    text.begin_backward(first)
     returned = [_returned(forward, tensor) for tensor in program.outputs.values()]
 
     used = {x.base for x in program.gradients.values()} | {x for step in forward.steps.backward for x in reads(step)}
@@ -51,9 +52,10 @@ def write_training(forward: Forward, prefix: str, is_cached: bool) -> Training:
     forward.write_steps(forward.steps.backward)
     gradients = {source: text.name(tensor) for source, tensor in program.gradients.items()}
 
-    parameters = _parameters(forward, [*first, *text.lines, *returned, *gradients.values()])
+    sources = (*graph.inputs, *graph.weights, *graph.sources)
+    parameters = {source: text.parameter(source) for source in sources if source in read or source in graph.gradients}
+    text.parameters = text.earlier = None
     second = text.lines + _returning([gradients.get(source, "None") for source in parameters])
-    first, second, returned = (_with_parameters(lines, parameters) for lines in (first, second, returned))
     carried = _read_before_written(second, {*parameters.values(), *_written(first)})
     tensors = {*text.variables.values(), *text.dense.values(), *(parameters.get(x.text) for x in forward.externals)}
     saved, others = [x for x in carried if x in tensors], [x for x in carried if x not in tensors]
@@ -61,18 +63,18 @@ def write_training(forward: Forward, prefix: str, is_cached: bool) -> Training:
     grads = [handed.get(value) or f"_{number}" for number, value in enumerate(program.outputs)]
 
     def calling(function: str, arguments: str) -> str:
-        return f"cached_call({prefix}{function}, {arguments})" if is_cached else f"{prefix}{function}({arguments})"
+        return f"cached_call({function}, {arguments})" if is_cached else f"{function}({arguments})"
 
     constant = [f"outputs[{number}]" for number, value in enumerate(program.outputs) if _is_constant(forward, value)]
     forward_method = [
-        f"outputs, saved, ctx.numbers = {calling('forward_pass', '*inputs')}",
+        f"outputs, saved, ctx.numbers = {calling(forward_pass, '*inputs')}",
         "ctx.save_for_backward(*saved)",
         *(call_lines("ctx.mark_non_differentiable(", constant, indent=8) if constant else []),
         "return outputs[0]" if len(returned) == 1 else "return tuple(outputs)",
     ]
     backward_method = [
         *FIRST_ORDER_ONLY,
-        f"return {calling('backward_pass', '*grads, *ctx.saved_tensors, *ctx.numbers')}",
+        f"return {calling(backward_pass, '*grads, *ctx.saved_tensors, *ctx.numbers')}",
     ]
     methods = [
         *_static_method("forward", ["*inputs"], forward_method),
@@ -80,21 +82,11 @@ def write_training(forward: Forward, prefix: str, is_cached: bool) -> Training:
         *_static_method("backward", ["*grads"], backward_method),
     ]
     definitions = [
-        [*call_lines(f"def {prefix}forward_pass(", list(parameters.values()), "):", 0), *indented([PASSES_ON, *first])],
-        [*call_lines(f"def {prefix}backward_pass(", [*grads, *saved, *others], "):", 0), *indented(second)],
+        [*call_lines(f"def {forward_pass}(", list(parameters.values()), "):", 0), *indented([PASSES_ON, *first])],
+        [*call_lines(f"def {backward_pass}(", [*grads, *saved, *others], "):", 0), *indented(second)],
         [f"class {class_name}(torch.autograd.Function):", *indented(methods)],
     ]
     return Training(list(map("\n".join, definitions)), _applying(forward, class_name, list(parameters)))
-
-
-def _read_sizes_of_backward(forward: Forward) -> None:
-    """In the forward, so that no tensor is saved for its shape alone."""
-    sizes = forward.program.sizes
-    for step in forward.steps.backward:
-        extents: list[Poly] = [step.row.extent] if isinstance(step, Kernel) else []
-        for symbol in (symbol for number in (*numbers(step), *extents) for symbol in sizes.needs(number)):
-            if not symbol.origin and not any(x.origin for part in symbol.operands for x in sizes.needs(part)):
-                forward.text.atom(symbol)
 
 
 def _is_constant(forward: Forward, output: Value) -> bool:
@@ -104,31 +96,6 @@ def _is_constant(forward: Forward, output: Value) -> bool:
 def _returned(forward: Forward, tensor: Tensor) -> str:
     """Autograd forbids changing a view that a Function returns, though nobody else can see this one's base."""
     return forward.text.name(tensor) + ".detach()" * (tensor.is_view and not tensor.base.text)
-
-
-def _mention(source: str) -> str:
-    return rf"(?<![.\w]){re.escape(source)}(?![\w\[])"
-
-
-def _parameters(forward: Forward, lines: list[str]) -> dict[str, str]:
-    """The Function gets as an argument each tensor and number that it reads from the call or from the module."""
-    text, graph, code = forward.text, forward.program.graph, "\n".join(lines)
-    variables = {x.text: text.dense.get(x.text) or x.name for x in forward.externals}
-    variables |= {x.text: text.size_name(x) for x in forward.program.sizes.symbols.values() if x.text in graph.sources}
-    parameters = {}
-    for source in (*graph.inputs, *graph.weights, *graph.sources):
-        if source in graph.gradients or re.search(_mention(source), code):
-            name = source if source.isidentifier() else variables.get(source) or re.findall(r"[a-zA-Z]\w*", source)[-1]
-            is_ours = name == source or re.search(rf"^{name} = {_mention(source)}", code, re.MULTILINE)
-            parameters[source] = name if is_ours else text.size_name.names.fresh(name)
-    return parameters
-
-
-def _with_parameters(lines: list[str], parameters: dict[str, str]) -> list[str]:
-    code = "\n".join(lines)
-    for source, name in parameters.items():
-        code = re.sub(_mention(source), name, code)
-    return [line for line in code.split("\n") if not re.fullmatch(r"(\w+) = \1", line)]
 
 
 def _names(statement: ast.AST, use: type[ast.expr_context]) -> list[str]:
@@ -158,7 +125,7 @@ def _static_method(name: str, parameters: list[str], body: list[str]) -> list[st
 
 def _applying(forward: Forward, class_name: str, sources: list[str]) -> list[str]:
     program = forward.program
-    names = {x: _Name(forward.text.size_name.names.fresh("output")) for x in program.outputs}
+    names = {x: _Name(forward.text.names.fresh("output")) for x in program.outputs}
     result = unbracketed(forward.text.result(tree_map_only(Value, names.__getitem__, program.graph.result)))
     if result == (flat := ", ".join(names.values())):
         return call_lines(f"return {class_name}.apply(", sources)

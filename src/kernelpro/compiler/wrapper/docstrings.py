@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
+from collections.abc import Callable
 
-from kernelpro.compiler.backends.triton.ops import OPERATORS
 from kernelpro.compiler.ir.expr import (
     Alias,
     Apply,
@@ -20,17 +20,18 @@ from kernelpro.compiler.ir.expr import (
     Reduce,
     Scalar,
     Scan,
+    Tensor,
     Within,
 )
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
-from kernelpro.compiler.wrapper.text import Names, bracketed
+from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed
 
 CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "addcmul", "addcdiv", "mean", "linear"}
 CHOICES = {"where", "clamp", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge"}
 SPELLED_OUT = CONVOLUTIONS | ARITHMETIC | CHOICES
-WORDS = {"total": "sum", "largest": "max", "smallest": "min", "peak": "max", "spread": "squared_deviations"}
+WORDS = {"m2": "squared_deviations"}
 
 
 def _part(load: Load, kernel: Kernel) -> str:
@@ -46,7 +47,11 @@ def _part(load: Load, kernel: Kernel) -> str:
     return f"[{', '.join(shown)}]" if any(differs) else ""
 
 
-def formula(kernel: Kernel) -> list[str]:
+def docstring(lines: list[str]) -> list[str]:
+    return [f'"""{lines[0]}"""'] if len(lines) == 1 else [f'"""{lines[0]}', *lines[1:], '"""']
+
+
+def formula(kernel: Kernel, name_of: Callable[[Tensor], str]) -> list[str]:
     """An op with a name of its own, such as gelu, is shown by that name and not by its arithmetic."""
     names, lines = Names(), []
     known: dict[Expr, str] = {}
@@ -72,7 +77,7 @@ def formula(kernel: Kernel) -> list[str]:
         if isinstance(expr, Alias):
             return call(expr.label, expr.value)
         if isinstance(expr, Load):
-            return names.of(expr.tensor, expr.tensor.name) + _part(expr, kernel)
+            return names.of(expr.tensor, name_of(expr.tensor)) + _part(expr, kernel)
         if isinstance(expr, Scalar | Constant):
             return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
         if isinstance(expr, Checked):
@@ -83,11 +88,11 @@ def formula(kernel: Kernel) -> list[str]:
             return f"{bracketed(show(expr.left))} @ {bracketed(show(expr.right))}"
         if isinstance(expr, Attend):
             whole = f"softmax({show(expr.score)}) @ {bracketed(show(expr.value))}"
-            return (whole, "that softmax's peak", "that softmax's total")[expr.field]
+            return (whole, "that softmax's max", "that softmax's sum_exp")[expr.field]
         if isinstance(expr, Put):
-            return f"{'add' if expr.adds else 'put'}({expr.memory.name}, index, {show(expr.value)})"
+            return f"{'add' if expr.adds else 'put'}({name_of(expr.memory)}, index, {show(expr.value)})"
         if isinstance(expr, Reduce):
-            word = "sum_exp" if (expr.kind, expr.field) == ("softmax", 1) else FIELDS[expr.kind][expr.field]
+            word = FIELDS[expr.kind][expr.field]
             return f"{WORDS.get(word, word)}({show(expr.body)})"
         if isinstance(expr, Scan):
             return f"cum{expr.kind}({show(expr.body)})"
@@ -104,11 +109,11 @@ def formula(kernel: Kernel) -> list[str]:
         if expr.name == "cast":
             is_round_trip = isinstance(inner := expr.arguments[0], Apply) and inner.dtype.itemsize == 2
             return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
-        return f"{name.removeprefix('fast_')}({', '.join(shown)})"
+        return f"{name.removeprefix('fast_').removeprefix('softmax_')}({', '.join(shown)})"
 
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
         if known.get(store.value) != store.tensor.name or f"{store.tensor.name} = {text}" not in lines:
-            known[store.value] = names.of(store.tensor.replaces or store.tensor, store.tensor.name)
+            known[store.value] = names.of(store.tensor.replaces or store.tensor, name_of(store.tensor))
             lines.append(f"{known[store.value]} = {text}")
     return [part for line in dict.fromkeys(lines) for part in textwrap.wrap(line, 110, subsequent_indent="    ")]

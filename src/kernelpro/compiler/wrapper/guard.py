@@ -10,56 +10,101 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.compiler.ir.expr import Call, Scalar
-from kernelpro.compiler.ir.index import Poly
+from kernelpro.compiler.ir.expr import Call, Scalar, Tensor
+from kernelpro.compiler.ir.index import Poly, Symbol, poly
 from kernelpro.compiler.ir.sizes import Condition
-from kernelpro.compiler.loops.offsets import NARROW_LIMIT
 from kernelpro.compiler.lower.library import literal
 from kernelpro.compiler.wrapper.forward import Forward
-from kernelpro.compiler.wrapper.host import HostText, variables_of
-from kernelpro.compiler.wrapper.text import call_lines
+from kernelpro.compiler.wrapper.host import ModuleText, variables_of
+from kernelpro.compiler.wrapper.text import call_lines, indented
 from kernelpro.problem.graph import Free, Graph, Op
 from kernelpro.problem.scalars import Term
 
 # In float32, autocast changes only these. Ops that come from a decomposition might hide one, so the list is generous.
 NARROWED_BY_AUTOCAST = re.compile(r"conv|linear|mm|mv|matmul|dot|einsum|attention|prelu|addr|cell|outer|inner|chain")
+LIMITS_SHOWN = 4
 
 
 @dataclass(frozen=True)
 class Guard:
     lines: list[str]
     settings: dict[Any, Any]  # as `problem.matching` reads them
+    covers: str  # the calls that it lets through, for people
 
 
 def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
     """For a forward whose body has been written. `pins` are numbers that may have one value only."""
     graph = forward.program.graph
-    text = HostText(forward.program, forward.size_name)
-    text.texts = forward.text.texts
-    text.lines += [
-        f"if setting := changed_setting(self, {json.dumps(table)}):",
-        '    return f"self{setting} is not as it was"',
-    ]
-    for mismatch, reason in (_modes(graph) | _other_arguments(graph)).items():
-        text.lines += [f"if {mismatch}:", f"    return {json.dumps(reason)}"]
-    text.lines += call_lines("tensors = [", [f"({x.text}, {x.dtype}, {len(x.shape)})" for x in forward.externals], "]")
-    text.lines += [*call_lines("if reason := launch_obstacle(", _launch_terms(forward), "):"), "    return reason"]
-
-    unread = [x for x in forward.externals if not text.read_shape(x.text, x) and x.shape]
-    clauses, conditions = _about_symbols(text)
+    text = ModuleText(forward.program, forward.new_names(), forward.constants, forward.meaning)
+    shapes, clauses = _shapes(forward, text)
+    more, conditions = _about_symbols(text)
     conditions += [*forward.program.sizes.conditions, *((number, "==", value) for number, value in pins.items())]
     conditions += [(size, "<=", most) for size, most in forward.limits.items() if not size.is_constant]
-    pinned = {}
+    conditions = [x for x in conditions if not any(_implies(other, x) for other in conditions)]
+    pinned, limits = {}, []
     for condition in (x for x in conditions if not forward.program.sizes.origins(x)):
         if attribute := _pinned_attribute(condition, graph):
             pinned[attribute] = graph.sources[attribute].value
         else:
-            clauses.append(text.condition(condition).replace(str(NARROW_LIMIT), "2**31 - 2**22"))
-    clauses += [f"{x.text}.shape == {text.sizes(x.shape)}" for x in unread]
+            limits.append(text.condition(condition))
+
+    lines = [
+        f"if setting := changed_setting(self, {json.dumps(table)}):",
+        '    return f"self{setting} is not as it was"',
+    ]
+    for mismatch, reason in (_modes(graph) | _other_arguments(graph)).items():
+        lines += [f"if {mismatch}:", f"    return {json.dumps(reason)}"]
+    rows = [f"({x.text}, {x.dtype}, {json.dumps(shapes[x])})," for x in forward.externals]
+    terms = _launch_terms(forward)
+    lines += [
+        "tensors = [",
+        *indented(rows),
+        "]",
+        *call_lines("if reason := check_tensors(", terms, "):"),
+        "    return reason",
+    ]
     for clause in dict.fromkeys(graph.clauses):
         reason = "two of its tensors are one" if clause.startswith("len(") else f"they need `{clause}`"
-        text.lines += [f"if not ({clause}):", f"    return {json.dumps(reason)}"]
-    return Guard(text.lines + _all_of(clauses, forward), _settings(forward, pinned))
+        lines += [f"if not ({clause}):", f"    return {json.dumps(reason)}"]
+    lines += [*text.lines, *_all_of([*clauses, *more, *limits], forward)]
+    return Guard(lines, _settings(forward, pinned), _covered(forward, shapes, [*limits, *graph.clauses]))
+
+
+def _implies(condition: Condition, other: Condition) -> bool:
+    """Whether it is a tighter limit on the same size."""
+    is_alike = condition[0] is other[0] and condition[1] == other[1] == "<="
+    limits = [poly(x[2]) for x in (condition, other) if is_alike and isinstance(x[2], int | Poly)]
+    return len(limits) == 2 and (limits[1] - limits[0] - 1).never_negative()
+
+
+def _shapes(forward: Forward, text: ModuleText) -> tuple[dict[Tensor, list[int | str]], list[str]]:
+    """For `check_tensors`, which requires dimensions with one label to be equal; and clauses for what labels say."""
+    labels: dict[Poly, int | str] = {}
+    clauses = []
+    for tensor in forward.externals:
+        for dim, size in ((dim, size) for dim, size in enumerate(tensor.shape) if size not in labels):
+            if isinstance(symbol := size.atom, Symbol) and symbol.dimension_of and not symbol.operands:
+                labels[size] = text.size_name(symbol)
+            else:
+                labels[size] = size.hint if size.is_constant else text.size(size)
+                clauses += [] if size.is_constant else [f"{tensor.text}.shape[{dim}] == {labels[size]}"]
+    return {tensor: [labels[size] for size in tensor.shape] for tensor in forward.externals}, clauses
+
+
+def _covered(forward: Forward, shapes: dict[Tensor, list[int | str]], limits: list[str]) -> str:
+    graph = forward.program.graph
+    tensors = [
+        f"{x.text} as {str(x.dtype).removeprefix('torch.')} [{', '.join(map(str, shapes[x]))}]"
+        for x in forward.externals
+        if x.text in graph.inputs
+    ]
+    fixed = [f"{name}={literal(value)}" for name, value in graph.fixed.items()]
+    shown = list(dict.fromkeys(limits))
+    shown[LIMITS_SHOWN:] = [f"{len(shown) - LIMITS_SHOWN} more conditions"] * (len(shown) > LIMITS_SHOWN)
+    sizes = f"any sizes with {' and '.join(shown)}" if shown else "any sizes"
+    gradients = "with gradients" if graph.gradients else "no gradients" if graph.tracks_gradients else ""
+    autocast = "" if _runs_under_autocast(forward) else "no autocast"
+    return "; ".join(filter(None, [", ".join([*tensors, *fixed]), sizes, gradients, autocast]))
 
 
 def _launch_terms(forward: Forward) -> list[str]:
@@ -67,16 +112,15 @@ def _launch_terms(forward: Forward) -> list[str]:
     if graph.gradients or not graph.tracks_gradients:
         floats = [x.text for x in forward.externals if x.dtype.is_floating_point and graph.tracks_gradients]
         terms.append(f"constants=[{', '.join(text for text in floats if text not in graph.gradients)}]")
+    return terms + ["under_autocast=True"] * _runs_under_autocast(forward)
+
+
+def _runs_under_autocast(forward: Forward) -> bool:
+    graph = forward.program.graph
     in_full = all(value.dtype not in (torch.float16, torch.bfloat16) for op in graph.ops for value in op.tensors())
     is_ours = not any(isinstance(step, Call) and step.name not in ("copy_", "randint") for step in forward.steps.order)
-    if (
-        in_full
-        and is_ours
-        and not graph.asks_for_autocast
-        and not any(NARROWED_BY_AUTOCAST.search(op.name) for op in graph.ops)
-    ):
-        terms.append("under_autocast=True")
-    return terms
+    is_narrowed = graph.asks_for_autocast or any(NARROWED_BY_AUTOCAST.search(op.name) for op in graph.ops)
+    return in_full and is_ours and not is_narrowed
 
 
 def _modes(graph: Graph) -> dict[str, str]:
@@ -118,18 +162,18 @@ def _other_arguments(graph: Graph) -> dict[str, str]:
     return tests
 
 
-def _about_symbols(text: HostText) -> tuple[list[str], list[Condition]]:
+def _about_symbols(text: ModuleText) -> tuple[list[str], list[Condition]]:
     """Symbols are positive, and those that lowering wrote in terms of others still agree with them."""
     sizes, sources = text.program.sizes, text.program.graph.sources
     clauses: list[str] = []
     conditions: list[Condition] = []
     for symbol in (symbol for symbol in sizes.symbols.values() if not symbol.origin):
-        is_dimension = re.fullmatch(r".*\.shape\[\d+\]", symbol.text)  # those are checked as whole shapes
+        is_dimension = symbol.dimension_of and not symbol.operands  # those are checked as whole shapes
         if symbol.text in sources and (value := sizes.resolve(symbol.poly)).is_constant:
             conditions.append((Scalar(symbol.name, symbol.text, (), torch.int64), "==", value.hint))
         elif symbol in sizes.bindings and not is_dimension:
             clauses.append(f"{text.reading(symbol)} == {text.size(symbol.poly)}")
-        elif symbol.text in sources or (symbol.operands and symbol.name != "shares"):
+        elif symbol.text in sources or (symbol.operands and not symbol.is_positive):
             clauses.append(f"{text.size(symbol.poly)} > 0")
     return clauses, conditions
 
@@ -151,14 +195,11 @@ def _all_of(clauses: list[str], forward: Forward) -> list[str]:
     if not clauses:
         return ending
     first, *others = dict.fromkeys(clauses)
-    lines = ["fits = (", f"    {first}", *(f"    and {clause}" for clause in others), ")"]
-    line = " and ".join([f"fits = {first}", *others])
-    return [
-        *([line] if len(line) < 100 else lines),
-        "if not fits:",
-        '    return "a size or a scalar is out of their range"',
-        *ending,
-    ]
+    line = f"if not ({' and '.join([first, *others])}):"
+    test = (
+        [line] if len(line) < 110 else ["if not (", f"    {first}", *(f"    and {clause}" for clause in others), "):"]
+    )
+    return [*test, '    return "a size or a scalar is out of their range"', *ending]
 
 
 def _settings(forward: Forward, pinned: dict[str, Any]) -> dict[Any, Any]:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelpro.compiler.lower.library import literal
+from kernelpro.compiler.wrapper.naming import snake_case
 from kernelpro.compiler.wrapper.text import LINE, Names, call_lines, indented
 
 
-def settings_table(name: str, settings: dict[Any, Any]) -> list[str]:
+def settings_table(name: str, settings: dict[Any, Any], names: Names) -> str:
     """The assignment to `name`, after those of the parts that it has several times, such as a repeated layer."""
-    names, shared, assignments = Names([name]), dict[str, str](), list[str]()
+    shared, assignments = dict[str, str](), list[str]()
     counts = Counter(_distinct_parts(settings, set()))
 
     def lines(opening: str, part: Any, closing: str, depth: int) -> list[str]:
@@ -21,7 +22,7 @@ def settings_table(name: str, settings: dict[Any, Any]) -> list[str]:
             return [opening + _literal(part) + closing]
         if isinstance(part, dict) and counts[key := repr(part)] > 1 and opening != f"{shared.get(key)} = ":
             if key not in shared:
-                shared[key] = names.fresh(name.removesuffix("SETTINGS") + _title(part))
+                shared[key] = names.fresh(f"{title_of(part).upper()}_SETTINGS")
                 assignments.append("\n".join(lines(f"{shared[key]} = ", part, "", 0)))
             return [opening + shared[key] + closing]
         pairs = (
@@ -37,7 +38,7 @@ def settings_table(name: str, settings: dict[Any, Any]) -> list[str]:
         return [opening + start, *indented(inner), end + closing]
 
     last = "\n".join(lines(f"{name} = ", settings, "", 0))
-    return ["\n".join([*assignments, last])]
+    return "\n".join([*assignments, last])
 
 
 def _distinct_parts(part: Any, seen: set[str]) -> Iterator[str]:
@@ -51,9 +52,10 @@ def _distinct_parts(part: Any, seen: set[str]) -> Iterator[str]:
         yield from _distinct_parts(item, seen)
 
 
-def _title(part: dict[Any, Any]) -> str:
+def title_of(part: dict[Any, Any]) -> str:
+    """The name of the class or the function that it describes."""
     words = re.findall(r"[A-Za-z_]\w*", part.get("is", "<a part>"))
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words[min(1, len(words) - 1)]).strip("_").upper() + "_SETTINGS"
+    return snake_case(words[min(1, len(words) - 1)])
 
 
 def _literal(value: Any) -> str:

@@ -16,25 +16,25 @@ HEADING = "# The rest is support code: it checks settings, and repeats the launc
 
 
 @cache
-def definitions() -> dict[str, tuple[str, set[str]]]:
-    """By name: the text of each, and the global names that it reads."""
+def definitions(extra: str = "") -> dict[str, tuple[str, set[str]]]:
+    """By name: the text of each, and the global names that it reads. Those in `extra` replace the usual ones."""
     texts = [files(__package__).joinpath(name).read_text() for name in FILES]
     found = {}
-    for text in (*texts, _without_annotations(inspect.getsource(matching).partition("import torch\n")[2])):
-        for block in text.strip().split("\n\n\n"):
+    for text in (*texts, _without_annotations(inspect.getsource(matching).partition("import torch\n")[2]), extra):
+        for block in filter(None, text.strip().split("\n\n\n")):
             statements = parse(block).body
             (name,) = names_bound(statements[0])
             found[name] = block, set().union(*map(names_used, statements))
     return found
 
 
-def needed(names: set[str]) -> list[str]:
+def needed(names: set[str], extra: str) -> dict[str, str]:
     """The definitions of these names, and of all that those use."""
-    known, found = definitions(), set[str]()
+    known, found = definitions(extra), set[str]()
     while fresh := (names & known.keys()) - found:
         found |= fresh
         names = set().union(*(known[name][1] for name in fresh))
-    return [text for name, (text, _) in known.items() if name in found]
+    return {name: text for name, (text, _) in known.items() if name in found}
 
 
 def without_support(source: str) -> str:

@@ -14,7 +14,7 @@ from kernelpro.profilers.estimate.cost import Cost
 from kernelpro.profilers.estimate.cuda_cost import CudaWork
 from kernelpro.profilers.estimate.kernel_cost import kernel_cost
 from kernelpro.profilers.estimate.library_cost import library_cost
-from kernelpro.profilers.estimate.roofline import classify, distinct_bytes
+from kernelpro.profilers.roofline import classify, distinct_bytes
 from kernelpro.records import Finding, Precision, Step
 
 # The host's time to issue one piece of work, with the Python around it.

@@ -15,10 +15,11 @@ import torch
 from kernelpro.hardware import Target
 from kernelpro.hardware.multiprocessors import multiprocessor
 from kernelpro.intercept.cupy_launches import CudaLaunch, listening, once_imported
+from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 from kernelpro.profilers.estimate.cost import Cost, overlapped
-from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
 from kernelpro.profilers.readers import sass
-from kernelpro.profilers.readers.nvrtc import Compiled, CudaBuildError, NeedsGpu, compiled
+from kernelpro.profilers.readers.nvrtc import Compiled, compiled
+from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import Binary, Finding
 
 ROOFLINE_ONLY = Finding(

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from kernelpro.hardware import Target
-from kernelpro.intercept.fake_cuda import fake_gpu
+from kernelpro.intercept.errors import CudaBuildError
+from kernelpro.intercept.fake_gpu import fake_gpu
+from kernelpro.intercept.internals import FakeTensor, below_autograd
 from kernelpro.intercept.torch_calls import CallRecorder
 from kernelpro.intercept.triton_launches import Launch, compiling_only
 from kernelpro.problem.blame import first_line
 from kernelpro.profilers.estimate.call_cost import Recording, Work, estimate
 from kernelpro.profilers.estimate.cuda_cost import ROOFLINE_ONLY, CudaWork, costing
 from kernelpro.profilers.estimate.kernel_cost import kernel_cost
-from kernelpro.profilers.readers.nvrtc import CudaBuildError
 from kernelpro.records import Finding, Precision, Step
 
 
@@ -47,7 +47,7 @@ def record(
                 launches,
                 costing(target, work.append, FakeTensor, run=False),
                 torch.no_grad(),
-                torch._C._AutoDispatchBelowAutograd(),
+                below_autograd(),
                 recorder,
             ):
                 output = call()

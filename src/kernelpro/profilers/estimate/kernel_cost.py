@@ -14,8 +14,8 @@ from kernelpro.intercept.triton_launches import Launch, tensor_of
 from kernelpro.profilers.estimate.cost import Cost, overlapped
 from kernelpro.profilers.estimate.footprint import SECTOR, Access, DotWork, Footprint, by_storage, footprint, sharing
 from kernelpro.profilers.estimate.instructions import threads_across, warp_instructions
-from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
 from kernelpro.profilers.readers import sass, ttir
+from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import Binary
 
 # Clocks are those of one multiprocessor.

@@ -14,7 +14,7 @@ import torch
 from kernelpro.hardware import Target
 from kernelpro.intercept.torch_calls import RECURRENT, LibraryCall, tensors_in
 from kernelpro.profilers.estimate.cost import Cost, overlapped, round_up
-from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
+from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import Precision
 
 HOST_LINK_TBPS = 0.012  # from pageable memory over PCIe

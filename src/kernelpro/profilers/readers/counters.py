@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from kernelpro.profilers.estimate.roofline import BUSY, classify
 from kernelpro.profilers.readers.evidence import Evidence, code_metrics
+from kernelpro.profilers.roofline import BUSY, classify
 from kernelpro.records import Bound
 
 ELAPSED, ACTIVE = "pct_of_peak_sustained_elapsed", "pct_of_peak_sustained_active"

@@ -12,18 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kernelpro.intercept.cupy_launches import Source
+from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 from kernelpro.profilers.readers import sass
 from kernelpro.records import InputError
 
 _PARAMETER = re.compile(r"Ordinal\s*:\s*(0x\w+)\s+Offset\s*:\s*0x\w+\s+Size\s*:\s*(0x\w+)")
-
-
-class CudaBuildError(Exception):
-    """The code does not compile, or a launch does not fit the kernel or the chip."""
-
-
-class NeedsGpu(BaseException):
-    """This machine lacks something; the code is not at fault. Not an Exception, so that no fallback swallows it."""
 
 
 @dataclass(frozen=True)

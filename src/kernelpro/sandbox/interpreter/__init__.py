@@ -23,10 +23,10 @@ import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter as stock
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelpro.intercept.hooks import AUTOTUNE_TRIAL, LAUNCH, Onward
 from kernelpro.intercept.patching import patch
 from kernelpro.problem.blame import first_line
 from kernelpro.sandbox.interpreter.builder import (
@@ -70,12 +70,11 @@ def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
     `compile_only` takes a kernel and a launch's arguments. If that passes where the interpreter raises, the fault is
     the interpreter's.
     """
-    compiled_run = JITFunction.run
 
-    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run(onward: Onward, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         tensors = _tensors_in((args, kwargs))
         if warmup or any(tensor.untyped_storage().device.type != "cpu" for tensor in tensors):
-            return compiled_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            return onward(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         try:
             return _launch(kernel, grid, args, kwargs, tensors)
         except (AssertionError, MemoryError):  # such as a device-side assertion
@@ -86,9 +85,9 @@ def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
             raise
 
     undo = ExitStack()
-    patch(undo, JITFunction, "run", run)
+    undo.enter_context(LAUNCH.listening(run))
     patch(undo, stock, "InterpretedFunction", JITFunction)
-    patch(undo, Autotuner, "_bench", lambda *args, **kwargs: [1.0, 1.0, 1.0])  # a tie, so the first config wins
+    undo.enter_context(AUTOTUNE_TRIAL.listening(lambda *args, **kwargs: [1.0] * 3))  # a tie, so the first config wins
     # Assigning the knob would also set TRITON_INTERPRET for every child process.
     knobs = vars(triton.knobs.runtime)
     if "interpret" not in knobs:

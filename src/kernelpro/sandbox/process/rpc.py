@@ -24,7 +24,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, get_t
 import ormsgpack
 from pydantic import TypeAdapter
 
-from kernelpro.records import InputError
+from kernelpro.records import CANDIDATE_FILE, InputError
 from kernelpro.sandbox.interpreter import steps_taken
 from kernelpro.sandbox.process.isolation import ALL_MEANS
 from kernelpro.sandbox.process.launcher import CHANNEL_FD, Process, ProcessSpec
@@ -36,7 +36,6 @@ START_S = 300.0  # the fork server may still be importing, on a busy machine
 TICKS_PER_PATIENCE = 20
 SILENT_PATIENCE = 3  # for so many times the patience, by the wall clock, a worker may be asleep or in one C call
 MOST_TICKS = 30 * TICKS_PER_PATIENCE
-CANDIDATE_FILE = "candidate.py"
 NEEDS_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|0 active drivers|CUDA_HOME|cudaErrorInsufficientDriver"
     r"|cudaErrorNoDevice|No module named '(cuda|cutlass)|dummy base class|cpp_extension\.py|'CUDA' backend"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+from kernelpro.intercept.inductor import compile_only, without_benchmarks
 from kernelpro.problem.blame import first_line
 from kernelpro.problem.step import Stepper
 from kernelpro.sandbox.timing.clock import Effects, Stopwatch, release_memory, synchronize
@@ -28,9 +28,9 @@ class Baselines:
         Whatever cannot be compiled this way is compiled by the first timed call, which also reports any error.
         """
         problem = self.setup.declared
-        with suppress(Exception), chdir(self.setup.directory), self._at_precision("compile"), _without_benchmarks():
+        with suppress(Exception), chdir(self.setup.directory), self._at_precision("compile"), without_benchmarks():
             instance = problem.unallocated("cuda")
-            step = Stepper(problem).of(instance.model, torch.compile(instance.model, backend=_compile_only))
+            step = Stepper(problem).of(instance.model, torch.compile(instance.model, backend=compile_only))
             with torch.no_grad(), instance.fake_mode or ExitStack():
                 step(*instance.inputs)
         torch.compiler.reset()  # or these frames would count against the limit on recompiling
@@ -68,28 +68,3 @@ class Baselines:
             if precision == "half":
                 undo.enter_context(torch.autocast(self.setup.device, torch.float16, cache_enabled=terms.frozen_weights))
             yield
-
-
-def _compile_only(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    """A backend that compiles as Inductor does, and then runs the graph as it was, since its tensors are fake."""
-    from torch._inductor.compile_fx import compile_fx
-
-    uncompiled = torch.fx.GraphModule(graph, torch.fx.Graph.__deepcopy__(graph.graph))
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        compile_fx(graph, inputs)
-    return uncompiled.forward
-
-
-@contextmanager
-def _without_benchmarks() -> Iterator[None]:
-    """Inductor times a matmul to decide whether to pad it. Beside other work on the card it could decide wrongly."""
-    from torch._inductor.fx_passes import pad_mm
-
-    def decided_earlier(key: str) -> bool:
-        if (should_pad := cached(key)) is None:
-            raise RuntimeError("this needs the card")
-        return should_pad
-
-    cached = pad_mm.get_cached_should_pad
-    with patch.object(pad_mm, "get_cached_should_pad", decided_earlier):
-        yield

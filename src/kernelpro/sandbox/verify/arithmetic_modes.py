@@ -15,9 +15,9 @@ from typing import Any, Literal
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from kernelpro.intercept.internals import TorchDispatchMode
 from kernelpro.intercept.torch_calls import tensors_in
 from kernelpro.sandbox.verify.leaves import WHOLE_ELEMENTS, sample
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from kernelpro.intercept.torch_calls import LibraryCall, storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.profilers.estimate.call_cost import Recording
-from kernelpro.profilers.estimate.roofline import distinct_bytes
 from kernelpro.profilers.estimate.tiles import AccessSite, most_touched, sites_of, touched_exactly, touches_both_ends
+from kernelpro.profilers.roofline import distinct_bytes
 
 CHEAP_LANES = 1 << 25  # are always gone through one by one
 MOST_LANES = 1 << 29  # are, if a sample of them suggests a gap

@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch.utils._python_dispatch import _disable_current_modes
-from triton.runtime.jit import JITFunction
 
+from kernelpro.intercept import hooks
 from kernelpro.intercept.cupy_launches import CudaLaunch, listening
-from kernelpro.intercept.patching import patch
+from kernelpro.intercept.hooks import Onward
+from kernelpro.intercept.internals import JITFunction, unwrap_constexpr, without_dispatch_modes
 from kernelpro.intercept.torch_calls import tensors_in
 from kernelpro.intercept.triton_launches import DirectLaunch, direct_launches
+from kernelpro.records import CANDIDATE_FILE
 from kernelpro.sandbox.interpreter import IllegalAccess
-from kernelpro.sandbox.process.rpc import CANDIDATE_FILE
 from kernelpro.sandbox.verify.arithmetic_modes import is_real
 
-Run = Callable[..., Any]
 WILD_VALUES = (torch.nan, torch.inf, -torch.inf, 1e-4, -1e-4)
 
 
@@ -65,23 +64,23 @@ class LaunchLog:
     def install(self) -> ExitStack:
         undo = ExitStack()
         undo.enter_context(listening(self._cuda))
-        for owner, name, hook in (
-            (JITFunction, "__init__", self._define),
-            (JITFunction, "run", self._run),
-            (torch.cuda.CUDAGraph, "capture_begin", self._begin_capture),
-            (torch.cuda.CUDAGraph, "capture_end", self._end_capture),
-            (torch.cuda.CUDAGraph, "replay", self._replay),
+        for hook, listener in (
+            (hooks.DEFINITION, self._define),
+            (hooks.LAUNCH, self._run),
+            (hooks.GRAPH_BEGIN, self._begin_capture),
+            (hooks.GRAPH_END, self._end_capture),
+            (hooks.GRAPH_REPLAY, self._replay),
         ):
-            patch(undo, owner, name, _hooked(hook, getattr(owner, name)))
+            undo.enter_context(hook.listening(listener))
         undo.enter_context(direct_launches(self._direct))
         return undo
 
-    def _define(self, construct: Run, kernel: JITFunction, function: Any, *args: Any, **kwargs: Any) -> None:
+    def _define(self, construct: Onward, kernel: JITFunction, function: Any, *args: Any, **kwargs: Any) -> None:
         construct(kernel, function, *args, **kwargs)
         if function.__code__.co_filename.endswith(CANDIDATE_FILE):
             self.defined.append(function.__name__)
 
-    def _run(self, run: Run, kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, run: Onward, kernel: JITFunction, /, *args: Any, **kwargs: Any) -> Any:
         launch, grid = partial(run, kernel, *args, **kwargs), kwargs["grid"]
         if kwargs["warmup"] or (not callable(grid) and 0 in grid):
             return launch()
@@ -120,15 +119,15 @@ class LaunchLog:
         with torch.cuda.stream(stream):
             self.launch(Launched(launch.name, frozenset([build]), integers), run)
 
-    def _begin_capture(self, begin: Run, graph: Any, *args: Any, **kwargs: Any) -> None:
+    def _begin_capture(self, begin: Onward, graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
         self._graphs[id(graph)], self.launches, self._capturing = self.launches, [], True
 
-    def _end_capture(self, end: Run, graph: Any) -> None:
+    def _end_capture(self, end: Onward, graph: Any) -> None:
         self._graphs[id(graph)], self.launches, self._capturing = self.launches, self._graphs[id(graph)], False
         end(graph)
 
-    def _replay(self, replay: Run, graph: Any) -> None:
+    def _replay(self, replay: Onward, graph: Any) -> None:
         self.before_launch()
         replay(graph)
         self.replays += 1
@@ -139,14 +138,10 @@ def _integers(values: Iterable[Any]) -> frozenset[int]:
     return frozenset(value for value in values if type(value) is int and abs(value) < 2**63)
 
 
-def _hooked(hook: Run, original: Run) -> Run:
-    return lambda *args, **kwargs: hook(original, *args, **kwargs)
-
-
 def _switches(kernel: JITFunction, arguments: dict[str, Any]) -> frozenset[str]:
     """What selects the code that runs, as opposed to its sizes: flags, and the outcome of each compile-time `if`."""
     name = kernel.__name__
-    constants = {p.name: tl.core._unwrap_if_constexpr(arguments.get(p.name)) for p in kernel.params if p.is_constexpr}
+    constants = {p.name: unwrap_constexpr(arguments.get(p.name)) for p in kernel.params if p.is_constexpr}
     found = {
         f"{name} (line {kernel.starting_line_number})",
         *(f"{name} with {key}=None" for key, value in arguments.items() if value is None),
@@ -164,7 +159,7 @@ def _switches(kernel: JITFunction, arguments: dict[str, Any]) -> frozenset[str]:
     return frozenset(found)
 
 
-def _only_copies(run: Run, args: Any, kwargs: dict[str, Any]) -> bool:
+def _only_copies(run: Onward, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the kernel, tried on scratch tensors of wild values, leaves each one as it was or as another was."""
     tensors = tensors_in((args, kwargs))
     is_simple = all(
@@ -175,7 +170,7 @@ def _only_copies(run: Run, args: Any, kwargs: dict[str, Any]) -> bool:
     if any(t.untyped_storage().nbytes() != t.nbytes for t in tensors) or tensors[0].numel() < len(WILD_VALUES):
         return False
     generator = torch.Generator(tensors[0].device)  # the op may be about to draw from the default one
-    with _disable_current_modes():
+    with without_dispatch_modes():
         scratch = {
             t.data_ptr(): t.new_empty(t.numel(), dtype=torch.float32).cauchy_(0, 10, generator=generator).to(t.dtype)
             for t in tensors

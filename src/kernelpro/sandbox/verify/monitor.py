@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 import triton.testing
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelpro.intercept.internals import TorchDispatchMode, busy_wait
 from kernelpro.intercept.torch_calls import tensors_in
-from kernelpro.sandbox.process.rpc import CANDIDATE_FILE
+from kernelpro.records import CANDIDATE_FILE
 from kernelpro.sandbox.verify.arithmetic_modes import MATMULS, MOVES, name_of, with_tf32_operands
 
 GUARD_BYTES = 1024  # keeps the allocator's alignment
@@ -71,7 +71,7 @@ class CallMonitor(TorchDispatchMode):
             self._side_streams.pop(stream.cuda_stream, None)
         elif stream.cuda_stream not in self._side_streams:
             self._side_streams[stream.cuda_stream] = stream
-            torch.cuda._sleep(DELAY_CYCLES)
+            busy_wait(DELAY_CYCLES)
 
     def has_unjoined_stream(self) -> bool:
         if not self._side_streams:

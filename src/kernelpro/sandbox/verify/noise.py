@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from kernelpro.intercept.internals import TorchDispatchMode
 from kernelpro.sandbox.verify.arithmetic_modes import MOVES, adds_up, decision_kind, is_real, name_of
 
 NORMS = {"native_batch_norm", "cudnn_batch_norm", "native_group_norm", "native_layer_norm"}

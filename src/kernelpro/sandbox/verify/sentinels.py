@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kernelpro.intercept.internals import TorchDispatchMode
 from kernelpro.intercept.torch_calls import tensors_in
 from kernelpro.sandbox.verify.arithmetic_modes import MOVES, name_of
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, chdir, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,16 +12,16 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.jit import JITFunction
 
-from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, pretend_gpu
+from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu
 from kernelpro.intercept.cupy_launches import kernel_names
 from kernelpro.intercept.fake_cupy import refusing_builds
+from kernelpro.intercept.fake_gpu import fake_gpu
+from kernelpro.intercept.hooks import AUTOTUNE_TRIAL, Onward
+from kernelpro.intercept.internals import Autotuner, JITFunction, busy_wait
 from kernelpro.intercept.torch_calls import tensors_in
 from kernelpro.intercept.triton_launches import compiling_only
-from kernelpro.profilers import energy, observe
-from kernelpro.profilers.estimate import roofline
+from kernelpro.profilers import energy, observe, roofline
 from kernelpro.records import Step
 from kernelpro.sandbox import interpreter
 from kernelpro.sandbox.process.rpc import Failure
@@ -75,12 +75,18 @@ class CandidateWorker:
         self.log, self._probes_seen = LaunchLog(), 0
         self._has_streams = with_fake_gpu or self.device == "cuda"
         self._device_mode: Callable[[], AbstractContextManager[Any]] = CudaIsCpu if with_fake_gpu else nullcontext
-        self._patches = [interpreter.install(self._compile_only)] if self.device == "cpu" else []
-        self._patches += [self.log.install(), *([pretend_gpu(setup.target)] if with_fake_gpu else [])]
         self._tuners: WeakSet[Autotuner] = WeakSet()
-        if self.device == "cpu":
-            self._rotate_autotuners()
-            self._patches.append(refusing_builds())
+        self._hooks = ExitStack()  # for the life of the process
+        on_cpu = self.device == "cpu"
+        if on_cpu:
+            self._hooks.enter_context(interpreter.install(self._compile_only))
+            self._hooks.enter_context(AUTOTUNE_TRIAL.listening(self._rotate_configs))
+        self._hooks.enter_context(self.log.install())
+        if with_fake_gpu:
+            self._hooks.enter_context(fake_gpu(setup.target))
+            self._hooks.enter_context(autocast_on_cpu())
+        if on_cpu:
+            self._hooks.enter_context(refusing_builds())
         self._threads, self._originals = own_threads(), Originals()
 
     def start(self) -> None:
@@ -96,14 +102,10 @@ class CandidateWorker:
         with self._device_mode():
             return import_candidate(self.source, self.setup.declared)
 
-    def _rotate_autotuners(self) -> None:
+    def _rotate_configs(self, onward: Onward, tuner: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         """A GPU could pick any of an autotuner's configurations, so the probes take them in turn."""
-
-        def bench(tuner: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
-            self._tuners.add(tuner)
-            return [float(config is not tuner.configs[self._probes_seen % len(tuner.configs)])] * 3
-
-        Autotuner._bench = bench
+        self._tuners.add(tuner)
+        return [float(config is not tuner.configs[self._probes_seen % len(tuner.configs)])] * 3
 
     def defined_kernels(self) -> tuple[str, ...]:
         self._module  # noqa: B018 (importing it defines them)
@@ -177,7 +179,7 @@ class CandidateWorker:
         self._load_weights(probe)
         inputs = self.runner.inputs(probe, watch.allocate)
         if probe.refill and self.device == "cuda":  # work that does not wait for the caller's stream reads old values
-            torch.cuda._sleep(3 * DELAY_CYCLES)
+            busy_wait(3 * DELAY_CYCLES)
         self._inputs = self.runner.refilled(self._inputs, inputs) if probe.refill else inputs
         del inputs
         for tuner in self._tuners:

@@ -9,16 +9,17 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
-from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, pretend_gpu
-from kernelpro.intercept.fake_cuda import fake_cuda
+from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors, fake_gpu
+from kernelpro.intercept.internals import FakeTensor
 from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
 from kernelpro.problem.step import Stepper
-from kernelpro.profilers.estimate import footprint, roofline
-from kernelpro.profilers.estimate.call_cost import Recording, estimate
+from kernelpro.profilers import roofline
+from kernelpro.profilers.estimate import footprint
+from kernelpro.profilers.estimate.call_cost import Recording
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.profilers.estimate.tiles import lines_in_branches
 from kernelpro.records import Finding, Precision, Step
@@ -28,7 +29,7 @@ from kernelpro.sandbox.verify.leaves import named, state_of
 from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.verify.monitor import WorkingLines
 from kernelpro.sandbox.workers.loading import import_candidate
-from kernelpro.tools import npu
+from kernelpro.tools.prediction import predict
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class DryRunWorker:
         self.setup, self.reads_everything = setup, reads_everything
 
     def reference(self, precision: Precision) -> DryRun:
-        with fake_cuda():
+        with fake_cuda_tensors():
             return self._dry_run(self._instance(None), precision)
 
     def candidate(self, source: str) -> DryRun:
-        with pretend_gpu(self.setup.target):
+        with fake_gpu(self.setup.target):
             with CudaIsCpu():
                 model_class = import_candidate(source, self.setup.declared).ModelNew
             return self._dry_run(self._instance(_built_on_cpu(model_class)), self.setup.terms.precision)
@@ -76,12 +77,7 @@ class DryRunWorker:
         ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False)
-            if target.kind == "ascend":
-                recording = npu.record_for_npu(call, target)
-                steps, findings = npu.check(recording, target, precision)
-            else:
-                recording = record(call, target)
-                steps, findings = estimate(recording, target, precision), recording.findings
+            recording, steps, findings = predict(call, target, precision)
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
         switches = tuple(sorted({switch for launch in log.launches for switch in launch.switches}))
         distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}.values()
@@ -96,7 +92,7 @@ class DryRunWorker:
 @contextmanager
 def _passing_for_cuda() -> Iterator[None]:
     """Autograd's engine asks the driver for the streams of a CUDA tensor, even a fake one, so these are on the CPU."""
-    with patch.multiple(FakeTensor, is_cuda=True, is_cpu=False, create=True), CudaIsCpu():
+    with patch.multiple(FakeTensor, is_cuda=True, is_cpu=False, create=True), CudaIsCpu(), autocast_on_cpu():
         yield
 
 

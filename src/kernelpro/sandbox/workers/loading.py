@@ -14,8 +14,8 @@ import torch
 
 from kernelpro.problem import Problem
 from kernelpro.problem.source import with_values
-from kernelpro.records import InputError
-from kernelpro.sandbox.process.rpc import CANDIDATE_FILE, Failure
+from kernelpro.records import CANDIDATE_FILE, InputError
+from kernelpro.sandbox.process.rpc import Failure
 
 
 def import_candidate(source: str, problem: Problem) -> ModuleType:

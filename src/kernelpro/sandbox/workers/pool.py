@@ -235,7 +235,7 @@ class WorkerPool:
     def worker(self, source: str, gpu: bool, kind: Callable[..., Held], *arguments: Any) -> Worker[Held]:
         files = map(Path, self._facts.files if isinstance(self._facts, Facts) else ())
         job = this_site().job(self.folder_of(source), self._needs, gpu, files)
-        if self.setup.target.kind == "ascend":  # whose tl.dot has no TF32
+        if not self.setup.target.features.tf32_by_default:
             job = replace(job, environment=job.environment | {"TRITON_F32_DEFAULT": "ieee"})
         return Worker(job, kind, self.setup, *arguments)
 

@@ -55,7 +55,7 @@ class Whole:
 class ReferenceWorker:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device, self.terms, self.declared = setup, setup.device, setup.terms, setup.declared_probe
-        self.allowance = Allowance(setup.terms.precision, tf32_convolutions=setup.target.kind == "cuda")
+        self.allowance = Allowance(setup.terms.precision, tf32_convolutions=setup.target.features.tf32_by_default)
         self._runner = cache(self._new_rig)
         self._expectation = lru_cache(maxsize=160)(self._new_expectation)
         self._runs_on_cpu = cache(self._try_on_cpu)

@@ -24,16 +24,9 @@ from kernelpro.tools.npu.latency import latency
 from kernelpro.tools.npu.npu_launch import read_kernel
 from kernelpro.tools.npu.rules import RULES, findings
 
-__all__ = ["RULES", "check", "read_kernel", "record_for_npu", "simulate"]
+__all__ = ["RULES", "check", "read_kernel", "record_for_npu"]
 
 NOTICE = "The {}'s limits and times are simulated, after the vendor's compiler 1.2.0. Nothing ran on an NPU."
-
-
-def simulate(
-    call: Callable[[], Any], target: Target, precision: Precision = "match"
-) -> tuple[tuple[Step, ...], tuple[Finding, ...]]:
-    """The estimated steps of a call on fake tensors, and what the rules see in its kernels. An error rejects it."""
-    return check(record_for_npu(call, target), target, precision)
 
 
 def record_for_npu(call: Callable[[], Any], target: Target) -> Recording:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kernelpro.hardware.ascend import CUBE_SIDE
 from kernelpro.profilers.estimate.cost import round_up
 from kernelpro.profilers.estimate.footprint import by_storage
-from kernelpro.profilers.estimate.roofline import distinct_bytes, tflops
+from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.tools.npu.npu_launch import NpuLaunch
 from kernelpro.tools.npu.npu_program import BLOCK_BYTES, REPEAT_BYTES, Instruction
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kernelpro.compiler.backends.ascend.schedules import TILE, cores_for
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule, Structure
+from kernelpro.compiler.tuning import moves
 from kernelpro.compiler.tuning.moves import Move, OnSchedule
 from kernelpro.hardware import Target
 
@@ -40,12 +41,13 @@ def _exact(structure: Structure, matmuls: list[str]) -> Iterator[Structure]:
 
 
 CROWDED = ("ub-overflow", "single-buffered")
-MOVES = (
+_OWN = (
     Move(
         "task-loop",
         ("grid-limit", "surplus-programs", "no-overlap"),
         "launch one program for each core, which loops over the tiles",
         _task_loop,
+        for_all_kernels=True,  # one that is within the grid's limit passes it once its tile shrinks
     ),
     Move("exact-matmuls", ("unsupported-dtype",), "multiply in fp32, since there is no TF32", on_structure=_exact),
     Move("sub-tiles", CROWDED, "loop over sub-tiles of a row that was held whole", _sub_tiles),
@@ -64,7 +66,7 @@ MOVES = (
     Move("double-block-m", ("small-copies",), "double the tile's rows", _resize("block_m", 2)),
     Move("double-block-k", ("small-copies",), "double a matmul's step along the sum", _resize("block_k", 2)),
 )
-FOR_ALL_KERNELS = ("task-loop",)  # a kernel within the grid's limit passes it once its tile shrinks
-# Of Hopper's moves, those that mean something here. No matmul goes to the library: nothing is known of its times.
-SHARED_MOVES = ("epilogue-depth", "rewrite", "repack", "split-more", "split-less")
-REPAIRS = (*(move.name for move in MOVES if "small-copies" not in move.answers), *SHARED_MOVES)  # no larger tiles
+# Of the GPU's moves, those that mean something here.
+_SHARED = ("epilogue-depth", "rewrite", "repack", "split-more", "split-less")
+MOVES = (*_OWN, *(move for move in moves.MOVES if move.name in _SHARED))
+REPAIRS = (*(move.name for move in _OWN if "small-copies" not in move.answers), *_SHARED)  # no larger tiles

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Reduce
 from kernelpro.compiler.ir.index import Axis, Div, Mod
 from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.ir.plan import Schedule, Structure
+from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find, runs_along
 from kernelpro.compiler.passes.split_keys import LONGEST_STEP
 from kernelpro.compiler.tuning.schedules import power_of_two, shaped
@@ -15,7 +15,6 @@ from kernelpro.hardware import Target
 from kernelpro.hardware.ascend import CUBE_SIDE
 
 TILE = 4096  # fp32 elements: a copy of 16 KiB has full bandwidth, and twelve of them fit the Unified Buffer
-FIRST_STRUCTURE = Structure(exact_matmuls=True, programs_per_core=1)
 
 
 def cores_for(kernel: Kernel, target: Target) -> int:

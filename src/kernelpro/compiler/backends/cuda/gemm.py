@@ -49,7 +49,7 @@ def _matrix(value: Expr, axes: tuple[Axis, ...], dtype: torch.dtype, steps: Step
         return None
     offset, stored = (
         value.tensor.offset(value.index),
-        torch.float16 if value.tensor in steps.stored_as_fp16 else value.dtype,
+        steps.stored_type(value.tensor),
     )
     if stored != dtype or any(isinstance(atom, Lookup) for atom in offset.atoms):
         return None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
-from kernelpro.compiler.ir.expr import Kind, compute_type
+from kernelpro.compiler.ir.expr import compute_type
 
 TYPES = {
     torch.bool: "bool",
@@ -22,17 +23,10 @@ TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
-HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "__nv_fp8_": "cuda_fp8.h"}
-PARTS: dict[Kind, str] = {  # the structures of device.cuh, whose members are `reductions.FIELDS`
-    "sum": "Sum",
-    "prod": "Product",
-    "max": "Max",
-    "min": "Min",
-    "argmax": "ArgMax",
-    "argmin": "ArgMin",
-    "softmax": "Softmax",
-    "moments": "Moments",
-}
+HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+HEADERS |= dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "cuda_fp8.h")
+COMBINERS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}  # in device.cuh
+SAME_AS = {"exact_sqrt": "sqrt", "rand": "uniform", "softmax_exp": "fast_exp"}
 
 # Only sums and products go without brackets: few readers know the rest of C's precedences.
 OTHER, ADD, MUL, ATOM = range(4)
@@ -46,19 +40,19 @@ OPERATORS = {
 MATH = {
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "fmod", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("floor", "ceil", "trunc", "rint", "fabs"),
+    *("floor", "ceil", "trunc", "rint", "fabs", "fmax"),
 }
 DEVICE_FUNCTIONS = {"sigmoid", "fast_exp", "maximum", "minimum", "ordered_bits", "from_ordered_bits", "uniform", "abs"}
-KNOWN = {*OPERATORS, *MATH, *DEVICE_FUNCTIONS, "cast", "where", "neg", "not", "rand", "exact_sqrt"}
+KNOWN = {*OPERATORS, *MATH, *DEVICE_FUNCTIONS, "cast", "where", "neg", "not", *SAME_AS}
 
 _KEYWORDS = """alignas asm auto bool break case catch char class const constexpr default delete do double enum explicit
     export extern false float friend goto inline int long mutable namespace new operator private protected public
     register short signed sizeof static struct switch template this throw true typedef typename union unsigned using
     virtual void volatile xor cute threadIdx blockIdx NULL EOF"""
-_OURS = """load store clamped running accumulate across_row across_strided_row Pack Gemm VEC THREADS ROWS STEPS TILE_M
-    TILE_N STAGES lane step part item base is_live in_row sums first stop count a_map b_map sizes
-    kernel blocks threads arguments code a b epilogue Mainloop"""
-RESERVED = {*_KEYWORDS.split(), *_OURS.split(), *PARTS.values(), *DEVICE_FUNCTIONS, *MATH, *(f"{x}f" for x in MATH)}
+_OURS = """load store running accumulate across_row across_strided_row Pack Gemm Index VEC THREADS ROWS STEPS TILE_M
+    TILE_N STAGES sums first stop tile_batch tile_row count a_map b_map sizes kernel blocks threads arguments code a b
+    epilogue Mainloop"""
+RESERVED = {*_KEYWORDS.split(), *_OURS.split(), *COMBINERS.values(), *DEVICE_FUNCTIONS, *MATH, *(f"{x}f" for x in MATH)}
 
 
 def held_as(dtype: torch.dtype) -> str:
@@ -66,11 +60,12 @@ def held_as(dtype: torch.dtype) -> str:
     return TYPES[compute_type(dtype)]
 
 
-def converted(text: str, dtype: torch.dtype) -> str:
-    return f"({TYPES[dtype]})({text})" if " " in TYPES[dtype] else f"{TYPES[dtype]}({text})"
+def converted(text: str, kind: str) -> str:
+    return f"({kind})({text})" if " " in kind else f"{kind}({text})"
 
 
-def literal(text: str, dtype: torch.dtype) -> str:
+def literal(text: str, dtype: torch.dtype, macro: Callable[[str], str]) -> str:
+    """`macro` is told of those of device.cuh that it uses."""
     if dtype == torch.bool:
         return text.lower()
     if not dtype.is_floating_point:
@@ -78,6 +73,6 @@ def literal(text: str, dtype: torch.dtype) -> str:
         return f"({int(text) + 1}{suffix} - 1)" if int(text) in (-(2**31), -(2**63)) else text + suffix
     value = torch.tensor(float(text), dtype=torch.float64).to(dtype).item()
     if not math.isfinite(value):
-        special = "NOT_A_NUMBER" if math.isnan(value) else "-" * (value < 0) + "INFINITE"
-        return converted(special, dtype) if dtype == torch.float64 else special
+        special = macro("NOT_A_NUMBER") if math.isnan(value) else "-" * (value < 0) + macro("INFINITE")
+        return converted(special, "double") if dtype == torch.float64 else special
     return text if dtype == torch.float64 else f"{text if dtype == torch.float32 and value else value}f"

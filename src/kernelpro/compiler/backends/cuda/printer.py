@@ -1,212 +1,188 @@
-"""The body of a CUDA kernel as it is being written: scopes, indices, loads and pointwise arithmetic."""
+"""Print the loop IR's statements as the body of a CUDA kernel."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from kernelpro.compiler.backends.cuda import ops
-from kernelpro.compiler.backends.cuda.ops import ADD, ATOM, OTHER, TYPES, converted, held_as
-from kernelpro.compiler.backends.triton.kernel_text import LONGEST_INLINE, Scope
-from kernelpro.compiler.ir.expr import (
-    Alias,
-    Apply,
-    Checked,
-    Constant,
-    Expr,
-    Guards,
-    Load,
-    Lookup,
-    Position,
-    Put,
-    Scalar,
-    Tensor,
-    Within,
-    compute_type,
+from kernelpro.compiler.backends.cuda.ops import OTHER, TYPES, converted, held_as
+from kernelpro.compiler.backends.cuda.threads import Element, PackLoad, Packs, PackStore, Updated
+from kernelpro.compiler.backends.printer import Printer, Term
+from kernelpro.compiler.ir.expr import INDEX, Apply, Constant, Expr, Scalar, Tensor, compute_type
+from kernelpro.compiler.ir.index import Atom
+from kernelpro.compiler.loops.ir import (
+    PROGRAM_ID,
+    TRUE,
+    Address,
+    Assert,
+    Builtin,
+    Full,
+    TileLoad,
+    TileReduce,
+    TileScan,
+    TileStore,
+    integer,
 )
-from kernelpro.compiler.ir.index import Atom, Axis, Div, Mod, Named, Poly, Symbol
-from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.passes.ordering import Steps
-from kernelpro.compiler.wrapper.text import Names, bracketed, sum_text, unbracketed
-
-Term = tuple[str, int]  # text, and how tightly it binds
+from kernelpro.compiler.loops.statements import Assign, For, If, Let, Statement
+from kernelpro.compiler.wrapper.text import Names
 
 
-class CudaText:
-    """Each value is defined once, in the outermost scope that has all of its axes."""
+class CudaPrinter(Printer):
+    ADD, MUL, ATOM = ops.ADD, ops.MUL, ops.ATOM
 
-    def __init__(self, kernel: Kernel, steps: Steps, size_name: Callable[[Atom], str], is_wide: bool) -> None:
-        self.kernel, self.steps, self.size_name = kernel, steps, size_name
-        self.index_type = "long long" if is_wide else "int"
-        self.names, self.scopes = Names(ops.RESERVED), [Scope()]
-        self.pointers: dict[Tensor, str] = {}
-        self.numbers: dict[Atom | Scalar, str] = {}
-        self.uses = Counter([child for x in kernel.exprs for child in x.children] + [s.value for s in kernel.stores])
+    def __init__(
+        self, names: Names, name_of: Callable[[Tensor | Atom | Scalar], str], index_type: str, is_strided: bool
+    ) -> None:
+        """`is_strided` if the threads of a row are neighbours along y."""
+        super().__init__(names, name_of)
+        self.index_type, self.is_strided = index_type, is_strided
 
-    def loop_value(self, expr: Expr) -> str:
-        raise NotImplementedError
+    def lines(self, statements: Sequence[Statement]) -> list[str]:
+        lines = []
+        for statement in statements:
+            with self.names.scope() if isinstance(statement, For | If) else nullcontext():
+                lines += self._statement(statement)
+        return lines
 
-    def fetched(self, load: Load) -> str:
-        raise NotImplementedError
+    def _block(self, header: str, body: Sequence[Statement]) -> list[str]:
+        return [f"{header} {{", *(f"  {line}" for line in self.lines(body)), "}"]
 
-    def write(self, *lines: str) -> None:
-        self.scopes[-1].lines.extend(lines)
+    def _statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Let(local, Packs(element=element, count=count)):
+                return [f"{self._pack_type(element)} {self.text(local)}{f'[{self.text(count)}]' if count else ''};"]
+            case Let(local, value, "carried"):
+                return [f"{held_as(local.dtype)} {self.text(local)} = {self.text(value)};"]
+            case Let(local, value, kind):
+                is_deduced = isinstance(value, PackLoad) or local.dtype == INDEX  # an index may have 64 bits
+                declared = self.index_type if kind == "index" else "auto" if is_deduced else held_as(local.dtype)
+                text = self.text(value)
+                return [f"const {declared} {self.text(local)} = {text};"]
+            case Assign(local, Updated(place=place, value=value, holds_packs=holds_packs)):
+                text = self.text(value) if holds_packs else self._stored(value, local.dtype)
+                return [f"{self.text(local)}[{self.text(place)}] = {text};"]
+            case Assign(local, Apply(name="add", arguments=(first, second))) if first is local:
+                return [f"{self.text(local)} += {self.text(second)};"]
+            case Assign(local, value):
+                return [f"{self.text(local)} = {self.text(value)};"]
+            case For(counter, start, stop, step, unroll, _, body):
+                name, times = self.text(counter), f" ({self.text(unroll)})" if isinstance(unroll, Expr) else ""
+                onward = f"++{name}" if step is integer(1) else f"{name} += {self.text(step)}"
+                declared = "int" if unroll is True else self.index_type
+                header = (
+                    f"for ({declared} {name} = {self.text(start)}; {name} < {self.operand(stop, self.ADD)}; {onward})"
+                )
+                return [f"#pragma unroll{times}"] * bool(unroll) + self._block(header, body)
+            case If(condition, body):
+                return self._block(f"if ({self.text(condition)})", body)
+            case Assert(condition=condition, mask=mask, message=message):
+                return [self._when(mask, f'assert({self.text(condition)} && "{message}");')]
+        assert isinstance(statement, TileStore) and isinstance(statement.address, Address)
+        address = statement.address
+        if isinstance(statement, PackStore):
+            text = f"{self._call('store', self._address(address), self.text(statement.value))};"
+        else:
+            target, stored = self._place(address), self._stored(statement.value, address.element)
+            text = f"{self._call('accumulate', f'&{target}', stored)};" if statement.adds else f"{target} = {stored};"
+        return [self._when(statement.mask, text)]
 
-    @contextmanager
-    def block(self, header: str, unrolled: bool = False) -> Iterator[Scope]:
-        self.scopes.append(Scope())
-        yield self.scopes[-1]
-        body = [f"  {line}" for line in self.scopes.pop().lines]
-        self.write(*["#pragma unroll"] * unrolled, f"{header} {{", *body, "}")
+    def _when(self, mask: Expr, statement: str) -> str:
+        return statement if mask is TRUE else f"if ({self.text(mask)}) {statement}"
 
-    @contextmanager
-    def hoisted(self, axes: Iterable[Axis]) -> Iterator[Scope]:
-        """Leave, for a while, the scopes that bind none of `axes`."""
-        wanted, left = set(axes), []
-        while len(self.scopes) > 1 and wanted.isdisjoint(self.scopes[-1].axes):
-            left.append(self.scopes.pop())
-        yield self.scopes[-1]
-        self.scopes.extend(reversed(left))
+    def _call(self, function: str, *arguments: str, template: str = "") -> str:
+        return f"{self._used(function)}{f'<{template}>' if template else ''}({', '.join(arguments)})"
 
-    def known(self, thing: Hashable) -> str:
-        return next(filter(None, (scope.known.get(thing) for scope in self.scopes)), "")
-
-    def define(self, thing: Hashable, axes: Iterable[Axis], kind: str, wish: str, spell: Callable[[], str]) -> str:
-        if not self.known(thing):
-            with self.hoisted(axes) as scope:
-                name = text = unbracketed(spell())
-                if not text.isidentifier():
-                    self.write(f"const {kind} {(name := self.names.fresh(wish))} = {text};")
-                scope.known[thing] = name
-        return self.known(thing)
-
-    def bind(self, axis: Axis, wish: str, text: str) -> str:
-        name = self.scopes[-1].axes[axis] = self.names.of(axis, wish)
-        self.write(f"const {self.index_type} {name} = {text};")
+    def _used(self, name: str) -> str:
+        self.called.add(name)
         return name
 
-    def index(self, index: Poly) -> str:
-        return unbracketed(sum_text(index.terms, self._atom))
+    def _converted(self, text: str, dtype: torch.dtype) -> str:
+        return converted(text, self._used(TYPES[dtype]))
 
-    def _atom(self, atom: Atom) -> str:
-        match atom:
-            case Axis():
-                return next(scope.axes[atom] for scope in self.scopes[::-1] if atom in scope.axes)
-            case Symbol() | Named():
-                return self.numbers.setdefault(atom, self.names.of(atom, self.size_name(atom)))
-            case Lookup(value=value, size=size):
-                text = f"clamped<{self.index_type}>({self.value(value)}, {self.index(size - 1)})"
-                return self.define(atom, atom.axes, self.index_type, "index", lambda: text)
-        assert isinstance(atom, Div | Mod)
-        sign = " / " if isinstance(atom, Div) else " % "
-        text = sign.join(bracketed(self.index(part)) for part in atom.parts())
-        return self.define(atom, atom.axes, self.index_type, "i", lambda: text) if atom.axes else f"({text})"
+    def _pack_type(self, element: torch.dtype) -> str:
+        return f"{self._used('Pack')}<{self._used(TYPES[element])}, VEC>"
 
-    def condition(self, guards: Guards) -> str:
-        tests = []
-        for guard in guards:
-            above = Poly(tuple(term for term in guard.terms if term[1] > 0))
-            below = above - guard
-            if not above.axes and (below - 1).never_negative():
-                tests.append(f"{self.index(below - 1)} < {self.index(above)}")
-            else:
-                tests.append(f"{self.index(above)} >= {self.index(below)}")
-        return " && ".join(tests)
+    def _offset(self, address: Address) -> str:
+        self._used(TYPES[address.element])
+        return " + ".join(self.operand(term, self.ADD) for term in address.terms) or "0"
 
-    def stored_type(self, tensor: Tensor) -> torch.dtype:
-        return torch.float16 if tensor in self.steps.stored_as_fp16 else tensor.dtype
+    def _address(self, address: Address) -> str:
+        self._used(TYPES[address.element])
+        return self.pointer(address.tensor) + self.offsets(address)
 
-    def memory_of(self, tensor: Tensor) -> Tensor:
-        """The one tensor by which this kernel knows a piece of memory."""
-        tensor = self.steps.in_place.get(tensor, tensor)
-        return next((other for other in self.pointers if tensor.text and other.text == tensor.text), tensor)
+    def _place(self, address: Address) -> str:
+        return f"{self.pointer(address.tensor)}[{self._offset(address)}]"
 
-    def pointer(self, tensor: Tensor) -> str:
-        tensor = self.memory_of(tensor)
-        return self.pointers.setdefault(tensor, self.names.of(tensor, f"{tensor.name}_ptr"))
+    def _stored(self, value: Expr, element: torch.dtype) -> str:
+        return self.text(value) if compute_type(element) == element else self._converted(self.text(value), element)
 
-    def value(self, expr: Expr) -> str:
-        return self._term(expr)[0]
-
-    def _operand(self, expr: Expr, strength: int) -> str:
-        text, own = self._term(expr)
-        return text if own >= strength else f"({text})"
-
-    def _term(self, expr: Expr) -> Term:
-        if name := self.known(expr):
-            return name, ATOM
-        if expr.bound():
-            with self.hoisted(expr.axes):
-                return self.loop_value(expr), ATOM
-        kind = held_as(expr.dtype)
-        if isinstance(expr, Load):
-            return self.define(expr, expr.axes, kind, expr.tensor.name, lambda: self.fetched(expr)), ATOM
-        if isinstance(expr, Checked):
-            return self.define(expr, expr.axes, kind, "given", lambda: self._asserted(expr)), ATOM
-        if isinstance(expr, Alias):
-            return self.define(expr, expr.axes, kind, expr.name, lambda: self._spelled(expr)[0]), ATOM
-        text, strength = self._spelled(expr)
-        if isinstance(expr, Apply | Within) and (self.uses[expr] > 1 or len(text) > LONGEST_INLINE):
-            return self.define(expr, expr.axes, kind, "value", lambda: text), ATOM
-        return text, strength
-
-    def _asserted(self, check: Checked) -> str:
-        given = self.define(
-            check.value, check.value.axes, held_as(check.dtype), "given", lambda: self.value(check.value)
-        )
-        when = f"if ({self.condition(check.guards)}) " if check.guards else ""
-        self.write(f'{when}assert({given} >= 0 && {given} < {self.index(check.size)} && "{check.message}");')
-        return given
-
-    def _spelled(self, expr: Expr) -> Term:
+    def spelled(self, expr: Expr) -> Term:
         match expr:
             case Constant():
-                text = ops.literal(expr.text, expr.dtype)
-                return text, ADD if text.startswith("-") else ATOM
-            case Scalar():
-                return self.numbers.setdefault(expr, self.names.of(expr, expr.name)), ATOM
-            case Position():
-                return bracketed(self.index(expr.index)), ATOM
-            case Within():
-                inside, outside = (self._operand(x, ADD) for x in expr.operands())
-                return f"{self.condition(expr.guards)} ? {inside} : {outside}", OTHER
-            case Alias(value=Apply() as value) if self.uses[value] <= 1:
-                return self._spelled(value)
-            case Alias() | Put():
-                return self._term(expr.value)
+                text = ops.literal(expr.text, expr.dtype, self._used)
+                return text, self.ADD if text.startswith("-") else self.ATOM
+            case Builtin(name=name):
+                return converted("blockIdx.x", self.index_type) if expr is PROGRAM_ID else name, self.ATOM
+            case Full(value=value):  # a thread has one element of a tile
+                return self.term(value)
+            case Element(array=array, places=places):
+                return _widened(self.text(array) + "".join(f"[{self.text(x)}]" for x in places), expr.dtype), self.ATOM
+            case PackLoad(address=address, mask=mask):
+                text = self._call("load", self._address(address), template="VEC")
+                return self._unless(mask, text, lambda: f"{self._pack_type(expr.dtype)}{{}}")
+            case TileLoad(address=address, mask=mask, other=other):
+                text = _widened(self._place(address), expr.dtype)
+                return self._unless(mask, text, lambda: self.operand(other, self.ADD) if other else "0")
+            case TileReduce(kind=kind, value=value) | TileScan(kind=kind, value=value):
+                combine = self._used(ops.COMBINERS[kind])
+                across = "across_strided_row" if self.is_strided else "across_row"
+                function, template = ("running", "THREADS") if isinstance(expr, TileScan) else (across, "THREADS, ROWS")
+                return self._call(
+                    function, self.text(value), f"{combine}{{}}", template=f"{template}, {held_as(expr.dtype)}"
+                ), self.ATOM
         assert isinstance(expr, Apply)
-        if expr.name == "cast":
+        if expr.name in ("cast", "to_int32"):
             return self._cast(expr.arguments[0], expr.dtype)
         text, strength = self._applied(expr)
         is_promoted = not expr.dtype.is_floating_point and expr.dtype.itemsize < 4 and expr.dtype != torch.bool
-        return (converted(text, expr.dtype), ATOM) if is_promoted else (text, strength)
+        return (self._converted(text, expr.dtype), self.ATOM) if is_promoted else (text, strength)
+
+    def _unless(self, mask: Expr, text: str, other: Callable[[], str]) -> Term:
+        return (text, self.ATOM) if mask is TRUE else (f"{self.operand(mask, self.ADD)} ? {text} : {other()}", OTHER)
 
     def _cast(self, source: Expr, dtype: torch.dtype) -> Term:
-        if compute_type(source.dtype) == dtype:
-            return self._term(source)
+        if compute_type(source.dtype) == dtype != INDEX:
+            return self.term(source)
         if compute_type(dtype) == dtype:
-            return converted(self.value(source), dtype), ATOM
-        return f"float({converted(self._cast(source, torch.float32)[0], dtype)})", ATOM
+            return self._converted(self.text(source), dtype), self.ATOM
+        return f"float({self._converted(self._cast(source, torch.float32)[0], dtype)})", self.ATOM
 
     def _applied(self, expr: Apply) -> Term:
-        name, first = expr.name, expr.arguments[0]
+        name, first = ops.SAME_AS.get(expr.name, expr.name), expr.arguments[0]
         if first.dtype.is_floating_point:
-            name = {"rem": "fmod", "abs": "fabs", "exact_sqrt": "sqrt"}.get(name, name)
+            name = {"rem": "fmod", "abs": "fabs"}.get(name, name)
         if name == "where":
-            test, yes, no = (self._operand(x, ADD) for x in expr.arguments)
+            test, yes, no = (self.operand(x, self.ADD) for x in expr.arguments)
             return f"{test} ? {yes} : {no}", OTHER
         if name in ("neg", "not"):
             sign = "-" if name == "neg" else "!" if first.dtype == torch.bool else "~"
-            return sign + self._operand(first, ATOM), ADD
+            return sign + self.operand(first, self.ATOM), self.ADD
         if name in ops.OPERATORS:
             symbol, strength = ops.OPERATORS[name]
-            left, right = self._operand(first, max(ADD, strength)), self._operand(expr.arguments[1], strength + 1)
+            left, right = self.operand(first, max(self.ADD, strength)), self.operand(expr.arguments[1], strength + 1)
             return f"{left} {symbol} {right}", strength
+        arguments, is_integer = list(map(self.text, expr.arguments)), not first.dtype.is_floating_point
         if name in ops.MATH:
             name += "f" * (first.dtype != torch.float64)
-        elif name in ("maximum", "minimum") and not first.dtype.is_floating_point:
-            name += f"<{TYPES[first.dtype]}>"
-        return f"{'uniform' if name == 'rand' else name}({', '.join(map(self.value, expr.arguments))})", ATOM
+        template = ""
+        if name in ("maximum", "minimum") and is_integer:  # an index may have 64 bits, and so may what it is made from
+            is_index = expr.dtype == INDEX and all(x.dtype.itemsize < 8 for x in expr.arguments)
+            template = self.index_type if is_index else "long long" if expr.dtype == INDEX else TYPES[expr.dtype]
+        return self._call(name, *arguments, template=template), self.ATOM
+
+
+def _widened(text: str, element: torch.dtype) -> str:
+    return text if compute_type(element) == element else f"float({text})"

@@ -19,47 +19,21 @@ TYPES = {
     torch.float64: "tl.float64",
 }
 
-# Python's precedences, so that only the brackets that matter are written.
-COMPARE, OR, XOR, AND, SHIFT, ADD, MUL, UNARY, ATOM = range(9)
-OPERATORS = {
-    **{"lt": ("<", COMPARE), "le": ("<=", COMPARE), "gt": (">", COMPARE), "ge": (">=", COMPARE)},
-    **{"eq": ("==", COMPARE), "ne": ("!=", COMPARE), "or": ("|", OR), "xor": ("^", XOR), "and": ("&", AND)},
-    **{"shl": ("<<", SHIFT), "shr": (">>", SHIFT), "add": ("+", ADD), "sub": ("-", ADD)},
-    **{"mul": ("*", MUL), "div": ("/", MUL), "quot": ("//", MUL), "rem": ("%", MUL)},
-}
-PREFIXES = {"neg": "-", "not": "~"}
-
+TL = "exp2 log log2 sqrt rsqrt sin cos erf sigmoid floor ceil abs where rand cdiv trans join"
 # tl.exp scales its argument first, which costs a large result several digits; a sigmoid or softmax does not mind.
 LIBDEVICE = "exp expm1 log10 log1p tan asin acos atan sinh cosh tanh erfc trunc rint pow fmod atan2"
 FUNCTIONS = {
-    **{
-        name: f"tl.{name}"
-        for name in [
-            "exp2",
-            "log",
-            "log2",
-            "sqrt",
-            "rsqrt",
-            "sin",
-            "cos",
-            "erf",
-            "sigmoid",
-            "floor",
-            "ceil",
-            "abs",
-            "where",
-            "rand",
-        ]
-    },
+    **{name: f"tl.{name}" for name in TL.split()},
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
+    **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
     "fast_exp": "tl.exp",
     "exact_div": "libdevice.div_rn",
     "exact_sqrt": "libdevice.sqrt_rn",
-    "ordered_bits": "ordered_bits",
-    "from_ordered_bits": "from_ordered_bits",
-    "maximum": "maximum",
-    "minimum": "minimum",
+    "fmax": "tl.maximum",
 }
+REDUCTIONS = {"sum": "tl.sum", "fmax": "tl.max"}
+INTEGER_REDUCTIONS = {"max": "tl.max", "min": "tl.min"}  # of indices; they widen what is narrower, and drop a NaN
+COMBINERS = {"prod": "multiply", "max": "maximum", "min": "minimum"}
 
 # Device functions that an emitted file defines if its kernels call them.
 HELPERS = {
@@ -79,33 +53,11 @@ def ordered_bits(x):
     "from_ordered_bits": """@triton.jit
 def from_ordered_bits(bits):
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)""",
-    "attend": '''@triton.jit
-def attend(scores, values, peak, total, weighted, PRECISION: tl.constexpr = None):
-    """One step of an online softmax: what was summed under the old peak is rescaled to the new."""
-    LOG2_E: tl.constexpr = 1.4426950408889634  # tl.exp2 is one instruction; tl.exp adds three for subnormal results
-    new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
-    weights = tl.exp2((scores - new_peak) * LOG2_E)
-    shrink = tl.exp2((peak - new_peak) * LOG2_E)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink, input_precision=PRECISION)
-    return new_peak, total * shrink + tl.sum(weights, 1)[:, None], weighted''',
+    "softmax_exp": '''@triton.jit
+def softmax_exp(x):
+    """One instruction, to which tl.exp adds three for subnormal results. Beside a weight of 1, those are nothing."""
+    return tl.exp2(x * 1.4426950408889634)''',
     "multiply": """@triton.jit
 def multiply(a, b):
     return a * b""",
-    **{
-        f"first_{name}": f'''@triton.jit
-def first_{name}(a, a_place, b, b_place):
-    """As in PyTorch, a NaN wins, and of equals the earlier."""
-    a_nan, b_nan = a != a, b != b
-    keep = (a {better} b) | (a_nan & ~b_nan) | (((a == b) | (a_nan & b_nan)) & (a_place < b_place))
-    return tl.where(keep, a, b), tl.where(keep, a_place, b_place)'''
-        for name, better in (("largest", ">"), ("smallest", "<"))
-    },
-    **{
-        f"running_{name}": f'''@triton.jit
-def running_{name}(best, best_place, x, place):
-    """For places that only grow: `x` wins if it is better, or the first NaN."""
-    wins = ~(x {no_better} best) & (best == best)
-    return tl.where(wins, x, best), tl.where(wins, place, best_place)'''
-        for name, no_better in (("largest", "<="), ("smallest", ">="))
-    },
 }

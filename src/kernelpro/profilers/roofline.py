@@ -37,7 +37,7 @@ def floor_ms(
     for step in steps:
         operands = step.operands
         if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower products
-            thirds = tflops(target, "fp16" if target.kind == "cuda" else "tf32", datasheet) / 3
+            thirds = tflops(target, "tf32" if target.simulated else "fp16", datasheet) / 3
             full = max(tflops(target, "fp32", datasheet), thirds)
             allowed = tflops(target, "fp16" if precision == "half" else "tf32", datasheet)
             rate = full if precision == "match" and operands == "fp32" else allowed

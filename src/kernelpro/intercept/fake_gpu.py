@@ -1,15 +1,17 @@
-"""What a call needs of CUDA in order to run on fake tensors, on a machine that may have no GPU."""
+"""A fake GPU: all that launch code needs of CUDA, for a call on fake tensors or on CPU ones."""
 
 from __future__ import annotations
 
 import ctypes
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock, patch
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -19,13 +21,16 @@ from triton.runtime import driver
 
 from kernelpro.hardware import Target
 from kernelpro.hardware.multiprocessors import REGISTERS
+from kernelpro.intercept.errors import NO_GRAPHS, NeedsGpu
 from kernelpro.intercept.fake_cupy import fake_cupy
+from kernelpro.intercept.fake_streams import Streams
+from kernelpro.records import CANDIDATE_FILE
 
 _CUDA, _META = 1, 14  # c10::DeviceType
 
 
 @contextmanager
-def fake_cuda() -> Iterator[None]:
+def fake_cuda_tensors() -> Iterator[None]:
     """Let fake "cuda" tensors be indexed and copied on a CPU build of PyTorch.
 
     Those calls take a device guard. PyTorch installs an idle one for fake tensors only in its CUDA builds, and has no
@@ -66,7 +71,7 @@ class _FirstCard(TorchFunctionMode):
 
 def gpu_target(target: Target) -> GPUTarget:
     """Triton IR is the same for other vendors' chips, so they borrow Hopper's front end."""
-    return GPUTarget("cuda", target.arch if target.kind == "cuda" else 90, 32)
+    return GPUTarget("cuda", 90 if target.simulated else target.arch, 32)
 
 
 @contextmanager
@@ -98,33 +103,55 @@ def fake_gpu(target: Target) -> Iterator[None]:
         get_active_torch_device=_returning(torch.device("cuda", 0)),
         utils=SimpleNamespace(get_device_properties=_returning(triton_properties)),
     )
+    streams = Streams()
     answers = {
         "get_device_properties": properties,
         "get_device_capability": (properties.major, properties.minor),
         "get_device_name": target.name,
         "current_device": 0,
+        "set_device": None,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
-        "synchronize": None,
-        "current_stream": MagicMock(cuda_stream=0),
-        "Stream": MagicMock(cuda_stream=0),
-        "Event": MagicMock(),
-        "stream": nullcontext(),
-        "device": nullcontext(),
+        "default_stream": streams.default,
         "device_of": nullcontext(),
     }
-    with ExitStack() as stack:
-        stack.enter_context(fake_cuda())
-        stack.enter_context(fake_cupy(target))
-        stack.enter_context(patch.object(driver, "_active", triton_driver))
-        stack.enter_context(patch.object(FakeTensor, "data_ptr", _address, create=True))
-        stack.enter_context(patch.object(torch.cuda.amp.common, "amp_definitely_not_available", _returning(False)))
-        for name, answer in answers.items():
-            answering = _returning(answer)
-            if isinstance(getattr(torch.cuda, name), type):  # a library imported meanwhile may write `Stream | None`
-                answering = type(name, (), {"__new__": answering})
-            stack.enter_context(patch.object(torch.cuda, name, answering))
+    replacements = {
+        **{name: _returning(answer) for name, answer in answers.items()},
+        "is_available": lambda: _is_asked_by_candidate(),
+        "device_count": lambda: int(_is_asked_by_candidate()),
+        "device": _AnyDevice,
+        "synchronize": lambda device=None: streams.pending.clear(),
+        "current_stream": lambda device=None: streams.current,
+        "set_stream": partial(setattr, streams, "current"),
+        "stream": streams.use,
+        "Stream": streams.kind,
+        "Event": streams.kind,
+        "_sleep": streams.sleep,
+        **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables", "graph_pool_handle"), _NoGraph),
+    }
+    with (
+        fake_cuda_tensors(),
+        fake_cupy(target),
+        patch.object(driver, "_active", triton_driver),
+        patch.object(FakeTensor, "data_ptr", _address, create=True),
+        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", _returning(False)),
+        patch.multiple(torch.cuda, **replacements),
+    ):
         yield
+
+
+def _is_asked_by_candidate() -> bool:
+    """PyTorch itself must not think that there is a GPU, or it would start the driver."""
+    return sys._getframe(2).f_code.co_filename.endswith(CANDIDATE_FILE)
+
+
+class _AnyDevice(nullcontext[None]):
+    """A class, since a library that is imported meanwhile may write `torch.cuda.device | None`."""
+
+
+class _NoGraph(torch.cuda.CUDAGraph):
+    def __new__(cls, *args: Any, **kwargs: Any) -> _NoGraph:
+        raise NeedsGpu(NO_GRAPHS)
 
 
 def _returning(answer: Any) -> Any:

@@ -1,0 +1,175 @@
+"""A Triton kernel's definition, and the Python that launches it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+
+from kernelpro.compiler.backends.triton.ops import HELPERS
+from kernelpro.compiler.backends.triton.printer import TritonPrinter
+from kernelpro.compiler.ir.expr import Expr, Lookup, Scalar
+from kernelpro.compiler.ir.index import ONE, Atom
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.loops.hoist import hoist
+from kernelpro.compiler.loops.indices import lower_indices
+from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, PROGRAM_ID, Builtin
+from kernelpro.compiler.loops.merge import merge_loops
+from kernelpro.compiler.loops.peel import pays_to_peel, peel_edges
+from kernelpro.compiler.loops.statements import Statement
+from kernelpro.compiler.loops.tiles import tile_program
+from kernelpro.compiler.loops.tma import use_tma
+from kernelpro.compiler.tuning.schedules import is_read_again, shaped
+from kernelpro.compiler.wrapper.docstrings import docstring, formula
+from kernelpro.compiler.wrapper.forward import Forward, Printed
+from kernelpro.compiler.wrapper.launcher import Launcher, NameOf
+from kernelpro.compiler.wrapper.naming import KernelNames
+from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lines, indented
+
+LAUNCH_OPTIONS = ("grid", "warmup", "debug", "num_warps", "num_stages", "sanitize_overflow")  # no parameter may be one
+RESERVED = (*HELPERS, *LAUNCH_OPTIONS, "WIDE", *(x.name for x in (PROGRAM_ID, BLOCK, BLOCK_M, BLOCK_N, BLOCK_K)))
+
+
+class TritonForward(Forward):
+    printer_type: ClassVar[type[TritonPrinter]] = TritonPrinter
+
+    def print_kernel(self, given: Kernel, names: KernelNames) -> Printed:
+        schedule = self._unlimited(given, self.schedule_of(given))
+        kernel = shaped(given, schedule)
+        is_wide, growing = self.index_width(kernel, [axis.extent for axis in (kernel.row, kernel.col) if axis])
+        statements = self._statements(kernel, schedule, names, is_wide)
+        numbered = self.printer_type(Numbered(), lambda _: "")  # it learns the parameters, and their order
+
+        memories = self.steps.memories(kernel)
+
+        def source(name: str, name_of: NameOf | None) -> str:
+            printer = self.printer_type(Names(RESERVED), name_of) if name_of else numbered
+            body = printer.lines(statements)
+            self.functions.called |= printer.called
+            parameters = [*(printer.pointer(x) for x in memories), *printer.descriptors.values()]
+            parameters += [
+                printer.numbers[x] + self._annotation(x, given, is_wide) for x in self._numbers(printer, given)
+            ]
+            constants = [block.name for block in _blocks(kernel)] + ["WIDE"] * bool(growing)
+            # `debug` would turn it on; it is a parameter too so that torch.compile takes the launch.
+            constants += ["sanitize_overflow"] * kernel.asserts
+            header = call_lines(f"def {name}(", [*parameters, *(f"{x}: tl.constexpr" for x in constants)], "):", 0)
+            decorator = "@triton.jit(debug=True)  # or Triton drops assertions" if kernel.asserts else "@triton.jit"
+            opening = [
+                *(docstring(formula(given, names)) if name_of else ()),
+                *_prologue(printer, is_wide, bool(growing)),
+            ]
+            return "\n".join([decorator, *header, *indented([*opening, *body])])
+
+        def write_launch(text: Launcher, function: str) -> None:
+            block_m, block_n = self._tile(text, kernel, schedule)
+            sizes: dict[Expr, str] = {
+                BLOCK: block_m,
+                BLOCK_M: block_m,
+                BLOCK_N: block_n,
+                BLOCK_K: str(schedule.block_k),
+            }
+            arguments = list(map(text.pointer, memories))
+            for tiles in numbered.descriptors:
+                block = ", ".join(map(sizes.__getitem__, tiles.block))
+                described = f"tma_descriptor({text.pointer(tiles.tensor)}, {text.size(tiles.width)}, [{block}])"
+                arguments.append(f"None if wide else {described}" if growing else described)  # its indices have 32 bits
+            for x in self._numbers(numbered, given):
+                is_float = isinstance(x, Scalar) and x.type.is_floating_point
+                arguments.append(
+                    f"{'float' if is_float else 'int'}({text.scalar(x)})" if isinstance(x, Scalar) else text.atom(x)
+                )
+            arguments += [f"{block.name}={sizes[block]}" for block in _blocks(kernel)] + ["WIDE=wide"] * bool(growing)
+            arguments += [f"num_warps={schedule.num_warps}", *[f"num_stages={schedule.num_stages}"] * bool(kernel.dots)]
+            arguments += ["sanitize_overflow=False"] * kernel.asserts
+            programs, most = _programs(text, kernel, block_m, block_n), schedule.persistent_programs
+            text.lines += call_lines("wide = is_wide(", list(map(text.size, growing))) if growing else []
+            text.lines.append(f"grid = ({f'min({programs}, {most})' if most else programs},)")
+            text.lines += call_lines(f"{function}[grid](", arguments)
+
+        return Printed(source, write_launch)
+
+    def _statements(self, kernel: Kernel, schedule: Schedule, names: KernelNames, is_wide: bool) -> list[Statement]:
+        def is_narrow(atom: Atom) -> bool:
+            """Rows come from a 64-bit program id."""
+            return is_wide and bool(atom.axes) and (isinstance(atom, Lookup) or kernel.row not in atom.axes)
+
+        program = merge_loops(tile_program(kernel, schedule, self.steps))
+        if schedule.tma and not is_wide:
+            program = use_tma(program)
+        if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
+            program = peel_edges(program, kernel)
+        return hoist(lower_indices(program, names, is_narrow), names)
+
+    def _numbers(self, printer: TritonPrinter, kernel: Kernel) -> list[Atom | Scalar]:
+        return sorted(printer.numbers, key=lambda number: self._is_constexpr(number, kernel))
+
+    def _is_constexpr(self, number: Atom | Scalar, kernel: Kernel) -> bool:
+        """Triton notes by itself that an argument is a multiple of 16, which is enough for wide loads."""
+        if isinstance(number, Scalar) or not self.is_constant(number):
+            return False
+        return kernel.key in self.specialised or number.poly.hint % 16 != 0
+
+    def _annotation(self, number: Atom | Scalar, kernel: Kernel, is_wide: bool) -> str:
+        if isinstance(number, Scalar):
+            return ": tl.float64" * (number.type == torch.float64)
+        return ": tl.constexpr" if self._is_constexpr(number, kernel) else ": tl.int64" * is_wide
+
+    def _unlimited(self, kernel: Kernel, schedule: Schedule) -> Schedule:
+        """A resident row limits its length. Along a batch that must not be, and there a loop costs no more."""
+        if not (kernel.col and schedule.resident) or kernel.must_reside:
+            return schedule
+        may_grow = not self.compiled_in.issuperset(self.program.sizes.needs(kernel.col.extent))
+        is_plain = not is_read_again(kernel) and all(loop.kind == "sum" for loop in kernel.across)
+        return replace(schedule, resident=False) if may_grow and (is_plain or kernel.row.extent is ONE) else schedule
+
+    def _tile(self, text: Launcher, kernel: Kernel, schedule: Schedule) -> tuple[str, str]:
+        """Shorter rows than the schedule was made for get a tile with more of them."""
+        if not kernel.col or (kernel.dots and not schedule.resident):
+            return str(schedule.block_m), str(schedule.block_n)
+        width = kernel.col.extent
+        if schedule.resident:
+            most = max(2 * schedule.block_n, 256 if kernel.dots else 16384)
+            self.limits[width] = min(self.limits.get(width, most), most)
+        if width.is_constant:
+            return str(schedule.block_m), str(schedule.block_n)
+        whole = f"next_power_of_2({text.size(width)})"
+        if kernel.dots:
+            return str(schedule.block_m), f"max(16, {whole})"
+        elements = schedule.block_m * schedule.block_n
+        text.lines += [
+            f"block_n = {whole if schedule.resident else f'min({schedule.block_n}, {whole})'}",
+            f"block_m = max(1, {elements} // block_n)" if schedule.resident else f"block_m = {elements} // block_n",
+        ]
+        return "block_m", "block_n"
+
+
+def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str:
+    if kernel.row_group:
+        return text.size(kernel.row_group.extent)
+    spans = [(axis.extent, "1") for axis in (*kernel.batch, *kernel.phases)] + [(kernel.row.extent, block_m)]
+    spans += [(kernel.col.extent, block_n)] if kernel.col and not kernel.spans_columns else []
+    shown = [(text.size(size), block) for size, block in spans if size is not ONE]
+    return " * ".join(bracketed(size) if block == "1" else f"cdiv({size}, {block})" for size, block in shown) or "1"
+
+
+def _blocks(kernel: Kernel) -> tuple[Builtin, ...]:
+    return (BLOCK_M, BLOCK_N, BLOCK_K)[: 3 if kernel.dots else 2] if kernel.col else (BLOCK,)
+
+
+def _prologue(printer: TritonPrinter, is_wide: bool, may_widen: bool) -> list[str]:
+    """Under `WIDE` the program id and the sizes have 64 bits, and so has all that is made of them."""
+    has_id = PROGRAM_ID in printer.builtins
+    lines = [f"{PROGRAM_ID.name} = tl.program_id(0){'.to(tl.int64)' * is_wide}"] * has_id
+    sizes = [PROGRAM_ID.name] * has_id + [name for x, name in printer.numbers.items() if not isinstance(x, Scalar)]
+    lines += ["if WIDE:"] * bool(may_widen and sizes)
+    while may_widen and sizes:
+        count = max(n for n in range(1, len(sizes) + 1) if n == 1 or len(", ".join(sizes[:n])) <= 36)
+        names, sizes = ", ".join(sizes[:count]), sizes[count:]
+        casts = f"[tl.cast(n, tl.int64) for n in ({names})]" if count > 1 else f"tl.cast({names}, tl.int64)"
+        lines.append(f"    {names} = {casts}")
+    floats = [name for x, name in printer.numbers.items() if isinstance(x, Scalar) and x.type == torch.float32]
+    remark = "  # under torch.compile a float arrives as float64"
+    return lines + [f"{x} = tl.cast({x}, tl.float32){remark * (x == floats[0])}" for x in floats]

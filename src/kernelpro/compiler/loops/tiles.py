@@ -1,0 +1,180 @@
+"""Lower a scheduled kernel into a program that works on tiles, as one of Triton's does."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Reduce, Scan
+from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.index import ONE, Axis
+from kernelpro.compiler.ir.kernel import Kernel, Store
+from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.loops.attention import lower_attention
+from kernelpro.compiler.loops.ir import (
+    BLOCK,
+    BLOCK_M,
+    BLOCK_N,
+    NUM_PROGRAMS,
+    PROGRAM_ID,
+    Barrier,
+    Binding,
+    Block,
+    Full,
+    Lanes,
+    Result,
+    TileStore,
+    bind,
+    integer,
+    loop_over,
+    named,
+    new_scope,
+    op,
+)
+from kernelpro.compiler.loops.matmul import lower_matmul
+from kernelpro.compiler.loops.reductions import (
+    carries_of,
+    reduce_in_tile,
+    reduce_window,
+    reducing,
+    row_loops,
+    scan_in_loop,
+    scan_in_tile,
+)
+from kernelpro.compiler.loops.values import KernelLowering
+from kernelpro.compiler.passes.ordering import Steps
+
+GROUP_M = 8  # row tiles that run side by side; in plain row order, a wide matmul's wave would share too little in L2
+
+
+def tile_program(kernel: Kernel, schedule: Schedule, steps: Steps) -> Block:
+    return _TileLowering(kernel, schedule, steps).program()
+
+
+class _TileLowering(KernelLowering):
+    def __init__(self, kernel: Kernel, schedule: Schedule, steps: Steps) -> None:
+        super().__init__(kernel, steps)
+        self.schedule, self.is_looped = schedule, bool(kernel.across) and not schedule.resident
+        self.bindings: list[Binding] = []
+        self.tile: dict[Axis, Lanes] = {}
+        self.transposed: dict[Axis, Axis] = {}
+
+    def lower_loop(self, expr: Expr) -> Expr:
+        if isinstance(expr, Dot):
+            return lower_matmul(self, expr, self.tile, self.transposed)
+        if isinstance(expr, Attend):
+            self.bindings += lower_attention(self, expr, self.tile, self.schedule.transposed_loads)
+            return self.lowered[expr]
+        if isinstance(expr, Scan):
+            return (scan_in_loop if self.is_looped else scan_in_tile)(self, expr)
+        assert isinstance(expr, Reduce)
+        return (reduce_window if expr.how == "window" else reduce_in_tile)(self, expr)
+
+    def program(self) -> Block:
+        kernel, task = self.kernel, Axis("task", ONE)
+        if kernel.row_group:
+            return self._column_sums(kernel.row_group)
+        tasks = self._place_tile(integer(task) if self.schedule.persistent_programs else PROGRAM_ID)
+        if self.is_looped:
+            effects = row_loops(self, list(kernel.stores), shares_max=True)
+        else:
+            effects = self._stores(list(kernel.stores))
+        if kernel.scatters and kernel.whole_rows:
+            effects.insert(0, Barrier("moves overlap: every thread must have read before any writes"))
+        if not self.schedule.persistent_programs:
+            return Block(new_scope(), tuple(self.bindings), (), tuple(effects))
+        loop = loop_over(task, PROGRAM_ID, named("tasks", tasks), NUM_PROGRAMS, bindings=self.bindings, effects=effects)
+        return Block(new_scope(), (), (), (loop,))
+
+    def _place_tile(self, task: Expr) -> Expr:
+        """Binds the grid's axes, which are the digits of `task`, and the tile's. Returns the number of tasks."""
+        kernel = self.kernel
+        row, col, block_m = kernel.row, kernel.col, BLOCK_M if kernel.col else BLOCK
+        row_tile, col_tile = kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", ONE), Axis("col_tile", ONE)
+        counts = {axis: integer(axis.extent) for axis in kernel.batch}
+        if row.extent is not ONE:
+            counts[row_tile] = named("row_tiles", op("cdiv", row.extent, block_m))
+        if col and not kernel.spans_columns:
+            counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
+        counts |= {axis: integer(axis.extent) for axis in kernel.phases}
+        is_wide = kernel.dots and col and col.extent.hint >= GROUP_M * self.schedule.block_n
+        if is_wide and {row_tile, col_tile} <= counts.keys():
+            self._bind_grouped(task, counts, row_tile, col_tile)
+        else:
+            self._bind_digits(task, counts)
+        if row_tile in counts:
+            self.tile[row] = Lanes(op("mul", row_tile, block_m), block_m, 0 if col else None)
+        if col and not self.is_looped:
+            self.tile[col] = Lanes(op("mul", col_tile, BLOCK_N) if col_tile in counts else None, BLOCK_N, 1)
+        self.bindings += [bind(axis, lanes, masked=True) for axis, lanes in self.tile.items()]
+        for axis, lanes in self.tile.items() if self.schedule.transposed_loads and kernel.dots else ():
+            self.transposed[axis] = Axis("row_across" if axis is row else "col_down", axis.extent)
+            self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))
+        return reduce(lambda a, b: op("mul", a, b), counts.values()) if counts else integer(1)
+
+    def _bind_digits(self, number: Expr, counts: dict[Axis, Expr]) -> None:
+        for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+            self.bindings.append(bind(axis, op("rem", number, count) if place else number))
+            number = op("quot", number, count)
+            number = named("rest", number) if place > 1 else number
+
+    def _bind_grouped(self, task: Expr, counts: dict[Axis, Expr], row_tile: Axis, col_tile: Axis) -> None:
+        """The order of Triton's matmul tutorial: down `GROUP_M` row tiles, and then on to the next column."""
+        tile, tiles = Axis("tile", ONE), op("mul", counts[row_tile], counts[col_tile])
+        merged = {tile if axis is row_tile else axis: x for axis, x in counts.items() if axis is not col_tile}
+        self._bind_digits(task, merged | {tile: tiles})
+        per_group = named("tiles_per_group", op("mul", counts[col_tile], GROUP_M))
+        first = named("first_row_tile", op("mul", op("quot", tile, per_group), GROUP_M))
+        height = named("group_height", op("minimum", op("sub", counts[row_tile], first), GROUP_M))
+        place = named("tile_in_group", op("rem", tile, per_group))
+        self.bindings += [
+            bind(col_tile, op("quot", place, height)),
+            bind(row_tile, op("add", first, op("rem", place, height))),
+        ]
+
+    def _column_sums(self, group: Axis) -> Block:
+        """Each program loops over its group of rows, and keeps the sums down its columns."""
+        kernel, first_row = self.kernel, Axis("first_row", ONE)
+        assert kernel.col
+        sums = {
+            store: store.value for store in kernel.stores if group in store.axes and isinstance(store.value, Reduce)
+        }
+        rows = bind(kernel.row, Lanes(integer(first_row), BLOCK_M, 0), masked=True)
+        start, step = op("mul", group, BLOCK_M), op("mul", group.extent, BLOCK_M)
+        loop = loop_over(first_row, start, kernel.row.extent, step, bindings=[rows])
+        carries = {total: carries_of(self, total, loop.scope)[0] for total in sums.values()}
+        effects = self._stores([store for store in kernel.stores if store not in sums])
+        loop = loop.replace(carries=tuple(carries.values()), effects=tuple(effects))
+        for total, carry in carries.items():
+            self.lowered[total] = named("col_sum", reducing(0)("sum", Number(Result(loop, carry.variable))).expr)
+        bindings = bind(group, PROGRAM_ID), bind(kernel.col, Lanes(None, BLOCK_N, 1), masked=True)
+        return Block(new_scope(), bindings, (), (loop, *map(self.store, sums)))
+
+    def store(self, store: Store) -> TileStore:
+        lowered = super().store(store)
+        if not self.kernel.col or not store.axes.isdisjoint([self.kernel.row, self.kernel.col]):
+            return lowered
+        address = self.address(store.tensor, store.index)  # only one, for a value that is a tile of 1 x 1
+        return lowered.replace(address=address.replace(terms=(*address.terms, Full((integer(1),) * 2, integer(0)))))
+
+    def _stores(self, stores: list[Store]) -> list[Expr]:
+        effects: list[Expr] = []
+        while stores:
+            first = stores.pop(0)
+            is_pair = stores and self._are_neighbours(first, stores[0])
+            effects.append(_paired(self.store(first), self.store(stores.pop(0))) if is_pair else self.store(first))
+        return effects
+
+    def _are_neighbours(self, first: Store, second: Store) -> bool:
+        tensor, is_tile = first.tensor, self.kernel.row in first.axes
+        return tensor is second.tensor and is_tile and tensor.offset(second.index) - tensor.offset(first.index) is ONE
+
+
+def _paired(even: TileStore, odd: TileStore) -> TileStore:
+    """One store for two tiles whose elements alternate in memory."""
+
+    def apply(name: str, *tiles: Expr) -> Expr:
+        return Apply(name, tiles, tiles[0].dtype)
+
+    address = apply("add", apply("unsqueeze", named("pairs", even.address)), Lanes(None, integer(2), None))
+    mask = apply("unsqueeze", even.mask) if even.mask is odd.mask else apply("join", even.mask, odd.mask)
+    return TileStore(address, apply("join", even.value, odd.value), mask, False)

@@ -1,0 +1,86 @@
+"""The function that allocates one kernel's outputs and launches it. It reads its sizes from the tensors it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from kernelpro.compiler.ir.expr import Scalar, Tensor
+from kernelpro.compiler.ir.index import ONE, Atom, Named, Poly, Symbol
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.passes.ordering import Steps
+from kernelpro.compiler.wrapper.host import FunctionText
+from kernelpro.compiler.wrapper.text import Names, bracketed, call_lines, indented
+
+Given = Tensor | Atom | Scalar
+NameOf = Callable[[Given], str]
+
+
+class Launcher(FunctionText):
+    def __init__(
+        self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Atom, str]
+    ) -> None:
+        super().__init__(steps.program, names, constants)
+        self.steps, self.name_of = steps, name_of
+        self.outputs = [tensor for tensor in kernel.outputs if tensor not in steps.in_place]
+        self.inputs = [tensor for tensor in steps.memories(kernel) if tensor not in self.outputs]
+        self.parameters: dict[Given, str] = {tensor: self._name(tensor) for tensor in self.inputs}
+        for tensor in self.inputs:
+            if tensor.text and tensor.strides is None and tensor.numel is not ONE and not steps.is_written(tensor):
+                self.lines.append(f"{self.pointer(tensor)} = {self.pointer(tensor)}.contiguous()")
+        for tensor in self.outputs:
+            self._allocate(tensor)
+
+    def _name(self, thing: Given) -> str:
+        return self.names.of(thing, self.name_of(thing))
+
+    def pointer(self, tensor: Tensor) -> str:
+        return self._name(self.steps.memory_of(tensor))
+
+    def scalar(self, scalar: Scalar) -> str:
+        if scalar.template == "{}" and isinstance(size := scalar.parts[0], Poly):
+            return self.size(size)
+        return self.parameters.setdefault(scalar, self._name(scalar))
+
+    def define(self, atom: Symbol | Named) -> str:
+        for tensor in self.inputs:
+            for sizes, access in ((tensor.shape, "{}.shape"), (tensor.strides or (), "{}.stride()")):
+                if atom.poly in sizes:
+                    return self._unpack(sizes, access.format(self.pointer(tensor)), atom)
+        text = self.size(atom.definition) if isinstance(atom, Named) else self._as_factor(atom)
+        if text is None:
+            return self.parameters.setdefault(atom, self._name(atom))
+        self.lines.append(f"{self._name(atom)} = {text}")
+        return self._name(atom)
+
+    def _unpack(self, sizes: tuple[Poly, ...], text: str, wanted: Atom) -> str:
+        targets = []
+        for atom in (size.atom for size in sizes):
+            is_new = isinstance(atom, Symbol | Named) and atom not in self.defined
+            targets.append(self.defined.setdefault(atom, self._name(atom)) if atom and is_new else "_")
+        name = self._name(wanted)
+        is_alone = targets.count("_") == len(targets) - 1
+        self.lines.append(f"{name} = {text}[{targets.index(name)}]" if is_alone else f"{', '.join(targets)} = {text}")
+        return name
+
+    def _as_factor(self, symbol: Symbol) -> str | None:
+        """Of a dimension whose other factors are at hand."""
+        at_hand = {size.atom for tensor in self.inputs for size in tensor.shape} | self.defined.keys()
+        for tensor in self.inputs:
+            for dim, size in enumerate(tensor.shape):
+                if (rest := size.divided(symbol.poly)) and len(rest.terms) == 1 and set(rest.terms[0][0]) <= at_hand:
+                    return f"{self.pointer(tensor)}.shape[{dim}] // {bracketed(self.size(rest))}"
+        return None
+
+    def _allocate(self, tensor: Tensor) -> None:
+        dtype = self.steps.stored_type(tensor)
+        device = f"{self.pointer(self.inputs[0])}.device" if self.inputs else "device"
+        spanning = [dim for dim in tensor.order if tensor.shape[dim] is not ONE]
+        layout = [] if spanning == sorted(spanning) else [str(tensor.order)]
+        arguments = [self.sizes(tensor.shape), *layout, f"dtype={dtype}", f"device={device}"]
+        self.lines += call_lines(f"{self.pointer(tensor)} = torch.empty{'_permuted' * bool(layout)}(", arguments)
+
+    def source(self, name: str) -> str:
+        """With no input to take its device from, that is its last parameter."""
+        header = call_lines(f"def {name}(", [*self.parameters.values(), *["device"] * (not self.inputs)], "):", 0)
+        ending = [f"return {', '.join(map(self.pointer, self.outputs))}"] * bool(self.outputs)
+        return "\n".join([*header, *indented([*self.lines, *ending])])
