@@ -24,9 +24,9 @@ from kernelpro.agents import evaluation
 from kernelpro.agents.coder import NOT_JUDGED_YET, Brief, BuiltInCoder
 from kernelpro.agents.critic import RuleCritic
 from kernelpro.agents.learning import AdvisedCritic, Learning
-from kernelpro.agents.ledger import Ledger
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import Limits, Settings
+from kernelpro.agents.shared_tree import SharedTree
 from kernelpro.agents.workflow import Agents, Search
 from kernelpro.compiler import MOVES, Compiler
 from kernelpro.knowledge.admission import open_base
@@ -100,16 +100,16 @@ class Port:
 
     def tree(self, critic):
         with tempfile.TemporaryDirectory() as folder:
-            ledger = Ledger(RunStore(Path(folder) / "run.db"))
+            tree = SharedTree(RunStore(Path(folder) / "run.db"))
             agents = Agents(BuiltInCoder(self.compiler, say), self.evaluator, Profiler(TARGET), critic)
 
             def stop_if_valid(node):
                 if node.verdict.verdict == "accept":
                     search.stop()
 
-            search = Search(agents, ledger, Settings(), Limits(BUDGET, jobs=1), stop_if_valid)
+            search = Search(agents, tree, Settings(), Limits(BUDGET, jobs=1), stop_if_valid)
             search.run()
-            return ledger.nodes
+            return tree.nodes
 
     def chain(self, critic):
         nodes, lessons, parent, candidate = [], [], None, self.start.candidate

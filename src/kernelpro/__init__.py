@@ -6,6 +6,8 @@ Names are imported on first use, so that `import kernelpro` does not wait for to
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kernelpro.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from kernelpro.agents.settings import Limits, Settings
     from kernelpro.api.check import check
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
     from kernelpro.llm.choice import Models
     from kernelpro.records import InputError
 
-__version__ = "0.2.0"
 __all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize", "optimize_file", "profile"]
 
 _MODULES = {

@@ -37,6 +37,10 @@ def test_neither_the_package_nor_the_help_imports_torch():
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
+def test_the_version_is_the_packages():
+    assert CliRunner().invoke(build_app(), ["--version"]).stdout == f"kernelpro {kernelpro.__version__}\n"
+
+
 def test_optimize_prints_one_object_and_check_tells_its_kernel_from_a_spoilt_one(tmp_path):
     (tmp_path / "op.py").write_text(OP)
     ran = shell("optimize", "op.py", "--budget", "1", "--json", cwd=tmp_path)
@@ -50,6 +54,9 @@ def test_optimize_prints_one_object_and_check_tells_its_kernel_from_a_spoilt_one
         [],
     )
     assert (result["timing"], result["verified_on"]) in [("estimated", "interpreter"), ("measured", "gpu")]
+
+    assert result["covers"].startswith("x as float32 [")
+    assert ran.stderr.index("verifying and timing #1") < ran.stderr.index("new best")
 
     quiet = OP.replace("atexit.register", "print")
     (tmp_path / "op.py").write_text(quiet)

@@ -230,3 +230,9 @@ def test_a_copy_that_has_the_name_of_its_source_is_described(compile_op):
     plan = Plan(Structure(library=frozenset(compiled.builder.matmuls())))
     assert "= conv2d" in compiled.source(plan)
     compiled.check(plan)
+
+
+def test_kernels_that_read_only_weights_are_known_until_the_weights_are_frozen(compile_op):
+    problem = compile_op("self.layer(x).relu()", "R(8, 32, 40, 40)", "nn.Conv2d(32, 64, 3)").problem
+    live, frozen = (Compiler(problem, (problem,), load_target("h100"), Terms(frozen_weights=x)) for x in (False, True))
+    assert live.weights_only(live.first()) == {"pack_weight_kernel"} and not frozen.weights_only(frozen.first())

@@ -20,7 +20,7 @@ def test_a_batch_and_its_run_of_format_1_open_whole_and_resume(fixtures, tmp_pat
     assert summarise(open_batch(folder)) == load(folder / "summary.json", Summary)
     stored, opened = json.loads((run / "result.json").read_text()), load(run / "result.json", Result)
     stored["settings"]["backward"] = False
-    added = {"gpu_seconds": None, "kernel_file": "kernel.py", "missing_baselines": []}
+    added = {"gpu_seconds": None, "kernel_file": "kernel.py", "missing_baselines": [], "covers": "", "advice": []}
     assert json.loads(json.dumps(opened, default=vars)) == stored | added
 
     settings = Settings("h100", precision="tf32", knowledge="off")

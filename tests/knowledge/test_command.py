@@ -139,6 +139,6 @@ def test_distill_executes_a_suspect_entry_again(entry, monkeypatch):
 def test_a_sandbox_that_cannot_start_is_not_blamed_on_an_entry(base, entry, monkeypatch):
     base.change("add", [entry("sound")])
     protections()  # starts the fork server, which is launched the same way
-    monkeypatch.setattr("kernelpro.sandbox.process.launcher.python_command", lambda *names: ("false",))
+    monkeypatch.setattr("kernelpro.sandbox.process.spawn.python_command", lambda *names: ("false",))
     with pytest.raises(InputError, match="no entry can be checked here"):
         failing(base, everything=True)

@@ -115,9 +115,9 @@ def test_an_op_that_names_cuda_has_a_dry_run(op, parts, tmp_path, monkeypatch):
     problem = op(forward="self.layer(x.cuda()).relu() + torch.arange(512, device='cuda')", **parts)
     monkeypatch.chdir(tmp_path)
     target = load_target("h100")
-    rehearsal = DryRunWorker(Setup([problem], problem, "cpu", target, Terms(), tmp_path))
-    assert len(rehearsal.reference("match").steps) == 4
-    (step,) = rehearsal.candidate(Compiler(problem, (problem,), target, Terms()).seeds()[0].source).steps
+    dry_run = DryRunWorker(Setup([problem], problem, "cpu", target, Terms(), tmp_path))
+    assert len(dry_run.reference("match").steps) == 4
+    (step,) = dry_run.candidate(Compiler(problem, (problem,), target, Terms()).seeds()[0].source).steps
     assert step.generated and step.flops
 
 

@@ -40,11 +40,12 @@ def test_nodes_never_overlap_and_children_lie_to_the_right():
     assert all(places[n.id][0] > places[n.parent][0] for n in NODES)
 
 
-def test_the_roofline_bends_at_the_ridge_and_a_step_sits_at_its_bandwidth():
-    target = load_target("h100")
-    plot = charts.roofline(NODES[2].measurement.steps, target)
-    assert (plot.dots[0].x, plot.dots[0].y) == (100, 1.0)
-    assert plot.lines[0].points[1] == (target.tflops["tf32"] / target.copy_tbps, target.copy_tbps)
+def test_the_roofline_is_flops_over_intensity_and_bends_at_the_ridge():
+    target, softmax = load_target("h100"), Step("softmax", True, 0.5, 1, 10**9, instructions=10**8)
+    plot = charts.roofline([*NODES[2].measurement.steps, softmax, Step("aten.sort", False, 1.0, 1, 10**9)], target)
+    assert [(dot.x, dot.y) for dot in plot.dots] == [(100, 100), (3.2, 6.4)]
+    ridges = {line.label: line.points[1] for line in plot.lines}
+    assert ridges == {x: (target.tflops[x] / target.copy_tbps, target.tflops[x]) for x in ("fp32", "tf32")}
 
 
 def test_in_a_browser_a_click_shows_a_node_and_nothing_is_fetched_or_run(tmp_path):

@@ -16,7 +16,7 @@ import pytest
 
 from kernelpro.records import InputError
 from kernelpro.sandbox import protections, run_confined
-from kernelpro.sandbox.process import launcher
+from kernelpro.sandbox.process import spawn
 from kernelpro.sandbox.process.capabilities import Capabilities, Needs, this_site
 
 SAME = "return x + 1"
@@ -104,7 +104,7 @@ def test_the_whole_process_tree_is_ended(tmp_path, means):
     mark = f"600.{os.getpid()}"
     job = Capabilities(means).job(tmp_path, Needs(), gpu=False)
     script = f"(setsid sleep {mark} &); echo started >&3; sleep {mark}"
-    process = launcher.Process(launcher.ProcessSpec(job.confinement, job.environment, (), ("sh", "-c", script)))
+    process = spawn.Process(spawn.ProcessSpec(job.confinement, job.environment, (), ("sh", "-c", script)))
     assert process.channel.makefile("rb").readline().endswith(b"started\n")
     process.close()
     assert not sleepers(mark)
@@ -115,7 +115,7 @@ def test_workers_die_with_a_killed_parent(tmp_path):
 import pathlib, sys, time
 from kernelpro.sandbox.process import isolation, launcher
 confinement = isolation.Confinement(pathlib.Path(sys.argv[1]))
-process = launcher.Process(launcher.ProcessSpec(confinement, launcher.environment(), (), ("sleep", "600")))
+process = spawn.Process(spawn.ProcessSpec(confinement, spawn.environment(), (), ("sleep", "600")))
 print(process.channel.recv(1), flush=True)
 time.sleep(600)
 """
@@ -171,8 +171,8 @@ def test_a_tool_may_write_to_tmp_but_not_to_what_it_was_given_to_read(tmp_path):
 @pytest.mark.parametrize(("safe_path", "order"), [(False, ("/second", "/first")), (True, ("/first", "/second"))])
 def test_only_a_scripts_folder_goes_last_on_a_workers_path(monkeypatch, safe_path, order):
     interpreter = SimpleNamespace(path=["/first", "/second"], flags=SimpleNamespace(safe_path=safe_path))
-    monkeypatch.setattr(launcher, "sys", interpreter)
-    assert launcher.python_path() == order
+    monkeypatch.setattr(spawn, "sys", interpreter)
+    assert spawn.python_path() == order
 
 
 def test_a_candidate_cannot_change_a_files_mode_times_owner_or_attributes(case):

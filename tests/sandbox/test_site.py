@@ -7,7 +7,7 @@ import pytest
 
 from kernelpro import InputError, Models, open_run, optimize_file
 from kernelpro.records import MachineError
-from kernelpro.sandbox.process import capabilities, launcher, rpc, toolchain
+from kernelpro.sandbox.process import capabilities, rpc, spawn, toolchain
 from kernelpro.sandbox.process.isolation import ALL_MEANS
 
 
@@ -35,7 +35,7 @@ def test_a_compilers_prefix_is_readable_but_not_the_data_beside_it(tmp_path, mon
 
 def test_launches_never_block_in_a_worker(monkeypatch):
     monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
-    assert "CUDA_LAUNCH_BLOCKING" not in launcher.environment(["CUDA_LAUNCH_BLOCKING"])
+    assert "CUDA_LAUNCH_BLOCKING" not in spawn.environment(["CUDA_LAUNCH_BLOCKING"])
 
 
 @pytest.mark.parametrize("means", [("landlock",), ("seccomp", "network-namespace")])

@@ -1,6 +1,6 @@
 """The loop, as one LangGraph graph: select -> coder -> sandbox -> profiler -> critic -> select.
 
-Several lanes run the graph at once over one ledger. A candidate from outside enters at the sandbox.
+Several lanes run the graph at once over one tree. A candidate from outside enters at the sandbox.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from langgraph.graph import END, START, StateGraph
 from kernelpro.agents import evaluation, ranking
 from kernelpro.agents.coder import NOT_JUDGED_YET, Coder
 from kernelpro.agents.critic import Critic
-from kernelpro.agents.ledger import Ledger
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import MOST_JOBS, Limits, Settings
+from kernelpro.agents.shared_tree import SharedTree
 from kernelpro.records import Candidate, Finding, Node, Verdict
 from kernelpro.search.tree import ROOT
 
@@ -49,9 +49,16 @@ class Search:
     """One stretch of work on a run. Once it is stopped, nothing that was in flight is recorded."""
 
     def __init__(
-        self, agents: Agents, ledger: Ledger, settings: Settings, limits: Limits, told: Callable[[Node], None]
+        self,
+        agents: Agents,
+        tree: SharedTree,
+        settings: Settings,
+        limits: Limits,
+        on_node: Callable[[Node], None],
+        on_stage: Callable[[str], None] = lambda stage: None,
     ):
-        self._agents, self._ledger, self._settings, self._limits, self._told = agents, ledger, settings, limits, told
+        self._agents, self._tree, self._settings, self._limits = agents, tree, settings, limits
+        self._on_node, self._on_stage = on_node, on_stage
         self._drafts: dict[int, Node | None] = {}  # by reserved number
         self._stopped = False
         self._failures: list[BaseException] = []
@@ -87,55 +94,58 @@ class Search:
         return ending
 
     def submit(self, candidate: Candidate, parent: int = ROOT) -> Node:
-        with self._ledger.changed:
-            number = self._ledger.reserve(parent)
+        with self._tree.changed:
+            number = self._tree.reserve(parent)
             self._drafts[number] = Node(number, parent or None, candidate, NOT_JUDGED_YET)
         try:
             self._graph.invoke(SearchState(node=number, parent=parent, submitted=True))
         finally:
             self.stop()
-        return self._ledger.node(number)
+        return self._tree.node(number)
 
     def stop(self) -> None:
-        with self._ledger.changed:
+        with self._tree.changed:
             if not self._stopped:
                 self._stopped = True
                 for number in self._drafts:
-                    self._ledger.release(number)
-                self._ledger.changed.notify_all()
+                    self._tree.release(number)
+                self._tree.changed.notify_all()
 
     def select(self, state: SearchState) -> SearchState:
-        ledger, budget = self._ledger, self._limits.budget
-        with ledger.changed:
-            while not self._stopped and len(ledger.nodes) < budget and not self._is_at_floor():
-                spent = len(ledger.nodes) + ledger.in_flight
+        tree, budget = self._tree, self._limits.budget
+        with tree.changed:
+            while not self._stopped and len(tree.nodes) < budget and not self._is_at_floor():
+                spent = len(tree.nodes) + tree.in_flight
                 awaits_first = 1 in self._drafts and self._drafts[1] is None  # so that the first plan is node 1
-                parent = ledger.select(self._is_greedy(spent)) if spent < budget and not awaits_first else None
+                parent = tree.select(self._is_greedy(spent)) if spent < budget and not awaits_first else None
                 if parent is not None:
-                    number = ledger.reserve(parent)
+                    number = tree.reserve(parent)
                     self._drafts[number] = None
                     return SearchState(node=number, parent=parent, submitted=False)
-                if not ledger.in_flight:
+                if not tree.in_flight:
                     break
-                ledger.changed.wait()
+                tree.changed.wait()
         return SearchState(node=None, parent=ROOT, submitted=False)
 
     def coder(self, state: SearchState) -> SearchState:
         number, parent = state["node"] or ROOT, state["parent"]
-        candidate = self._agents.coder.write(self._ledger.brief(parent))
-        with self._ledger.changed:
+        self._on_stage(f"writing #{number}")
+        candidate = self._agents.coder.write(self._tree.brief(parent))
+        with self._tree.changed:
             if candidate and not self._stopped:
                 self._drafts[number] = Node(number, parent or None, candidate, NOT_JUDGED_YET)
-                self._ledger.changed.notify_all()
+                self._tree.changed.notify_all()
                 return state
             if not self._stopped:
                 del self._drafts[number]
-                self._ledger.exhaust(parent)
-                self._ledger.release(number)
+                self._tree.exhaust(parent)
+                self._tree.release(number)
         return SearchState(node=None, parent=ROOT, submitted=False)
 
     def sandbox(self, state: SearchState) -> SearchState:
         node = self._draft(state)
+        summary = node.candidate.summary.partition("\n")[0]
+        self._on_stage(f"verifying and timing #{node.id}: {summary}")
         if not node.candidate.source:
             nothing = Finding("nothing-written", "error", node.candidate.summary)
             self._drafts[node.id] = replace(node, verdict=Verdict("reject", (nothing,), crashed=True))
@@ -152,13 +162,13 @@ class Search:
 
     def critic(self, state: SearchState) -> SearchState:
         node = self._draft(state)
-        review = self._agents.critic.review(node, self._ledger.brief(state["parent"]))
-        with self._ledger.changed:
+        review = self._agents.critic.review(node, self._tree.brief(state["parent"]))
+        with self._tree.changed:
             if not self._stopped:
                 node = replace(node, moves=review.moves, direction=review.direction, critic_exchange=review.exchange)
-                node = self._ledger.record(node, review.lesson)
+                node = self._tree.record(node, review.lesson)
                 del self._drafts[node.id]
-                self._told(node)
+                self._on_node(node)
         return state
 
     def _draft(self, state: SearchState) -> Node:
@@ -167,15 +177,15 @@ class Search:
         return draft
 
     def _contends(self, node: Node) -> bool:
-        return not self._stopped and ranking.contends(node, self._ledger.nodes, self._settings.objective)
+        return not self._stopped and ranking.contends(node, self._tree.nodes, self._settings.objective)
 
     def _is_at_floor(self) -> bool:
-        return self._ends_at_floor and any(map(ranking.is_at_floor, ranking.deliverable(self._ledger.nodes)))
+        return self._ends_at_floor and any(map(ranking.is_at_floor, ranking.deliverable(self._tree.nodes)))
 
     def _is_greedy(self, spent: int) -> bool:
         if self._settings.search == "greedy":
             return True
-        return spent >= EXPLORING_SHARE * self._limits.budget and bool(ranking.accepted(self._ledger.nodes))
+        return spent >= EXPLORING_SHARE * self._limits.budget and bool(ranking.accepted(self._tree.nodes))
 
     def _lane(self) -> None:
         steps = 10 * self._limits.budget + 10  # five a candidate, and two for each node found to be exhausted
@@ -186,20 +196,20 @@ class Search:
                 self._failures.append(error)
                 self.stop()
         finally:
-            with self._ledger.changed:
+            with self._tree.changed:
                 self._lanes_running -= 1
-                self._ledger.changed.notify_all()
+                self._tree.changed.notify_all()
 
     def _wait(self, deadline: float) -> Ending:
-        with self._ledger.changed:
+        with self._tree.changed:
             while self._lanes_running and not self._stopped and not self._is_at_floor():
                 left = deadline - time.monotonic()
-                if left <= 0 and self._ledger.nodes:  # however short the limit, one candidate is seen through
+                if left <= 0 and self._tree.nodes:  # however short the limit, one candidate is seen through
                     return "time-limit"
-                self._ledger.changed.wait(min(left, WAKE_S) if left > 0 else WAKE_S)
+                self._tree.changed.wait(min(left, WAKE_S) if left > 0 else WAKE_S)
             if self._is_at_floor():
                 return "floor"
-            if len(self._ledger.nodes) >= self._limits.budget:
+            if len(self._tree.nodes) >= self._limits.budget:
                 return "budget"
             return "interrupted" if self._stopped else "exhausted"
 

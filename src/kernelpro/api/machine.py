@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 import triton
 
-from kernelpro import __version__, sandbox
+from kernelpro import sandbox
 from kernelpro.hardware import Target, default_target, load_target, target_names
 from kernelpro.profilers.collect import find_program
 from kernelpro.report.result import Machine
+from kernelpro.version import __version__
 
 PROGRAMS = {"ncu": "hardware counters", "nsys": "timelines", "compute-sanitizer": "memory checks on the GPU"}
 

@@ -22,7 +22,6 @@ import triton
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from kernelpro import __version__
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.api.folder import DATABASE, OUTPUTS, RESULT, Identity, changed_dependencies, floor_budget
 from kernelpro.api.machine import find_target
@@ -31,8 +30,9 @@ from kernelpro.problem.live import LiveOp, Snapshot, live_op
 from kernelpro.records import NO_FLOAT64, InputError, Precision
 from kernelpro.report import files
 from kernelpro.report.result import Result
-from kernelpro.sandbox.process.launcher import python_command
+from kernelpro.sandbox.process.spawn import python_command
 from kernelpro.search.store import RunStore
+from kernelpro.version import __version__
 
 WHY_ORIGINAL = {
     "no_gain": "no kernel was measured to be faster than every baseline",

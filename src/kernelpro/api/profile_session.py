@@ -23,8 +23,8 @@ from kernelpro.profilers.readers.saved import read_saved
 from kernelpro.records import InputError, Measurement, Precision
 from kernelpro.sandbox.process.capabilities import CARD_UNAVAILABLE, Needs, require, this_site
 from kernelpro.sandbox.process.gpu_lock import turn
-from kernelpro.sandbox.process.launcher import python_command
 from kernelpro.sandbox.process.rpc import SILENT_PATIENCE, Failure, Worker
+from kernelpro.sandbox.process.spawn import python_command
 from kernelpro.tools import diagnosis
 
 TIMEOUT_S = 1200

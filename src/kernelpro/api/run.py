@@ -17,11 +17,11 @@ from kernelpro.agents.coder import Brief, BuiltInCoder, Coder
 from kernelpro.agents.critic import Critic, RuleCritic, lesson_from
 from kernelpro.agents.exchanges import Exchanges
 from kernelpro.agents.learning import AdvisedCoder, AdvisedCritic, Learning
-from kernelpro.agents.ledger import Ledger
 from kernelpro.agents.model_search import ModelSearch
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.prompting import Task
 from kernelpro.agents.settings import Limits, Settings
+from kernelpro.agents.shared_tree import SharedTree
 from kernelpro.agents.workflow import Agents, Ending, Search
 from kernelpro.api import folder as folders
 from kernelpro.api.machine import find_target, this_machine
@@ -35,6 +35,7 @@ from kernelpro.problem import Problem, reduced_problems
 from kernelpro.problem.dependencies import dependencies
 from kernelpro.records import Candidate, Finding, InputError, Node
 from kernelpro.report import files
+from kernelpro.report.advice import closing_advice
 from kernelpro.report.pages import run_page
 from kernelpro.report.result import Result, conclude
 from kernelpro.sandbox import Sandbox
@@ -81,7 +82,7 @@ class Run:
         self.settings, self.watch = blank.settings, watch
         self.store = RunStore(folder / folders.DATABASE)
         upgrade(self.store)
-        self.ledger, self.exchanges = Ledger(self.store), Exchanges(self.store)
+        self.tree, self.exchanges = SharedTree(self.store), Exchanges(self.store)
         self.task = Task(problem.name, problem.source, target, self.settings)
         self.role_models: RoleModels | None = None  # the models that `search` uses
         self._model_search: ModelSearch | None = None
@@ -98,15 +99,15 @@ class Run:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        return self.ledger.nodes
+        return self.tree.nodes
 
     def best(self) -> Node | None:
         return ranking.best(ranking.deliverable(self.nodes), self.settings.objective)
 
     def next(self) -> Brief:
         """The node that the search would work on now, for a coder outside it."""
-        self.ledger.reopen()
-        brief = self.ledger.brief(self.ledger.select(greedy=self.settings.search == "greedy") or ROOT)
+        self.tree.reopen()
+        brief = self.tree.brief(self.tree.select(greedy=self.settings.search == "greedy") or ROOT)
         return self.learning.briefed(brief) if self.learning else brief
 
     def submit(self, candidate: Candidate, parent: int | None = None) -> Node:
@@ -157,11 +158,11 @@ class Run:
 
     def verified(self, number: int) -> Node:
         """The node, after every check if it has passed only the cheap ones."""
-        if ranking.is_outdated(node := self.ledger.node(number)):
+        if ranking.is_outdated(node := self.tree.node(number)):
             return self._generated_again(node)
         if node.verdict.verdict == "accept" and not node.verdict.complete:
             self._amend(evaluation.verified_completely(self.evaluator, node))
-        return self.ledger.node(number)
+        return self.tree.node(number)
 
     def _generated_again(self, node: Node) -> Node:
         """From its plan, or from the first one if that is no longer valid."""
@@ -209,12 +210,16 @@ class Run:
         seconds = self._earlier_s + time.monotonic() - self._opened
         blank = replace(self._blank, seconds=seconds, retimed=is_current and _is_measured(finalists[0]))
         blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.evaluator.gpu_seconds)
-        return conclude(blank, self.nodes, finalists)
+        result = conclude(blank, self.nodes, finalists)
+        if result.time_ms is None or result.node is None:
+            return result
+        weights_only = self.compiler.weights_only(self.tree.node(result.node).candidate)
+        return replace(result, advice=tuple(closing_advice(result, weights_only, self.compiler.library_calls)))
 
     def export(self) -> Result:
         """Write the best kernel so far, result.json and report.html."""
         result = self._save_best()
-        page = run_page(result, self.nodes, self.ledger.brief(ROOT).lessons, self.target, self.exchanges.by_id)
+        page = run_page(result, self.nodes, self.tree.brief(ROOT).lessons, self.target, self.exchanges.by_id)
         files.write_text(self.folder / folders.REPORT, page)
         return result
 
@@ -223,7 +228,7 @@ class Run:
         wanted = {"undecided": folders.UNVERIFIED, "failed": None, "unchanged": None}.get(result.status, folders.KERNEL)
         ours = [node.candidate.source for node in self.nodes]
         for name in (folders.KERNEL, folders.UNVERIFIED):
-            source = self.ledger.node(result.node).candidate.source if name == wanted and result.node else None
+            source = self.tree.node(result.node).candidate.source if name == wanted and result.node else None
             if (given := folders.deliver(self.folder, name, source, ours)) != name:
                 outcome = f" This run's kernel is in {given}." if source else ""
                 message = f"{name} has been edited, so it was left as it is, and is not verified.{outcome}"
@@ -235,7 +240,7 @@ class Run:
         return result
 
     def _stretch(self, limits: Limits, coder: Coder | None, critic: Critic, deadline: float) -> Ending:
-        self.ledger.reopen()
+        self.tree.reopen()
         self._search = self._new_search(limits, coder, critic)
         self._announce("searching")
         # Another coder may find an algorithm with a lower floor, and whoever raises the budget wants more.
@@ -249,7 +254,7 @@ class Run:
         self._blank = replace(self._blank, ending=None)
         coder = AdvisedCoder(coder, self.learning) if coder and self.learning else coder
         agents = Agents(coder or BuiltInCoder(self.compiler, self.note), self.evaluator, self.profiler, critic)
-        return Search(agents, self.ledger, self.settings, limits, self._on_node)
+        return Search(agents, self.tree, self.settings, limits, self._on_node, self._announce)
 
     def _on_node(self, node: Node) -> None:
         if node == self.best():
@@ -269,7 +274,7 @@ class Run:
         return list({node.id: node for node in leaders if node}.values())
 
     def _amend(self, node: Node) -> None:
-        self.ledger.record(node, lesson_from(node, self.ledger.node(node.parent) if node.parent else None))
+        self.tree.record(node, lesson_from(node, self.tree.node(node.parent) if node.parent else None))
 
     def _beside_start(self, node: Node) -> Node:
         """Unless the two were timed together, the start kernel's time is that of its own node."""
@@ -309,7 +314,7 @@ def open_run(
     base = base_for_run(settings.knowledge, notes.append)
     with folders.claimed(folder, identity) as scratch, _explaining_full_disk(folder):
         reduced = reduced_problems(problem)
-        watch(Progress("examining and capturing the op"))
+        watch(Progress("running the op in PyTorch and capturing its graph"))
         wishes = {"with_energy": settings.objective == "energy", "unconfined": unconfined}
         with (
             ThreadPoolExecutor(1) as pool,

@@ -137,7 +137,7 @@ class Workbench:
 
     def show_node(self, node: int, code: bool = True) -> str:
         """A node's verdict, time, findings and code."""
-        shown = self.run.ledger.node(node)
+        shown = self.run.tree.node(node)
         listing = f"\n{fenced(shown.candidate.source)}" if code and shown.candidate.source else ""
         return self._described(shown) + listing
 
@@ -145,14 +145,14 @@ class Workbench:
         """Why a node is slow or, with no node, why the PyTorch op is. `tools` picks some of the profiling tools."""
         run = self.run
         if node is not None:
-            return requested_findings(run.ledger.node(node), run.target, tools)
+            return requested_findings(run.tree.node(node), run.target, tools)
         settings = run.settings
         found = profile(run.problem.path, target=settings.target, precision=settings.precision, sizes=settings.sizes)
         return render("profile", name=run.problem.name, profile=found)
 
     def compare_nodes(self, first: int, second: int) -> str:
         """Two nodes' times and findings, and the difference between their code."""
-        a, b = self.run.ledger.node(first), self.run.ledger.node(second)
+        a, b = self.run.tree.node(first), self.run.tree.node(second)
         parts = [self._described(a), self._described(b)]
         if a.measurement and b.measurement and a.measurement.timing == b.measurement.timing and a.measurement.time_ms:
             ratio = b.measurement.time_ms / a.measurement.time_ms
@@ -175,10 +175,10 @@ class Workbench:
 
     def steer(self, guidance: str = "") -> str:
         """Guide the search from now on; no text clears it. The built-in coder heeds only names of its moves."""
-        ledger, names = self.run.ledger, {move.name for move in compiler.MOVES}
+        tree, names = self.run.tree, {move.name for move in compiler.MOVES}
         moves = tuple(word for word in re.findall(r"[\w-]+", guidance.lower()) if word in names)
-        ledger.guidance, ledger.favoured_moves = guidance.strip(), moves
-        if not ledger.guidance:
+        tree.guidance, tree.favoured_moves = guidance.strip(), moves
+        if not tree.guidance:
             return "The guidance is cleared."
         if moves:
             return f"Noted. The built-in coder will try these first: {', '.join(moves)}."
@@ -201,7 +201,7 @@ class Workbench:
     def apply_moves(self, node: int, moves: list[str]) -> str:
         """Have the built-in coder change one of its own nodes by the named moves, and judge the result."""
         run = self.run
-        parent = run.ledger.node(node)
+        parent = run.tree.node(node)
         if not moves or not set(moves) <= {move.name for move in compiler.MOVES}:
             raise InputError(f"choose the moves from:\n{_moves()}")
         if parent.candidate.plan is None:

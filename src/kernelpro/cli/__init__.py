@@ -10,19 +10,29 @@ import gc
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
 from kernelpro.records import InputError
+from kernelpro.version import __version__
 
 COMMANDS = ("optimize", "check", "profile", "bench", "compare", "chat", "mcp", "knowledge", "cure", "doctor")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kernelpro {__version__}")
+        raise typer.Exit
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
     @app.callback()
-    def kernelpro() -> None:
+    def kernelpro(
+        version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    ) -> None:
         """Turn a PyTorch op into faster, readable, verified GPU kernels."""
 
     for name in COMMANDS:

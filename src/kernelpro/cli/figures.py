@@ -15,12 +15,14 @@ from kernelpro.report.wording import (
     BASELINES,
     EARLY_ENDINGS,
     counted,
+    explain_coverage,
     explain_idle,
     explain_status,
     explain_verification,
 )
 
-STEPS_SHOWN, REMARKS_SHOWN = 8, 4
+STEPS_SHOWN = 8
+ONLY_IN_REPORT = ("library-calls", "raw-metrics")  # as are the findings of the profiler, which have a saving
 
 
 def table(*headers: str) -> Table:
@@ -55,12 +57,12 @@ def print_result(result: Result, folder: Path) -> None:
         _print_steps(result)
     if result.settings.objective == "energy" and result.energy:
         _print_energy(result)
-    remarks = [finding for finding in result.findings if finding.severity == "info"]
-    print_findings(finding for finding in result.findings if finding not in remarks[REMARKS_SHOWN:])
-    if rest := remarks[REMARKS_SHOWN:]:
-        out.print(f"The report has {counted(len(rest), 'more remark')}.")
+    shown = [x for x in result.findings if x.saving_ms is None and x.rule not in ONLY_IN_REPORT]
+    print_findings(shown)
     if result.verified_on:
-        out.print(plain(explain_verification(result)), soft_wrap=True)
+        out.print(plain(f"{explain_verification(result)}\n{explain_coverage(result)}".strip()), soft_wrap=True)
+    for advice in result.advice:
+        out.print(plain(f"advice: {advice}", "cyan"), soft_wrap=True)
     print_protections(result.machine)
     if result.knowledge and result.knowledge.learnt:
         out.print(plain(f"Added to {result.knowledge.path}: {', '.join(result.knowledge.learnt)}"), soft_wrap=True)

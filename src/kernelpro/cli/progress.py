@@ -1,4 +1,7 @@
-"""Live progress on standard error: a line for each candidate, above a status line if it is a terminal."""
+"""Live progress on standard error: a line for each candidate, above a status line if it is a terminal.
+
+A log has no status line, so it gets a line for each stage until the first candidate has finished.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ from kernelpro.records import Node
 if TYPE_CHECKING:
     from kernelpro.api import run
 
+STARTING = "starting PyTorch and the sandbox"
+
 
 def progress_bar() -> Progress:
     columns = SpinnerColumn(), BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn()
@@ -28,14 +33,18 @@ def progress_bar() -> Progress:
 @contextmanager
 def showing_progress(budget: int) -> Iterator[run.Watcher]:
     with progress_bar() as bar:
-        task = bar.add_task("starting", total=budget)
+        task = bar.add_task(STARTING, total=budget)
+        if not err.is_terminal:
+            err.print(STARTING)
 
         def watch(progress: run.Progress) -> None:
             best = f"; best so far {_speed(progress.best)}" if progress.best else ""
-            bar.update(task, completed=progress.candidates, description=progress.stage + best)
+            bar.update(task, completed=progress.candidates, description=plain(progress.stage + best).plain)
             if progress.node:
                 line = describe(progress.node, is_best=progress.node == progress.best)
                 err.print(line, soft_wrap=True)
+            elif not (err.is_terminal or progress.candidates or progress.stage == "searching"):
+                err.print(plain(progress.stage), soft_wrap=True)
 
         yield watch
 

@@ -15,6 +15,7 @@ from kernelpro.compiler.ir.expr import Call
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Plan, Schedule, Structure
 from kernelpro.compiler.ir.program import returned
+from kernelpro.compiler.passes.ordering import weights_only
 from kernelpro.compiler.tuning import schedules
 from kernelpro.compiler.tuning.changes import schedule_changes, structure_changes
 from kernelpro.compiler.tuning.moves import Move
@@ -85,6 +86,16 @@ class Compiler:
                 if value.shape[:1] == (1,):
                     message = f"The example's {text} is a batch of 1, so any larger batch will run in PyTorch."
                     yield Finding("fixed-size", "warning", message, "Give an example with 2 or more, which covers 1.")
+
+    def weights_only(self, candidate: Candidate) -> set[str]:
+        """The functions that every call launches, and that frozen weights would let it launch once."""
+        if candidate.plan is None or self.builder.terms.frozen_weights:
+            return set()
+        saved = _SAVED.validate_json(candidate.plan)
+        parts = self.builder.steps(saved.plan.structure)
+        steady = {kernel for steps in parts for kernel in weights_only(steps.program, steps.kernels)}
+        others = {saved.functions.get(x.key) for steps in parts for x in steps.kernels if x not in steady}
+        return set(saved.functions.values()) - others
 
     def first(self) -> Candidate | None:
         return self._candidate(Plan(self.backend.first_structure), "everything generated")

@@ -14,15 +14,15 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.passes.ordering import Steps
 from kernelpro.compiler.wrapper import support_code
-from kernelpro.compiler.wrapper.entry import ModuleCode, NameFor, module_code
-from kernelpro.compiler.wrapper.forward import Functions
+from kernelpro.compiler.wrapper.functions import Functions
 from kernelpro.compiler.wrapper.host import variables_of
 from kernelpro.compiler.wrapper.imports import IMPORTS, import_order
+from kernelpro.compiler.wrapper.module_functions import ModuleCode, NameFor, module_code
 from kernelpro.compiler.wrapper.naming import SizeMeanings
 from kernelpro.compiler.wrapper.settings_table import settings_table, title_of
 from kernelpro.compiler.wrapper.text import LINE, Names, indented
 from kernelpro.problem import Problem
-from kernelpro.problem.carry import Carried, carried_source
+from kernelpro.problem.carry import CarriedSource, carried_source
 from kernelpro.problem.graph import Graph
 from kernelpro.problem.source import globals_read, renamed
 
@@ -117,7 +117,7 @@ def _prefixes(graph: Graph) -> Iterator[str]:
 
 
 def _linked(
-    header: str, before: list[str], carried: Carried, after: list[str], backend: Backend, functions: Functions
+    header: str, before: list[str], carried: CarriedSource, after: list[str], backend: Backend, functions: Functions
 ) -> str:
     """Adds the support code and the imports that our code reads. Ours give way to the op's own names."""
     first, last = "\n\n\n".join(before), "\n\n\n".join(after)

@@ -10,7 +10,7 @@ class Features:
     triton_mma: bool = True  # tl.dot runs on the tensor cores
     tf32: bool = True  # the tensor cores take TF32 operands
     bf16: bool = True  # and bf16 operands
-    tf32x3: bool = True  # three TF32 products take less time than one fp32 product by FMA
+    tf32x3: bool = True  # three TF32 matmuls take less time than one fp32 matmul by FMA
     fp8: bool = True  # Triton converts to and from fp8 with the chip's own instructions
     tf32_by_default: bool = True  # tl.dot and PyTorch's convolutions round fp32 operands to TF32 unless told not to
     tma: bool = False  # the Tensor Memory Accelerator copies tiles into shared memory

@@ -1,4 +1,4 @@
-"""Have entries' artefacts executed, in a confined process that runs `trial`."""
+"""Have entries' artefacts executed, in a confined process that runs `entry_check`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def failures(entries: Sequence[Entry], first_only: bool = False) -> Iterator[str
 def _run_trials(entries: Sequence[Entry], first_only: bool) -> list[str | None]:
     """At least the first entry's result. One that ends the process fails."""
     from kernelpro.sandbox import run_confined
-    from kernelpro.sandbox.process.launcher import python_command
+    from kernelpro.sandbox.process.spawn import python_command
 
     command = [*python_command("kernelpro.knowledge.entry_check", "main"), *(["--first"] if first_only else [])]
     with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch:

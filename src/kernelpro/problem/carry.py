@@ -15,10 +15,10 @@ from functools import lru_cache
 from importlib.resources import files
 from pathlib import Path
 
-from kernelpro.problem.imports import Folder
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.source import is_main_block, names_bound, names_used, parse, splice
-from kernelpro.problem.statements import is_inert, statements_for_model
+from kernelpro.problem.top_level import is_inert, statements_for_model
+from kernelpro.problem.user_imports import Folder
 
 LARGEST_PACKAGE = 1 << 18  # characters; a larger one beside the op stays an import
 WITHOUT_ARGUMENTS = (
@@ -28,7 +28,7 @@ WITHOUT_ARGUMENTS = (
 
 
 @dataclass(frozen=True)
-class Carried:
+class CarriedSource:
     imports: tuple[str, ...]
     definitions: tuple[str, ...]
     names: frozenset[str]
@@ -39,12 +39,12 @@ class Carried:
         return line in self.imports or (line.startswith(f"import {name}") and name in packages)
 
 
-def carried_source(problem: Problem) -> Carried:
+def carried_source(problem: Problem) -> CarriedSource:
     return _carried(problem, tuple(problem.files().items()))
 
 
 @lru_cache(maxsize=16)
-def _carried(problem: Problem, imported: tuple[tuple[Path, str], ...]) -> Carried:
+def _carried(problem: Problem, imported: tuple[tuple[Path, str], ...]) -> CarriedSource:
     tree, folder = parse(problem.source), problem.path.parent
     statements = statements_for_model(problem, tree)
     copied = _copied_files(problem, "\n".join(map(ast.unparse, statements)))
@@ -61,7 +61,7 @@ def _carried(problem: Problem, imported: tuple[tuple[Path, str], ...]) -> Carrie
             is_unique = all(bound.count(name) == 1 or name == "torch" for name in names_bound(statement))
             is_early &= "sys.path" not in text and "environ" not in text
             is_hoisted = is_import and is_early and (is_unique or not definitions)
-            imports += [ast.unparse(statement)] if is_hoisted else []
+            imports += _one_each(statement) if is_hoisted else []
             definitions += [] if is_hoisted else [text]
     own = "\n".join(definitions)
     texts = _trimmed(copied, "\n".join(map(ast.unparse, statements)))
@@ -76,7 +76,13 @@ def _carried(problem: Problem, imported: tuple[tuple[Path, str], ...]) -> Carrie
         imports.append("import sys")
         definitions = [WITHOUT_ARGUMENTS[0], *definitions, WITHOUT_ARGUMENTS[1]]
     ours = ["FILES", "CarriedFiles"] if texts else []
-    return Carried(tuple(imports), tuple(definitions), frozenset([*bound, *ours]))
+    return CarriedSource(tuple(imports), tuple(definitions), frozenset([*bound, *ours]))
+
+
+def _one_each(statement: ast.stmt) -> list[str]:
+    """`import torch, math` as two statements, so that each can be compared with ours."""
+    parts = [ast.Import([alias]) for alias in statement.names] if isinstance(statement, ast.Import) else [statement]
+    return list(map(ast.unparse, parts))
 
 
 def _texts(source: str) -> Iterator[str]:

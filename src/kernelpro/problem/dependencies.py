@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from kernelpro.problem.imports import read_python
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.source import parse
+from kernelpro.problem.user_imports import read_python
 from kernelpro.records import InputError
 
 LARGEST_HASHED_BYTES = 256 << 20  # a larger file is known by its size and its time of change

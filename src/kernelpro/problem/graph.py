@@ -19,7 +19,16 @@ SMALLEST_SIZE = 8  # smaller integers are structure (strides, windows, axes): ne
 RESERVED = {
     *("self", "torch", "triton", "tl", "libdevice", "math", "numpy", "super", "type", "isinstance", "hasattr", "id"),
     *("len", "bool", "int", "float", "list", "min", "max", "abs", "device", "tensors", "reason", "setting", "call"),
-    *("cdiv", "with_tf32", "note_writes", "overlaps", "changed_setting", "check_tensors", "has_global_hooks"),
+    *(
+        "cdiv",
+        "with_tf32",
+        "note_writes",
+        "copy_back",
+        "overlaps",
+        "changed_setting",
+        "check_tensors",
+        "has_global_hooks",
+    ),
     *("run_kernels", "guard", "warn_uncovered", "record_launches", "record_graph", "Call", "Kernels", "SETTINGS"),
 }
 
@@ -73,6 +82,8 @@ class Op:
     returns_sequence: bool = False
     line: str = field(default="", compare=False)
     is_tracked: bool = True  # False under `no_grad`
+    layer: str = field(default="", compare=False)  # how the forward reads the innermost layer in which it ran
+    function: str = field(default="", compare=False)  # the user's function that ran it, or for a forward the class
 
     def tensors(self) -> list[Value]:
         leaves = [x for value in self.arguments.values() for x in (value if isinstance(value, tuple) else [value])]
@@ -109,6 +120,7 @@ class Graph:
     asks_for_autocast: bool = False
     asks_for_types: bool = False  # it may treat an int otherwise than a float
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    layers: dict[str, str] = field(default_factory=dict, compare=False)  # the class of each that was called
     size_names: dict[tuple[int, int], str] = field(default_factory=dict, compare=False)  # by value and dimension
 
 

@@ -23,9 +23,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.intercept.cpu_as_cuda import call_layers_on_cpu, cuda_on_cpu
 from kernelpro.problem.blame import blaming
-from kernelpro.problem.imports import Folder, LocalModule, read_python
 from kernelpro.problem.source import names_bound, needed_by, parse, with_model, with_values
 from kernelpro.problem.unallocated import as_fake, with_large_tensors_fake
+from kernelpro.problem.user_imports import Folder, LocalModule, read_python
 from kernelpro.records import InputError
 
 _IMPORTED: dict[Path, list[LocalModule]] = {}  # by each op file that has been run

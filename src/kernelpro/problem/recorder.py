@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
@@ -31,6 +31,7 @@ from kernelpro.intercept import cpu_as_cuda
 from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
+from kernelpro.problem.user_names import UserNames
 
 aten = torch.ops.aten
 READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
@@ -55,8 +56,7 @@ class Recorder(TorchDispatchMode):
         self.ops: list[Op] = []
         self.values: dict[int, tuple[torch.Tensor, Value]] = {}
         self.count = 0
-        self.variables: dict[str, set[int]] = defaultdict(set)  # the values that each of the user's variables has held
-        self.size_names: dict[tuple[int, int], str] = {}  # as in `B, T, C = x.shape`, by value and dimension
+        self.naming = UserNames()
         self.tracks_gradients = False
         self.is_tracking = True  # whether the torch function now running was called with gradients enabled
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
@@ -82,23 +82,23 @@ class Recorder(TorchDispatchMode):
             raise Uncapturable(f"{self.line()}: it uses a tensor that is neither an argument nor part of the module")
         return self.values[id(tensor)][1]
 
-    def line(self) -> str:
+    def _users_frame(self) -> FrameType | None:
         frame: FrameType | None = sys._getframe()
         folder = str(self.folder)
         while frame and not (self.folder and _is_the_ops(frame.f_code.co_filename, folder)):
             frame = frame.f_back
-        for name, held in frame.f_locals.items() if frame else ():
-            if id(held) in self.values:
-                self.variables[name].add(self.values[id(held)][1].id)
-            elif isinstance(held, Traced) and held.term.op == "dim" and name != "_":
-                self.size_names.setdefault(held.term.operands, name)
+        return frame
+
+    def line(self) -> str:
+        frame = self._users_frame()
         return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}" if frame else "the forward"
 
-    def names(self) -> dict[int, str]:
-        """A variable that is assigned over and over says less than the name of the op."""
-        return {
-            value: name for name, held in self.variables.items() if len(held) <= 2 for value in held if len(name) > 1
-        }
+    def in_layer(self, text: str, layer: torch.nn.Module, call: Callable[[], Any]) -> Any:
+        with self.naming.in_layer(text, type(layer).__name__):
+            result = call()
+        if id(result) in self.values:
+            self.naming.note_result(text, self.value(result))
+        return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,7 +143,11 @@ class Recorder(TorchDispatchMode):
         values = tuple(map(self.declare, results))
         sequence = isinstance(result, list | tuple)
         facts, line = size_facts(name, arguments), self.line()
-        self.ops.append(Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking))
+        where = self.naming.note_frame(
+            self._users_frame(), lambda x: self.values[id(x)][1] if id(x) in self.values else None
+        )
+        op = Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking, *where)
+        self.ops.append(op)
         return result
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -149,11 +149,12 @@ class Tracer:
             result,
             {text: self.recorder.value(tensor) for text, tensor in self.assigned.items()},
             self.recorder.tracks_gradients,
-            self.recorder.names(),
+            self.recorder.naming.values(self.recorder.ops),
             clauses=(*(f"{text} is {first}" for text, first in self.tied.items()), *clauses, *self.lacked),
             asks_for_autocast=any("autocast" in name for name in self.execution.names()),
             asks_for_types=not {"isinstance", "<type>", "type"}.isdisjoint(self.execution.names()),
-            size_names=self.recorder.size_names,
+            layers=self.recorder.naming.layers,
+            size_names=self.recorder.naming.sizes,
         )
 
     def _result(self, result: Any) -> Any:
@@ -266,7 +267,7 @@ class Tracer:
         return items, settings
 
     def _text(self, reads: Reads, name: str) -> str:
-        owner = attribute_text(reads.path)
+        owner = attribute_text(self.module, reads.path)
         if name.isidentifier() and not keyword.iskeyword(name):
             return f"{owner}.{name}"
         attributes = object.__getattribute__(reads.owner, "__dict__")
@@ -371,12 +372,16 @@ class Tracer:
                 reads.is_called = True
                 self.calls.setdefault(reads.path, tree_map_only(Traced, lambda x: x.term.value, (args, kwargs)))
             if not all(map(_is_torchs, part_of(layer, "hooks()"))):
-                where = attribute_text(reads.path) if reads else f"a {type(layer).__name__}"
+                where = attribute_text(self.module, reads.path) if reads else f"a {type(layer).__name__}"
                 self.failures.append(f"{self.recorder.line()}: {where} has a hook, which must run in every call")
                 return layer.forward(*args, **kwargs)
             if reads and reads.path and isinstance(layer, torch.nn.RNNBase):
                 return self._recurrent(reads, *args, **kwargs)
-            return call(layer, *args, **kwargs)
+            if not (reads and reads.path):
+                return call(layer, *args, **kwargs)
+            return self.recorder.in_layer(
+                attribute_text(self.module, reads.path), layer, lambda: call(layer, *args, **kwargs)
+            )
 
         def missing(tensor: torch.Tensor, name: str) -> Any:
             if id(tensor) in self.originals and is_users(sys._getframe(1).f_globals.get("__name__")):
@@ -396,7 +401,10 @@ class Tracer:
 
     def _recurrent(self, reads: Reads, input: torch.Tensor, hx: Any = None) -> Any:
         """Recurrent layers stay whole: shape propagation would walk every time step."""
-        text, state = attribute_text(reads.path), SimpleNamespace(**object.__getattribute__(reads.owner, "__dict__"))
+        text, state = (
+            attribute_text(self.module, reads.path),
+            SimpleNamespace(**object.__getattribute__(reads.owner, "__dict__")),
+        )
         reads.attributes |= dict.fromkeys(("mode", "bidirectional", "batch_first"), DEFERRED)
         with _disable_current_modes(), torch._C.DisableTorchFunction(), self.recorder.fake_mode:
             directions, width = 1 + state.bidirectional, state.proj_size or state.hidden_size
@@ -443,12 +451,19 @@ def _is_torchs(hook: Any) -> bool:
     return type(hook).__module__.startswith("torch.nn.utils.")
 
 
-def attribute_text(path: str) -> str:
-    """Python text for a dotted path below `self`."""
-    parts = filter(None, path.split("."))
-    return "self" + "".join(
-        f".{x}" if x.isidentifier() and not keyword.iskeyword(x) else f"._modules[{x!r}]" for x in parts
-    )
+def attribute_text(module: torch.nn.Module, path: str) -> str:
+    """Python text for a dotted path below `module`, which is `self`."""
+    text = "self"
+    owner: Any = module
+    for part in filter(None, path.split(".")):
+        children = object.__getattribute__(owner, "_modules") if isinstance(owner, torch.nn.Module) else {}
+        is_list = text != "self" and type(owner) in (torch.nn.ModuleList, torch.nn.Sequential)
+        if is_list and part.isdigit() and list(children)[int(part) : int(part) + 1] == [part]:
+            text += f"[{part}]"
+        else:
+            text += f".{part}" if part.isidentifier() and not keyword.iskeyword(part) else f"._modules[{part!r}]"
+        owner = children.get(part)
+    return text
 
 
 def _is_literal(value: Any) -> bool:

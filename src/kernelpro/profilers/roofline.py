@@ -36,7 +36,7 @@ def floor_ms(
     seconds = 0.0
     for step in steps:
         operands = step.operands
-        if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower products
+        if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower matmuls
             thirds = tflops(target, "tf32" if target.simulated else "fp16", datasheet) / 3
             full = max(tflops(target, "fp32", datasheet), thirds)
             allowed = tflops(target, "fp16" if precision == "half" else "tf32", datasheet)

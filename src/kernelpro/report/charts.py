@@ -13,7 +13,7 @@ from kernelpro.records import Node, Step
 WIDTH, HEIGHT = 520, 250
 LEFT, RIGHT, TOP, BOTTOM = 48, WIDTH - 20, 12, HEIGHT - 38
 COLUMN, ROW = 92, 26  # of the tree
-LEAST_INTENSITY = 0.1  # FLOPs a byte; steps with no matmul are drawn here
+WARP_THREADS = 32
 
 
 @dataclass(frozen=True)
@@ -82,28 +82,25 @@ def progress(nodes: Sequence[Node]) -> Plot | None:
 
 
 def roofline(steps: Sequence[Step], target: Target) -> Plot | None:
-    """Bandwidth, not FLOP/s, against intensity: so that steps with no matmul have a place too."""
-    steps = [step for step in steps if step.bytes_moved and step.time_ms]
-    if not steps:
-        return None
+    """TFLOP/s over FLOPs per byte, with a roof for float32 arithmetic and for each operand type of the matmuls."""
     dots = [
         Marker(
-            step.flops / step.bytes_moved,
-            step.bytes_moved / step.time_ms / 1e9,
+            work / step.bytes_moved,
+            work / step.time_ms / 1e9,
             f"{step.name}: {step.bound} bound",
             "accept" if step.generated else "library",
         )
         for step in steps
+        if (work := step.flops or step.instructions * WARP_THREADS) and step.bytes_moved and step.time_ms
     ]
-    x, y = Scale(LEAST_INTENSITY, 1e4, LEFT, RIGHT, True), Scale(0.01, 10, BOTTOM, TOP, True)
-    roofs = [Polyline([(x.low, target.copy_tbps), (x.high, target.copy_tbps)], "copy rate")]
-    if types := sorted({step.operands for step in steps if step.flops} & target.tflops.keys()):
-        roofs = []
-        for name in types:
-            rate = target.tflops[name]
-            last = min(x.high, rate / y.low)
-            corners = [(x.low, target.copy_tbps), (rate / target.copy_tbps, target.copy_tbps), (last, rate / last)]
-            roofs.append(Polyline(corners, name))
+    if not dots:
+        return None
+    x, y = Scale(0.1, 1e4, LEFT, RIGHT, True), Scale(0.1, 3e3, BOTTOM, TOP, True)
+    roofs = []
+    for name in sorted({"fp32", *(step.operands for step in steps if step.flops)} & target.tflops.keys()):
+        rate, slope = target.tflops[name], target.copy_tbps
+        start = max(x.low, y.low / slope)
+        roofs.append(Polyline([(start, start * slope), (rate / slope, rate), (x.high, rate)], name))
     return Plot(x, y, dots, roofs)
 
 

@@ -62,6 +62,8 @@ class Result:
     node: int | None = None
     kernel_file: str = "kernel.py"  # another, if the user has edited that one
     summary: str = ""
+    covers: str = ""  # the calls for which the kernels run; any other call runs the original
+    advice: tuple[str, ...] = ()  # what the user could do next
     retimed: bool = False
     generated_share: float | None = None  # of the delivered kernel's time
     largest_generated_share: float | None = None  # over all accepted candidates
@@ -119,6 +121,7 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
         verified_on=winner.verdict.verified_on,
         node=winner.id,
         summary=winner.candidate.summary,
+        covers=winner.candidate.covers,
         findings=(*blank.findings, *winner.verdict.findings, *winner.findings),
         checks=winner.verdict.checks,
     )

@@ -62,6 +62,10 @@ def explain_verification(checked: Verdict | Result) -> str:
     )
 
 
+def explain_coverage(result: Result) -> str:
+    return f"The kernels run for {result.covers}. Any other call runs the original op." if result.covers else ""
+
+
 def explain_idle(result: Result) -> str:
     watts = next((energy.idle_watts for energy in result.energy.values() if energy.idle_watts), None)
     return f"The card drew {watts:.0f} W at rest." if watts else ""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kernelpro.sandbox.process.launcher import warm_up
+from kernelpro.sandbox.process.spawn import warm_up
 
 if TYPE_CHECKING:
     from kernelpro.sandbox.process.capabilities import protections, require_confinement, run_confined

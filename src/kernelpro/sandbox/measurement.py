@@ -67,9 +67,9 @@ def estimated(pool: WorkerPool, candidate: Candidate, start: Candidate | None) -
         arms["eager_default"] = "match"
     if start:
         arms["start"] = start
-    jobs = {name: pool.rehearsal(arm) for name, arm in arms.items()}
+    jobs = {name: pool.dry_run(arm) for name, arm in arms.items()}
     try:
-        dry = pool.rehearsal(candidate).result()
+        dry = pool.dry_run(candidate).result()
     except Failure as failure:
         if failure.cause == "compile":
             return None, (stop_for(failure, "At full size").finding,)
@@ -192,7 +192,7 @@ class _Timing:
     def _untraced(self) -> CallProfile:
         """The dry run's bytes, FLOPs and compiled code, without its estimated times."""
         try:
-            dry = self.pool.rehearsal(self.session.candidate).result()
+            dry = self.pool.dry_run(self.session.candidate).result()
         except Failure:
             return CallProfile((), 0)
         steps = tuple(replace(step, time_ms=0.0, idle_ms=0.0) for step in dry.steps)
@@ -239,7 +239,7 @@ class _Timing:
             if session.kernels and not seen.launches:
                 raise Stop("reject", finding("skipped-work", "It launched no kernel in a timed call."))
             if prepared:
-                session.judge(self.size, probe, prepared, seen)
+                session.compare(self.size, probe, prepared, seen)
             times.append(seen.time_ms)
         # Observing a call leaves the host's caches cold, so it is compared with another observed call.
         familiar_ms, fresh_ms = max(time_ms, times[0]), times[1]

@@ -165,10 +165,10 @@ class ProbeSession:
             draws = [replace(probe, draw=draw, refill=False) for draw in range(1, CANDIDATE_DRAWS)]
             return [self.tell(doing, CandidateWorker.observe, draw, self.step_limit, launches) for draw in draws]
 
-        self.judge(size, probe, prepared, seen, more_draws)
+        self.compare(size, probe, prepared, seen, more_draws)
         return seen
 
-    def judge(
+    def compare(
         self,
         size: int,
         probe: Probe,
@@ -182,11 +182,11 @@ class ProbeSession:
         if seen.checksum != prepared.checksum:
             message = "get_inputs() gave other values in the candidate's process than in the reference's, for one seed."
             raise Stop("undecided", Finding("unseeded-inputs", "warning", message, "Draw them with torch's generator."))
-        mismatch = self._ask(ReferenceWorker.judge, size, probe, seen.leaves)
+        mismatch = self._ask(ReferenceWorker.compare, size, probe, seen.leaves)
         if prepared.random and (not prepared.reproducible or (mismatch and mismatch.fault in get_args(Numerical))):
             self.has_own_draws = True
             mismatch = self._ask(
-                ReferenceWorker.judge_draws, size, probe, [draw.leaves for draw in (seen, *more_draws())]
+                ReferenceWorker.compare_draws, size, probe, [draw.leaves for draw in (seen, *more_draws())]
             )
         if mismatch:
             rule = RULE_OF_PROBE.get(probe.name, "wrong-values") if mismatch.fault == "values" else mismatch.fault
@@ -221,7 +221,7 @@ class ProbeSession:
                 for start in range(0, elements, chunk_elements):
                     is_there = self.tell(doing, CandidateWorker.hand_over, name, start, path)
                     if is_there and (
-                        mismatch := self._ask(ReferenceWorker.judge_chunk, size, probe, name, start, path)
+                        mismatch := self._ask(ReferenceWorker.compare_chunk, size, probe, name, start, path)
                     ):
                         raise Stop("reject", finding("wrong-values", f"{doing}, {mismatch.message}."))
         finally:

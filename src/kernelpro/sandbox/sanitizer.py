@@ -16,7 +16,7 @@ from kernelpro.profilers.collect import find_program
 from kernelpro.records import Candidate, Finding
 from kernelpro.sandbox.checklist import finding
 from kernelpro.sandbox.process.capabilities import run_confined
-from kernelpro.sandbox.process.launcher import python_command
+from kernelpro.sandbox.process.spawn import python_command
 from kernelpro.sandbox.verify.probes import Probe
 from kernelpro.sandbox.workers.candidate import CandidateWorker
 from kernelpro.sandbox.workers.pool import WorkerPool
@@ -67,12 +67,12 @@ def call_at_each_size() -> None:
     setup, source, facts, probe = pickle.loads(Path(sys.argv[1]).read_bytes())
     for method in ("capture_begin", "capture_end", "replay"):
         setattr(torch.cuda.CUDAGraph, method, lambda *args, **kwargs: None)
-    candidate_worker, errors = CandidateWorker(setup, source, facts, False), []
+    worker, errors = CandidateWorker(setup, source, facts, False), []
     sizes = [size for size in range(len(setup.sizes)) if size != setup.full] or [setup.full]
     for size in sizes:
         try:
-            candidate_worker.build(size)
-            candidate_worker.exercise(probe, CALLS)
+            worker.build(size)
+            worker.exercise(probe, CALLS)
         except Exception as error:  # a candidate may refuse some sizes
             errors.append(error)
         torch.cuda.synchronize()

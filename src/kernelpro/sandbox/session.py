@@ -14,8 +14,8 @@ from kernelpro.records import Candidate, Finding, Terms, Verdict
 from kernelpro.sandbox import measurement, verification
 from kernelpro.sandbox.checklist import finding
 from kernelpro.sandbox.process.capabilities import require_confinement
-from kernelpro.sandbox.process.launcher import warm_up
 from kernelpro.sandbox.process.rpc import Failure
+from kernelpro.sandbox.process.spawn import warm_up
 from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.workers.pool import WorkerPool
 from kernelpro.sandbox.workers.reference import ReferenceWorker
@@ -105,7 +105,7 @@ class Sandbox:
         if failure := self._failure():
             return Verdict("undecided", (failure,))
         if self._pool.on_gpu:
-            self._pool.rehearsal(candidate)  # compiles for the clock meanwhile
+            self._pool.dry_run(candidate)  # compiles for the clock meanwhile
         return verification.verify(self._pool, self._costs, candidate, complete)
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> measurement.Timed:

@@ -76,7 +76,7 @@ class _Verification:
                 self.session.load()
                 main = self._first_working_size()
                 if complete and not self.pool.on_gpu:
-                    self.pool.rehearsal(self.session.candidate)
+                    self.pool.dry_run(self.session.candidate)
                 probed = self._probe_values(main, complete)
                 if complete:
                     self._probe_conduct(probed)
@@ -320,7 +320,7 @@ class _Verification:
     def _dry(self, strict: bool = False) -> DryRun | None:
         """None if it cannot run on fake tensors, which is no fault unless it cannot run on real ones either."""
         try:
-            dry = self.pool.rehearsal(self.session.candidate).result()
+            dry = self.pool.dry_run(self.session.candidate).result()
         except Failure as failure:
             if failure.cause == "compile" or (strict and failure.cause == "raised"):
                 raise stop_for(failure, "At full size") from None

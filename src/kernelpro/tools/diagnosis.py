@@ -51,21 +51,21 @@ def catalogue() -> dict[str, str]:
     return {tool.name: tool.description for tool in _installed()[0]}
 
 
-def diagnose(candidate_worker: Evidence, scope: str = "kernel", only: Collection[str] | None = None) -> Diagnosis:
+def diagnose(evidence: Evidence, scope: str = "kernel", only: Collection[str] | None = None) -> Diagnosis:
     findings, skipped = [], dict(_installed()[1])
-    for tool in tools_for(candidate_worker.bound, scope):
+    for tool in tools_for(evidence.bound, scope):
         if only is not None and tool.name not in only:
             continue
-        if missing := tool.missing(candidate_worker):
+        if missing := tool.missing(evidence):
             skipped[tool.name] = "needs " + ", ".join(need.split("|")[0] for need in missing)
             continue
         try:
-            symptom = tool.trigger(candidate_worker)
+            symptom = tool.trigger(evidence)
         except Exception as error:  # a user's tool, or a counter that is zero where it cannot be
             skipped[tool.name] = f"failed with {type(error).__name__}: {error}"
             continue
         if symptom:
-            findings.append((symptom.saving, _finding(tool, symptom, candidate_worker)))
+            findings.append((symptom.saving, _finding(tool, symptom, evidence)))
     findings.sort(key=lambda found: -found[0])
     return Diagnosis(ranked(finding for _, finding in findings), skipped)
 
@@ -118,16 +118,16 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: (finding.severity == "info", -(finding.saving_ms or 0))))
 
 
-def _finding(tool: Tool, symptom: Symptom, candidate_worker: Evidence) -> Finding:
+def _finding(tool: Tool, symptom: Symptom, evidence: Evidence) -> Finding:
     on_kernel = tool.scope == "kernel"
-    short = on_kernel and candidate_worker.get("time_ms", 1) / candidate_worker.get("launches", 1) < SHORT_MS
+    short = on_kernel and evidence.get("time_ms", 1) / evidence.get("launches", 1) < SHORT_MS
     worthwhile = symptom.any_size or (symptom.saving >= WORTHWHILE and not short)
-    line = candidate_worker.lines.get(tool.line)
+    line = evidence.lines.get(tool.line)
     return Finding(
         tool.name,
         "warning" if worthwhile else "info",
         f"Line {line}: {symptom.message}" if line else symptom.message,
         symptom.fix or tool.fix,
-        kernel=candidate_worker.name if on_kernel else None,
-        saving_ms=symptom.saving * candidate_worker["time_ms"] if "time_ms" in candidate_worker else None,
+        kernel=evidence.name if on_kernel else None,
+        saving_ms=symptom.saving * evidence["time_ms"] if "time_ms" in evidence else None,
     )

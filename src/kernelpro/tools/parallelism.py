@@ -99,7 +99,7 @@ def small_grid(kernel: Evidence) -> Symptom | None:
     # ncu's times leave the launch out, so a short kernel that it shows above this has time to save.
     is_slow = kernel.basis == "counters" and kernel.get("time_ms") / kernel.get("launches", 1) >= 2 * EMPTY_KERNEL_MS
     if programs < 0.75 * cores:
-        message = f"{programs:.0f} programs leave {cores - programs:.0f} of the {cores:.0f} multiprocessors idle."
+        message = f"A grid of {programs:.0f} leaves {cores - programs:.0f} of the {cores:.0f} multiprocessors idle."
         return Symptom(message, 1 - programs / cores, any_size=is_slow)
     if kernel.bound == "latency" and waves < 0.5 and waves * kernel.get("occupancy", 1) < 0.25:
         message = f"{programs:.0f} programs fill {waves:.2f} of one wave (limit 0.5)."

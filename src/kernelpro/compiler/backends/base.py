@@ -9,7 +9,8 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions, Schedule, Structure
 from kernelpro.compiler.passes.ordering import Steps
 from kernelpro.compiler.tuning.moves import Move
-from kernelpro.compiler.wrapper.forward import Forward, Functions
+from kernelpro.compiler.wrapper.forward import Forward
+from kernelpro.compiler.wrapper.functions import Functions
 from kernelpro.compiler.wrapper.imports import Import
 from kernelpro.hardware import Target
 from kernelpro.records import Finding, Language

@@ -43,6 +43,8 @@ class Tensor:
     text: str = ""  # for an argument or a weight: how the forward reads it
     replaces: Tensor | None = None  # the same memory before `call` changed it
     op: str = ""  # the ATen op whose rule defined it
+    layer: str = ""  # how the forward reads the innermost layer in which that op ran
+    function: str = ""  # the user's function that ran it, or the class whose forward did, unless that is the model
     origin: str = ""  # for a library result whose sizes are read from it: what its symbols know it by
     is_partial: bool = False  # it holds the first stage of a split reduction or matmul
 

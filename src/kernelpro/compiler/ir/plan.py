@@ -12,7 +12,7 @@ class Schedule:
     block_m: int  # of a program's tile
     block_n: int  # 0 if the kernel has no columns
     num_warps: int
-    resident: bool = False  # the tile spans whole rows, however long, instead of `cols` of them at a time
+    resident: bool = False  # the tile spans whole rows, however long, instead of `block_n` of them at a time
     block_k: int = 0  # of a matmul's step along the sum
     num_stages: int = 0  # of its pipeline
     flat: bool = False  # a pointwise kernel ignores the rows and columns of its broadcasts

@@ -18,9 +18,9 @@ from kernelpro.compiler.loops.ir import (
     Carried,
     Carry,
     Constexpr,
+    Final,
     Full,
     Lanes,
-    Result,
     TileDot,
     TileReduce,
     Variable,
@@ -73,7 +73,7 @@ def lower_attention(c: KernelLowering, attend: Attend, tile: Tile, transposed_lo
         loop = loop_over(
             key_start, first, end, block, scope=scope, bindings=lanes, carries=map(Carry, variables, state, nexts)
         )
-        return [Result(loop, variable) for variable in variables]
+        return [Final(loop, variable) for variable in variables]
 
     # With one dimension, the row's maximum and sum would take a mask's layout, and the softmax be done in both layouts.
     zero, column = constant(0, torch.float32), (BLOCK_M, integer(1))
@@ -115,5 +115,5 @@ def _first_failure(c: KernelLowering, attend: Attend, test: Expr, first: Expr, e
     so_far = Carried(found, loop.scope)
     failing = TileReduce("min", select(c.value(substitute(test, {attend.over: key.poly})), so_far, integer(key)), None)
     carry = Carry(found, op("to_int32", end), op("minimum", so_far, op("to_int32", failing)))
-    rounded = op("mul", op("quot", Result(loop.replace(carries=(carry,)), found), BLOCK_K), BLOCK_K)
+    rounded = op("mul", op("quot", Final(loop.replace(carries=(carry,)), found), BLOCK_K), BLOCK_K)
     return named("unmasked_end", rounded if attend.first is ZERO else op("maximum", rounded, first))

@@ -22,9 +22,9 @@ from kernelpro.compiler.loops.ir import (
     Carried,
     Carry,
     Constexpr,
+    Final,
     Full,
     Loop,
-    Result,
     TileLoad,
     TileReduce,
     TileScan,
@@ -82,7 +82,7 @@ class _Hoisting:
             (axis,) = expr.axes
             value = next(binding.value for binding in scope.block.bindings if binding.axis is axis)
             return self._let(self.name_of(axis), self._inlined(value), "index")
-        if isinstance(expr, Result):
+        if isinstance(expr, Final):
             self._run(expr.block)
             return scope.known[expr.block, expr.variable]
         if isinstance(expr, Assert):
@@ -173,7 +173,7 @@ class _Hoisting:
 
     def _local_for(self, carry: Carry, first: Expr) -> Local:
         """A block goes on with the variable of the block around it, or before it, if nothing else reads that."""
-        is_free = isinstance(carry.first, Carried | Result) and self.uses[carry.first] == 1
+        is_free = isinstance(carry.first, Carried | Final) and self.uses[carry.first] == 1
         if is_free and isinstance(first, Local) and self._depth(carry.first) == len(self.scopes) - 1:
             return first
         return Local(Variable(carry.variable.name, carry.variable.dtype))
@@ -192,7 +192,7 @@ class _Hoisting:
 
 
 def _is_plain(expr: Expr) -> bool:
-    return bool(expr.children) and not isinstance(expr, Result | Assert | Alias | Constexpr)
+    return bool(expr.children) and not isinstance(expr, Final | Assert | Alias | Constexpr)
 
 
 def _header(block: Block) -> tuple[Expr, ...]:

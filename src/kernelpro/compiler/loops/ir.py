@@ -236,7 +236,7 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Carried(TileExpr):
-    """A variable's value at the start of a turn of the block with this `scope`."""
+    """A variable's value at the start of an iteration of the block with this `scope`."""
 
     variable: Variable
     scope: Poly
@@ -247,7 +247,7 @@ class Carried(TileExpr):
 
 @dataclass(frozen=True, eq=False)
 class Carry(TileExpr):
-    """A variable is `first` before its block, and `next` after each turn."""
+    """A variable is `first` before its block, and `next` after each iteration."""
 
     variable: Variable
     first: Expr
@@ -269,7 +269,7 @@ class Block(TileExpr):
 
 @dataclass(frozen=True, eq=False)
 class Loop(Block):
-    """Its bounds are any values, so they may be loaded from memory. `unroll` is True for all turns, or how many."""
+    """Its bounds are any values, so they may be loaded from memory. `unroll` is True, or a number of iterations."""
 
     counter: Poly
     start: Expr
@@ -284,13 +284,13 @@ class Loop(Block):
 
 @dataclass(frozen=True, eq=False)
 class Branch(Block):
-    """One turn or none. What must not be hoisted out of it has to depend on an axis that it binds."""
+    """It runs once or not at all. What must not be hoisted out of it has to depend on an axis that it binds."""
 
     condition: Expr
 
 
 @dataclass(frozen=True, eq=False)
-class Result(TileExpr):
+class Final(TileExpr):
     """A variable's value after its block."""
 
     block: Block
@@ -361,7 +361,7 @@ def nested(outer: Block, *inners: Block, finish: Callable[[Block], Block] = lamb
     carries = (Carry(x.variable, Carried(x.variable, outer.scope), substitute(x.next, moved)) for x in outer.carries)
     effects = tuple(substitute(effect, moved) for effect in outer.effects)
     inner = nested(inner.replace(carries=(*inner.carries, *carries), effects=effects), *inners[1:], finish=finish)
-    passed = tuple(carry.replace(next=Result(inner, carry.variable)) for carry in outer.carries)
+    passed = tuple(carry.replace(next=Final(inner, carry.variable)) for carry in outer.carries)
     return outer.replace(carries=passed, effects=(inner,))
 
 

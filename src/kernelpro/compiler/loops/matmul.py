@@ -17,10 +17,10 @@ from kernelpro.compiler.loops.ir import (
     Binding,
     Carried,
     Carry,
+    Final,
     Full,
     Lanes,
     Loop,
-    Result,
     TileDot,
     TileLoad,
     Variable,
@@ -60,7 +60,7 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     left, right = operands
     summed = TileDot(left, right, Carried(acc, loop.scope), dot.precision)
     carry = Carry(acc, Full((BLOCK_M, BLOCK_N), constant(0, torch.float32)), summed)
-    return Result(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
+    return Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
 
 
 def _along_k(c: KernelLowering, dot: Dot, tile: Tile) -> tuple[Loop, Expr]:

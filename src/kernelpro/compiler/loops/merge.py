@@ -70,7 +70,7 @@ def _merged(first: Loop, second: Loop, siblings: list[Loop]) -> Expr | None:
 
 
 def _inside(loop: Loop, kind: type[Expr]) -> set[Expr]:
-    """Those that change from one turn to the next."""
+    """Those that change from one iteration to the next."""
     return {expr for expr in find(kind, *loop.children) if not expr.axes.isdisjoint(loop.bound())}
 
 

@@ -14,10 +14,10 @@ from kernelpro.compiler.loops.ir import (
     BLOCK_N,
     Carried,
     Carry,
+    Final,
     Full,
     Lanes,
     Loop,
-    Result,
     TileReduce,
     TileScan,
     Variable,
@@ -105,7 +105,7 @@ def reduce_window(c: KernelLowering, reduce: Reduce) -> Expr:
         for axis in reduce.over
     )
     (carry,) = carries_of(c, reduce, first.scope)
-    return Result(nested(first.replace(carries=(carry,)), *others), carry.variable)
+    return Final(nested(first.replace(carries=(carry,)), *others), carry.variable)
 
 
 def scan_in_tile(c: KernelLowering, scan: Scan) -> Expr:
@@ -145,7 +145,7 @@ def row_loops(c: KernelLowering, stores: list[Store], shares_max: bool) -> list[
     for reduce in dict.fromkeys(x.with_field(0) for x in c.kernel.across if isinstance(x, Reduce)):
         carries = carries_of(c, reduce, c.row_scope, shares_max)
         loops.append(row_loop(carries))
-        parts = [Number(Result(loops[-1], carry.variable)) for carry in carries]
+        parts = [Number(Final(loops[-1], carry.variable)) for carry in carries]
         if reduce.kind == "softmax" and shares_max:
             _learn(c, reduce, [parts[0], reducing(1)("sum", parts[1])])
         else:

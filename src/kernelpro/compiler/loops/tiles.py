@@ -19,9 +19,9 @@ from kernelpro.compiler.loops.ir import (
     Barrier,
     Binding,
     Block,
+    Final,
     Full,
     Lanes,
-    Result,
     TileStore,
     bind,
     integer,
@@ -145,7 +145,7 @@ class _TileLowering(KernelLowering):
         effects = self._stores([store for store in kernel.stores if store not in sums])
         loop = loop.replace(carries=tuple(carries.values()), effects=tuple(effects))
         for total, carry in carries.items():
-            self.lowered[total] = named("col_sum", reducing(0)("sum", Number(Result(loop, carry.variable))).expr)
+            self.lowered[total] = named("col_sum", reducing(0)("sum", Number(Final(loop, carry.variable))).expr)
         bindings = bind(group, PROGRAM_ID), bind(kernel.col, Lanes(None, BLOCK_N, 1), masked=True)
         return Block(new_scope(), bindings, (), (loop, *map(self.store, sums)))
 

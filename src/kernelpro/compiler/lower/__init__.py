@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kernelpro.compiler.ir.expr import Call, Tensor
+from kernelpro.compiler.ir.expr import Call, Index, Tensor
 from kernelpro.compiler.ir.index import ONE, Poly, Symbol, poly
 from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import CannotLower, Program
@@ -55,6 +55,7 @@ IMPLIED = {
     "half_to_float",
 }
 IMPLIED |= {"cudnn_enable", "cudnn_enabled", "sparse_grad", "padding_idx", "scale_grad_by_freq", "sparse"}
+KEEPS_SHAPE = ("sort", "argsort", "cummax", "cummin", "logcumsumexp")  # so the guard can check what follows them
 CHECKED_BY_GUARD = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size"}
 # PyTorch asserts that these arguments are in [0, 1], and its decompositions do not.
 PROBABILITIES = {"binary_cross_entropy": ("self", "target")}
@@ -85,15 +86,15 @@ class _Lowering(Context):
             value.id: self._external(text, value) for text, value in (graph.inputs | graph.weights).items()
         }
         self.current.update(self.external)
-        turn = next((number for number, op in enumerate(graph.ops) if op.name == "cotangent"), len(graph.ops))
-        for op in graph.ops[:turn]:
+        first_backward = next((number for number, op in enumerate(graph.ops) if op.name == "cotangent"), len(graph.ops))
+        for op in graph.ops[:first_backward]:
             self._lower(op, depth=0)
         for memory in self.external:
             self._flush(memory)
         self.program.result = tree_map(self._returned, graph.result)
         self.program.outputs = {x: self._get(x) for x in tree_leaves(graph.result) if isinstance(x, Value)}
         self.program.assigned = {text: self._returned(value) for text, value in graph.assigned.items()}
-        for op in graph.ops[turn:]:
+        for op in graph.ops[first_backward:]:
             self._lower(op, depth=0)
         for text, value in graph.gradients.items():
             if value:
@@ -126,10 +127,12 @@ class _Lowering(Context):
     def _external(self, text: str, value: Value) -> Tensor:
         return self._memory(name_of(text), value, text, text in self.program.graph.weights, None)
 
-    def _memory(self, name: str, value: Value, text: str, is_weight: bool, call: Call | None) -> Tensor:
+    def _memory(
+        self, name: str, value: Value, text: str, is_weight: bool, call: Call | None, shape: Index = ()
+    ) -> Tensor:
         """Contiguous memory is made so again on every call. Any other keeps its strides, which kernels are passed."""
         reader, origin = ("{result}", f"result {value.id}") if call else (text, "")
-        shape = tuple(
+        shape = shape or tuple(
             poly(size)
             if size <= 1 or (is_weight and size < SMALLEST_SIZE)
             else self.sizes.symbol(Symbol("size", size, f"{reader}.shape[{dim}]", (), origin, dimension_of=text))
@@ -269,7 +272,7 @@ class _Lowering(Context):
             inner._lower(part, depth + 1)
         self.fixed(tuple(x for x in op.arguments.values() if isinstance(x, Term | tuple)))
         for tensor in self.program.tensors[count:]:
-            tensor.label = op.name.strip("_")
+            tensor.label, tensor.layer, tensor.function = op.name.strip("_"), op.layer, op.function
         return [views.copy(self, inner._get(value), value.dtype) for value in parts.result]
 
     def _in_pytorch(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor]:
@@ -278,9 +281,12 @@ class _Lowering(Context):
             raise CannotLower(f"{op.line}: the compiler has no gradient for this view, or for this type")
         call = library_call(self, arguments)
         stem = call.name.strip("_").replace(".", "_")
+        shape = arguments["self"].shape if op.name in KEEPS_SHAPE else ()
         call.results += [
-            self._memory(self.program.graph.names.get(value.id, stem), value, "", False, call) for value in op.results
+            self._memory(self.program.graph.names.get(x.id, stem), x, "", False, call, shape) for x in op.results
         ]
+        for result in call.results:
+            result.layer = op.layer
         return call.results
 
     def _write(self, op: Op, depth: int) -> None:

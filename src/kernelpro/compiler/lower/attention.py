@@ -62,7 +62,7 @@ def in_one_pass(
 ) -> Tensor | None:  # fmt: skip
     """None if the scores are not one matmul, or the queries of a head too few or too wide for a tile.
 
-    `dtype` is that of the weights and values; their product takes the operand type of the scores', so it must do.
+    `dtype` is that of the weights and values; their matmul takes the operand type of the scores', so it must do.
     """
     if not c.fusions.attention:
         return None

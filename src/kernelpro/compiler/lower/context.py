@@ -99,12 +99,27 @@ class Context:
         body = body if body.dtype == dtype else cast(body, compute_type(dtype))
         label = self.op.name.strip("_").rpartition(".")[2]
         sizes, order = tuple(axis.extent for axis in axes), tuple(range(len(axes)))
-        return self.add(Tensor(name or label, sizes, dtype, order, axes, body, label=label, op=self.op.name))
+        return self.add(
+            Tensor(
+                name or label,
+                sizes,
+                dtype,
+                order,
+                axes,
+                body,
+                label=label,
+                op=self.op.name,
+                layer=self.op.layer,
+                function=self.op.function,
+            )
+        )
 
     def call(self, call: Call, shape: Iterable[Poly], dtype: torch.dtype, name: str) -> Tensor:
         """A PyTorch call whose result has a known shape."""
         sizes = tuple(shape)
-        call.results.append(self.add(Tensor(name, sizes, dtype, tuple(range(len(sizes))), call=call, label=name)))
+        call.results.append(
+            self.add(Tensor(name, sizes, dtype, tuple(range(len(sizes))), call=call, label=name, layer=self.op.layer))
+        )
         return call.results[-1]
 
     def _host(self, argument: Any, as_size: bool) -> Any:

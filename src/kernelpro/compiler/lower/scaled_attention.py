@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: in one pass where a head fits a tile, else as two products around a softmax."""
+"""`scaled_dot_product_attention`: in one pass where a head fits a tile, else as two matmuls around a softmax."""
 
 from __future__ import annotations
 

@@ -50,8 +50,9 @@ class Steps:
     def stored_type(self, tensor: Tensor) -> torch.dtype:
         return torch.float16 if tensor in self.stored_as_fp16 else tensor.dtype
 
-    def is_written(self, tensor: Tensor) -> bool:
-        return any(other.replaces is tensor for other in self.program.tensors)
+    def is_elided(self, step: Step) -> bool:
+        """Whether it would copy a result to where a kernel has already written it."""
+        return isinstance(step, Call) and step.has_effect and step.name == "copy_" and step.tensors[-1] in self.in_place
 
 
 def reads(step: Step) -> list[Tensor]:
@@ -80,7 +81,7 @@ def numbers(step: Step) -> Iterator[Poly | Scalar]:
 def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     tensors = live_tensors(program)
     calls = list(dict.fromkeys(tensor.call for tensor in tensors if tensor.call and not tensor.is_view))
-    precomputed = _frozen(program, kernels) if terms.frozen_weights and not program.graph.path else []
+    precomputed = weights_only(program, kernels) if terms.frozen_weights else []
     graph = _Dependencies(program, [*(kernel for kernel in kernels if kernel not in precomputed), *calls], tensors)
     graph.prune()
     graph.mark_backward(program)
@@ -98,7 +99,10 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     return Steps(program, order, precomputed, in_place, stored_as_fp16, backward)
 
 
-def _frozen(program: Program, kernels: list[Kernel]) -> list[Kernel]:
+def weights_only(program: Program, kernels: list[Kernel]) -> list[Kernel]:
+    """The kernels whose results can be kept between calls if the weights are frozen."""
+    if program.graph.path:  # a submodule has no place to keep them
+        return []
     changing = {tensor.text for tensor in program.tensors if tensor.replaces} | set(program.assigned)
     steady = {x for x in program.tensors if x.text in program.graph.weights and x.text not in changing}
     steady_sizes = {symbol for tensor in steady for size in tensor.shape for symbol in program.sizes.needs(size)}

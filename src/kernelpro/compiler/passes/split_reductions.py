@@ -51,7 +51,16 @@ def _finished(whole: Reduce, over: tuple[Axis, ...], parts: list[Expr]) -> Expr:
 def _partial(like: Tensor, name: str, axes: tuple[Axis, ...], body: Expr) -> Tensor:
     shape = tuple(axis.extent for axis in axes)
     return Tensor(
-        f"partial_{name}", shape, body.dtype, tuple(range(len(axes))), axes, body, label=like.label, is_partial=True
+        f"partial_{name}",
+        shape,
+        body.dtype,
+        tuple(range(len(axes))),
+        axes,
+        body,
+        label=like.label,
+        layer=like.layer,
+        function=like.function,
+        is_partial=True,
     )
 
 

@@ -81,17 +81,17 @@ def _masks(kernel: Kernel) -> list[Load]:
 
 
 def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
-    """Shared memory holds the queries, and keys, values and masks for each stage. A split product keeps both halves."""
+    """Shared memory holds the queries, and keys, values and masks for each stage. tf32x3 keeps two parts of each."""
     assert kernel.attention
     dot = kernel.attention.dot
     loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in find(Load, dot))])
-    features, halves = target.features, 2 if dot.is_tf32x3 else 1
-    buffers = features.buffers(schedule.num_stages) + halves - 1
-    operands = (halves * schedule.block_m + 2 * schedule.block_k * buffers) * schedule.block_n * loaded
+    features, parts = target.features, 2 if dot.is_tf32x3 else 1
+    buffers = features.buffers(schedule.num_stages) + parts - 1
+    operands = (parts * schedule.block_m + 2 * schedule.block_k * buffers) * schedule.block_n * loaded
     if not features.async_mma and (dot.operand_type == torch.float32 or schedule.block_n > schedule.block_m):
         operands += (schedule.block_k + 1) * schedule.block_m * loaded  # the weights change their layout there
     if not features.fits_tensor_memory(
-        schedule.block_m, halves * halves * schedule.block_n + (halves + 1) * schedule.block_k
+        schedule.block_m, parts * parts * schedule.block_n + (parts + 1) * schedule.block_k
     ):
         return False
     masks = (

@@ -155,7 +155,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     assert kernel.col
     rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, kernel.dots[0]
     is_fp32, depth = dot.operand_type == torch.float32, dot.inner.extent.hint
-    # A second accumulator, statistics, a split product or a short sum leave no room, or no need, for 128 x 256.
+    # A second accumulator, statistics, tf32x3 or a short sum leave no room, or no need, for 128 x 256.
     paired = cols <= 128 and with_paired_phases(kernel) is not None
     holds_two = len(kernel.dots) > 1 or kernel.windows or paired
     is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024

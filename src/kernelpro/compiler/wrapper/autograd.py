@@ -52,7 +52,7 @@ def write_training(forward: Forward, name_for: Callable[[str], str], is_cached: 
     forward.write_steps(forward.steps.backward)
     gradients = {source: text.name(tensor) for source, tensor in program.gradients.items()}
 
-    sources = (*graph.inputs, *graph.weights, *graph.sources)
+    sources = text.sources()
     parameters = {source: text.parameter(source) for source in sources if source in read or source in graph.gradients}
     text.parameters = text.earlier = None
     second = text.lines + _returning([gradients.get(source, "None") for source in parameters])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from functools import cached_property, partial
 from math import prod
 
 from kernelpro.compiler.ir.expr import Call, Scalar, Tensor
@@ -13,42 +13,18 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.program import returned
 from kernelpro.compiler.loops.offsets import NARROW_LIMIT, has_literal_products, largest_integers
-from kernelpro.compiler.passes.ordering import Step, Steps, reads
+from kernelpro.compiler.passes.ordering import Step, Steps, reads, writes
+from kernelpro.compiler.wrapper.functions import Functions, Printed
 from kernelpro.compiler.wrapper.host import ForwardText, variables_of
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf
-from kernelpro.compiler.wrapper.naming import KernelNames, SizeMeanings, kernel_names
+from kernelpro.compiler.wrapper.layers import LayerText, by_layer
+from kernelpro.compiler.wrapper.naming import KernelNames, SizeMeanings, kernel_names, owners, snake_case
 from kernelpro.compiler.wrapper.text import Names, Numbered, call_lines, indented, unbracketed
 from kernelpro.problem.graph import RESERVED
 
 MOST_SPECIALISED = 24
 FMAS_PER_BYTE = 64  # multiply-adds that take as long as moving a byte, roughly, in TF32 on Hopper
 WORTH_FREEING = 1 << 24  # bytes
-
-
-@dataclass
-class Functions:
-    """The kernels and launchers of a file. Those whose code differs only in its names are one function."""
-
-    names: Names  # of the file's globals
-    by_code: dict[str, str] = field(default_factory=dict)
-    sources: list[str] = field(default_factory=list)
-    called: set[str] = field(default_factory=set)  # by the kernels
-
-    def define(self, code: str, wishes: Sequence[str], avoided: Collection[str], source: Callable[[str], str]) -> str:
-        """`code` has numbers for names. If it is new, `source` writes it under its own name."""
-        if code not in self.by_code:
-            self.names.taken.update(avoided)
-            self.by_code[code] = name = self.names.fresh(*wishes)
-            self.sources.append(source(name))
-        return self.by_code[code]
-
-
-@dataclass(frozen=True)
-class Printed:
-    """A kernel as a backend has lowered it."""
-
-    source: Callable[[str, NameOf | None], str]  # under this name; with no `NameOf`, it has numbers for all other names
-    write_launch: Callable[[Launcher, str], None]  # of the function with this name
 
 
 def _heaviest(kernels: list[Kernel]) -> set[str]:
@@ -78,7 +54,7 @@ class Forward:
         self.constants: dict[Atom, str] = {
             x.row_tile[1]: str(schedule_of(x).block_m) for x in steps.kernels if x.row_tile
         }
-        self.text = ForwardText(self.program, self.new_names(), self.constants, meaning)
+        self.text = ForwardText(self.program, self.new_names(variables_of(self.program.graph)), self.constants, meaning)
         self.externals = [x for x in self.program.tensors if x.text and not x.replaces]
         self.written = list({x.text: x for x in self.program.tensors if x.replaces and x.text}.values())
         self.launched: dict[Kernel, str] = {}
@@ -91,9 +67,9 @@ class Forward:
     def print_kernel(self, kernel: Kernel, names: KernelNames) -> Printed:
         raise NotImplementedError
 
-    def new_names(self) -> Names:
-        """For a function of the forward's arguments."""
-        return Names([*self.reserved, *variables_of(self.program.graph), *self.functions.by_code.values()])
+    def new_names(self, parameters: Collection[str]) -> Names:
+        """For the variables of a function."""
+        return Names([*self.reserved, *parameters, *self.functions.by_code.values()])
 
     def _compiled_in(self) -> set[Symbol]:
         """Sizes that seldom change between calls become constants: divisions by them are cheap, and masks fold."""
@@ -118,30 +94,88 @@ class Forward:
 
     def write_forward_pass(self) -> None:
         text, steps = self.text, self.steps
-        if any(isinstance(step, Call) or not step.inputs for step in steps.order):
+        if self._needs_device(steps.order):
             text.lines.append(f"device = {text.name(self.externals[0])}.device")
-        for tensor in self.written:
+        given = {
+            x.text for step in steps.order if isinstance(step, Call) and not steps.is_elided(step) for x in reads(step)
+        }
+        for tensor in (tensor for tensor in self.written if tensor.text in given):
             text.make_dense(tensor)
         self._frozen_part()
         self.write_steps(steps.order[: len(steps.order) - len(steps.backward)])
-        for source, dense in text.dense.items():
-            text.lines += [f"if {dense} is not {text.read(source)}:", f"    {text.read(source)}.copy_({dense})"]
+        text.lines += [f"copy_back({text.read(source)}, {dense})" for source, dense in text.dense.items()]
         if in_place := list(dict.fromkeys(text.read(x.text) for x in steps.in_place.values() if x.text)):
             text.lines.append("if not torch.compiler.is_compiling():  # it finds out by itself what a kernel writes")
             text.lines += indented(call_lines("note_writes(", in_place, indent=8))
 
+    def _needs_device(self, some: list[Step]) -> bool:
+        return any(not self.steps.is_elided(step) if isinstance(step, Call) else not step.inputs for step in some)
+
     def write_steps(self, some: list[Step]) -> None:
-        """Large intermediates are freed after their last use, as eager PyTorch frees them."""
-        steps, text = self.steps, self.text
-        last_use = {tensor: step for step in steps.order for tensor in reads(step)}
-        kept = {tensor.base for tensor in returned(self.program)} | {x for k in steps.precomputed for x in k.outputs}
+        for layer, run in by_layer(some, self.steps, self.text):
+            if layer:
+                self._free_after(run, partial(self._call_layer, layer, run))
+            else:
+                self._write_inline(run)
+
+    def _write_inline(self, some: list[Step]) -> None:
+        for step in (step for step in some if not self.steps.is_elided(step)):
+            self._free_after(
+                [step], partial(self._launch, step) if isinstance(step, Kernel) else partial(self._call, step)
+            )
+
+    @cached_property
+    def _last_use(self) -> dict[Tensor, Step]:
+        """Of the intermediates, but for those that are needed to the end."""
+        kept = {tensor.base for tensor in returned(self.program)} | {
+            x for k in self.steps.precomputed for x in k.outputs
+        }
         kept.update(x.replaces for x in self.program.tensors if x.replaces)
-        for step in some:
-            spent = [x for x in dict.fromkeys(reads(step)) if x not in kept and last_use[x] is step and not x.replaces]
-            spent = [x for x in spent if x in text.variables]
-            rebound = self._launch(step, spent) if isinstance(step, Kernel) else self._call(step, spent)
-            large = [text.name(x) for x in spent if x.nbytes >= WORTH_FREEING and text.name(x) not in rebound]
-            text.lines += [f"del {', '.join(large)}"] if large and step is not steps.order[-1] else []
+        return {x: step for step in self.steps.order for x in reads(step) if not (x in kept or x.replaces or x.text)}
+
+    def _free_after(self, run: list[Step], write: Callable[[list[Tensor]], list[str]]) -> None:
+        """Large intermediates are freed after their last use, as eager PyTorch frees them.
+
+        `write` releases the variables of the tensors that it is given, and returns those that it has assigned to.
+        """
+        text, made = self.text, {tensor for step in run for tensor in writes(step)}
+        read = dict.fromkeys(tensor for step in run for tensor in reads(step) if tensor not in made)
+        spent = [tensor for tensor in read if self._last_use.get(tensor) in run]
+        rebound = write(spent)
+        large = [text.name(x) for x in spent if x.nbytes >= WORTH_FREEING and text.name(x) not in rebound]
+        text.lines += [f"del {', '.join(large)}"] if large and run[-1] is not self.steps.order[-1] else []
+
+    def _call_layer(self, layer: str, run: list[Step], spent: list[Tensor]) -> list[str]:
+        outer, takes_device = self.text, self._needs_device(run)
+        made = (x for step in run for x in writes(step) if not (x.replaces or x in self.steps.in_place))
+        results = [x for x in made if self._last_use.get(x) not in run]
+
+        def written(names: Names) -> LayerText:
+            self.text = inner = LayerText(outer, names, layer, run)
+            self._write_inline(run)
+            self.text = outer
+            return inner
+
+        numbered, wish = written(Numbered()), f"run_{snake_case(self.program.graph.layers[layer])}"
+        name = self.functions.define(
+            numbered.source("", results, takes_device),
+            [wish, *(f"run_{owner}" for owner in owners(layer)[1:])],
+            outer.names.taken - self.reserved,
+            lambda name: written(self.new_names(())).source(name, results, takes_device),
+        )
+        outer.names.taken.update(self.functions.by_code.values())
+        arguments = [
+            x if isinstance(x, str) else outer.name(x) if isinstance(x, Tensor) else outer.atom(x)
+            for x in numbered.passed
+        ]
+        return self._write_call(name, [*arguments, *["device"] * takes_device], spent, results)
+
+    def _write_call(self, function: str, arguments: list[str], spent: list[Tensor], results: list[Tensor]) -> list[str]:
+        for tensor in spent:
+            self.text.release(tensor)
+        targets = list(map(self.text.name, results))
+        self.text.lines += call_lines(f"{', '.join(targets)}{' = ' * bool(targets)}{function}(", arguments)
+        return targets
 
     def _frozen_part(self) -> None:
         if not self.steps.precomputed:
@@ -161,17 +195,14 @@ class Forward:
         ]
 
     def _call(self, call: Call, spent: list[Tensor]) -> list[str]:
-        """Returns the variables of `spent` that now hold something else, as does `_launch`."""
         text = self.text
-        if call.has_effect and call.name == "copy_" and call.tensors[-1] in self.steps.in_place:
-            return []
         for tensor in reads(call) if call.has_effect else ():
             if any(result.replaces is tensor for result in call.results):
                 text.pointer(tensor)
         text.call(call)
         for condition in [c for c in self.waiting if self.program.sizes.origins(c) <= text.results.keys()]:
             self.waiting.remove(condition)
-            text.lines.append(f"assert {text.condition(condition)}")
+            text.expect_size(text.condition(condition))
         for tensor in spent:
             text.release(tensor)
         return []
@@ -208,12 +239,7 @@ class Forward:
     def _launch(self, kernel: Kernel, spent: list[Tensor]) -> list[str]:
         text, (name, launcher) = self.text, self._launcher(kernel)
         arguments = [*map(text.pointer, launcher.inputs), *map(text.number, self._passed_numbers(kernel))]
-        for tensor in spent:
-            text.release(tensor)
-        targets = list(map(text.name, launcher.outputs))
-        assigning = f"{', '.join(targets)} = " * bool(targets)
-        text.lines += call_lines(f"{assigning}{name}(", [*arguments, *["device"] * (not launcher.inputs)])
-        return targets
+        return self._write_call(name, [*arguments, *["device"] * (not launcher.inputs)], spent, launcher.outputs)
 
     def index_width(self, kernel: Kernel, extents: list[Poly]) -> tuple[bool, list[Poly]]:
         """Whether the example needs 64-bit offsets; and if not, the sizes by which another call might."""

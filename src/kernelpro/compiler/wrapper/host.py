@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ def parameter_names(parameters: str) -> list[inspect.Parameter]:
     )
 
 
+@lru_cache(maxsize=1 << 14)
+def _parsed(expression: str) -> str:
+    return ast.dump(ast.parse(expression, mode="eval").body)
+
+
 def variables_of(graph: Graph) -> list[str]:
     """Those that hold the forward's arguments."""
     return [variable_for(parameter.name) for parameter in parameter_names(graph.parameters)]
@@ -35,7 +41,7 @@ class FunctionText:
 
     def __init__(self, program: Program, names: Names, constants: Mapping[Atom, str]) -> None:
         """`constants` are the symbols that a schedule decides."""
-        self.program, self.names = program, names
+        self.program, self.names, self.constants = program, names, constants
         self.lines: list[str] = []
         self.defined: dict[Atom, str] = dict(constants)
 
@@ -72,8 +78,7 @@ class ModuleText(FunctionText):
         """Python that the forward could evaluate, such as `self.norm.weight.shape[0]`, as this function must."""
         if self.parameters is None:
             return expression
-        graph, parameter = self.program.graph, self.parameter
-        sources = {ast.dump(ast.parse(x).body[0].value): x for x in (*graph.inputs, *graph.weights, *graph.sources)}  # type: ignore[attr-defined]
+        sources, parameter = self._parsed_sources, self.parameter
 
         class Substitution(ast.NodeTransformer):
             def visit(self, node: ast.AST) -> ast.AST:
@@ -81,6 +86,14 @@ class ModuleText(FunctionText):
                 return ast.Name(parameter(source)) if source else self.generic_visit(node)
 
         return ast.unparse(Substitution().visit(ast.parse(expression, mode="eval")))
+
+    def sources(self) -> list[str]:
+        graph = self.program.graph
+        return [*graph.inputs, *graph.weights, *graph.sources]
+
+    @cached_property
+    def _parsed_sources(self) -> dict[str, str]:
+        return {_parsed(source): source for source in self.sources()}
 
     def parameter(self, source: str) -> str:
         assert self.parameters is not None
@@ -120,8 +133,9 @@ class ForwardText(ModuleText):
 
     def __init__(self, program: Program, names: Names, constants: Mapping[Atom, str], meaning: SizeMeanings) -> None:
         super().__init__(program, names, constants, meaning)
-        self.dense: dict[str, str] = {}  # for each argument or weight that kernels write: the variable they are given
+        self.dense: dict[str, str] = {}  # for each argument or weight that `make_dense` has copied: the copy's variable
         self.variables: dict[Tensor, str] = {}
+        self.expects_sizes = False
         self._laid_out: set[Tensor] = set()
         self._free: dict[str, list[str]] = {}  # by the name of the tensors that they held
 
@@ -133,9 +147,12 @@ class ForwardText(ModuleText):
         if tensor.call and tensor.is_view:
             return self.call_text(tensor.call) + f"[{tensor.call.results.index(tensor)}]" * bool(tensor.call.targets)
         if tensor not in self.variables:
-            free = self._free.get(tensor.name)
-            self.variables[tensor] = free.pop() if free else self.names.fresh(tensor.name)
+            self.variables[tensor] = self.variable(tensor)
         return self.variables[tensor]
+
+    def variable(self, tensor: Tensor) -> str:
+        free = self._free.get(tensor.name)
+        return free.pop() if free else self.names.fresh(tensor.name, f"new_{tensor.name}")
 
     def release(self, tensor: Tensor) -> None:
         if not tensor.origin:  # sizes may yet be read from one that has
@@ -147,7 +164,7 @@ class ForwardText(ModuleText):
         self._free.clear()
 
     def make_dense(self, tensor: Tensor) -> None:
-        """For an argument or a weight that is written, so that every step sees the same copy of it."""
+        """For an argument or a weight that is written, and that PyTorch's views must see in its layout at capture."""
         if tensor.replaces:
             self.make_dense(tensor.replaces)
         elif tensor.strides is None and tensor.numel is not ONE and tensor.text not in self.dense:
@@ -189,7 +206,12 @@ class ForwardText(ModuleText):
                 self.defined |= {atom: self.size_name(atom) for atom in fresh}
                 self.lines.append(f"{', '.join(map(self.size_name, fresh))}{',' * (len(fresh) == 1)} = {name}.shape")
             elif any(symbol.origin == result.origin for symbol in self.program.sizes.symbols.values()):
-                self.lines.append(f"assert {name}.shape == {self.sizes(result.shape)}")
+                self.expect_size(f"{name}.shape == {self.sizes(result.shape)}")
+
+    def expect_size(self, condition: str) -> None:
+        """For what the guard cannot check, since it concerns a result of PyTorch's."""
+        self.lines.append(f"expect_size({condition})")
+        self.expects_sizes = True
 
     def result(self, value: Any) -> str:
         if isinstance(value, Tensor):

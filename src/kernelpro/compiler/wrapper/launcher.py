@@ -15,6 +15,11 @@ Given = Tensor | Atom | Scalar
 NameOf = Callable[[Given], str]
 
 
+def _is_permuted(tensor: Tensor) -> bool:
+    spanning = [dim for dim in tensor.order if tensor.shape[dim] is not ONE]
+    return spanning != sorted(spanning)
+
+
 class Launcher(FunctionText):
     def __init__(
         self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Atom, str]
@@ -24,9 +29,15 @@ class Launcher(FunctionText):
         self.outputs = [tensor for tensor in kernel.outputs if tensor not in steps.in_place]
         self.inputs = [tensor for tensor in steps.memories(kernel) if tensor not in self.outputs]
         self.parameters: dict[Given, str] = {tensor: self._name(tensor) for tensor in self.inputs}
-        for tensor in self.inputs:
-            if tensor.text and tensor.strides is None and tensor.numel is not ONE and not steps.is_written(tensor):
-                self.lines.append(f"{self.pointer(tensor)} = {self.pointer(tensor)}.contiguous()")
+        self._copies: dict[Tensor, str] = {}  # of those that it writes: the contiguous copy, if one has to be made
+        written = set(map(steps.memory_of, kernel.outputs))
+        for tensor in (x for x in self.inputs if x.strides is None and x.numel is not ONE):
+            # Another kernel's output is contiguous already. Saying so all the same lets a first layer share this code.
+            if not tensor.text and (tensor.call or tensor in written or _is_permuted(tensor)):
+                continue
+            if tensor in written:
+                self._copies[tensor] = names.fresh(f"{self._name(tensor)}_dense")
+            self.lines.append(f"{self.pointer(tensor)} = {self._name(tensor)}.contiguous()")
         for tensor in self.outputs:
             self._allocate(tensor)
 
@@ -34,7 +45,8 @@ class Launcher(FunctionText):
         return self.names.of(thing, self.name_of(thing))
 
     def pointer(self, tensor: Tensor) -> str:
-        return self._name(self.steps.memory_of(tensor))
+        memory = self.steps.memory_of(tensor)
+        return self._copies.get(memory) or self._name(memory)
 
     def scalar(self, scalar: Scalar) -> str:
         if scalar.template == "{}" and isinstance(size := scalar.parts[0], Poly):
@@ -74,13 +86,13 @@ class Launcher(FunctionText):
     def _allocate(self, tensor: Tensor) -> None:
         dtype = self.steps.stored_type(tensor)
         device = f"{self.pointer(self.inputs[0])}.device" if self.inputs else "device"
-        spanning = [dim for dim in tensor.order if tensor.shape[dim] is not ONE]
-        layout = [] if spanning == sorted(spanning) else [str(tensor.order)]
+        layout = [str(tensor.order)] * _is_permuted(tensor)
         arguments = [self.sizes(tensor.shape), *layout, f"dtype={dtype}", f"device={device}"]
         self.lines += call_lines(f"{self.pointer(tensor)} = torch.empty{'_permuted' * bool(layout)}(", arguments)
 
     def source(self, name: str) -> str:
         """With no input to take its device from, that is its last parameter."""
         header = call_lines(f"def {name}(", [*self.parameters.values(), *["device"] * (not self.inputs)], "):", 0)
-        ending = [f"return {', '.join(map(self.pointer, self.outputs))}"] * bool(self.outputs)
+        ending = [f"copy_back({self._name(tensor)}, {copy})" for tensor, copy in self._copies.items()]
+        ending += [f"return {', '.join(map(self.pointer, self.outputs))}"] * bool(self.outputs)
         return "\n".join([*header, *indented([*self.lines, *ending])])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 from kernelpro.compiler.ir.expr import Scalar, Tensor
 from kernelpro.compiler.ir.index import Atom, Axis, Div, Mod, Named, Poly, Symbol, poly
@@ -27,12 +27,11 @@ def snake_case(name: str) -> str:
     )
 
 
-def _owners(text: str) -> Iterator[str]:
+def owners(text: str) -> list[str]:
     """Ever longer names for the layer or argument that `text` reads: `q_proj`, `q_proj_3`, `layers_3_attn_q_proj`."""
     path = path_of(text)
-    path = path[:-1] if text.startswith("self.") and len(path) > 1 else path
     words, numbers = [x for x in path if not x.isdigit()] or ["layer"], [x for x in path if x.isdigit()]
-    yield from (words[-1], "_".join([words[-1], *numbers]), "_".join(["layer"] * path[0].isdigit() + path))
+    return [words[-1], "_".join([words[-1], *numbers]), "_".join(["layer"] * path[0].isdigit() + path)]
 
 
 class SizeMeanings:
@@ -79,7 +78,8 @@ class SizeMeanings:
     def wishes(self, atom: Atom) -> list[str]:
         """For a function that has the sizes of a whole model."""
         owner = atom.dimension_of if isinstance(atom, Symbol) else ""
-        return [self(atom), *(f"{name}_{self(atom)}" for name in (_owners(owner) if owner else ()))]
+        owner = owner.rpartition(".")[0] if owner.count(".") > 1 else owner
+        return [self(atom), *(f"{name}_{self(atom)}" for name in (owners(owner) if owner else ()))]
 
 
 class KernelNames:
@@ -102,6 +102,8 @@ class KernelNames:
     def _wishes(self, thing: Hashable) -> Iterable[str]:
         if isinstance(thing, Tensor):
             leaf = path_of(thing.text)[-1] if thing.text.startswith("self.") else ""
+            if thing in self.kernel.outputs and any(x.name == thing.name for x in self.kernel.inputs):
+                return [f"new_{thing.name}"]
             return [leaf if leaf.isidentifier() and self._leaves[leaf] == 1 else thing.name]
         if isinstance(thing, Scalar):
             return [thing.name]
@@ -136,11 +138,19 @@ def _atoms(tensors: list[Tensor]) -> set[Atom]:
 
 
 def kernel_names(kernel: Kernel, steps: Steps) -> list[str]:
-    """Best first: after its ops, then also after the layer whose weight it reads, or the variable that it writes."""
-    ops, gradients = COPIES.get(kernel.ops, kernel.ops), set(steps.program.gradients.values())
+    """Best first: after the user's function or the ops that it does, then after its window or its layer as well."""
+    made, gradients = kernel.outputs[0], set(steps.program.gradients.values())
+    name = "attention" if kernel.attention else COPIES.get(kernel.ops, kernel.ops)
     if kernel in steps.backward:
-        ops = "_".join([x.name for x in kernel.outputs if x in gradients][:2]) or f"{ops}_backward"
-    weights = [x.text for x in kernel.inputs if x.text in steps.program.graph.weights]
-    owners = [f"{owner}_{ops}" for text in weights[:1] for owner in list(_owners(text))[:2] if owner not in ops]
-    written = [f"{ops}_{x.name}" for x in kernel.outputs[:1] if x.name not in ops]
-    return [ops, *owners[:1], *written, *owners[1:]]
+        return ["_".join([x.name for x in kernel.outputs if x in gradients][:2]) or f"{name}_backward"]
+    taps = "x".join(str(axis.extent.hint) for dot in kernel.dots[:1] for axis in dot.taps)
+    names = [f"{name}_{taps}" if taps else name]
+    if made in steps.program.packed and len(kernel.inputs) == 1:
+        names = [f"pack_{owners(kernel.inputs[0].text)[0] if kernel.inputs[0].text else kernel.inputs[0].name}"]
+    elif made.function and not kernel.dots:
+        names = [snake_case(made.function), f"{snake_case(made.function)}_{name}"]
+    return [
+        *names,
+        *(f"{owner}_{names[0]}" for owner in (owners(made.layer) if made.layer else ())),
+        f"{names[0]}_{made.name}",
+    ]

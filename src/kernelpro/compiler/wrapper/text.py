@@ -66,7 +66,7 @@ class Numbered(Names):
     """Names that tell nothing, so that code which differs only in its names is the same text."""
 
     def fresh(self, *wishes: str) -> str:
-        return f"v{len(self.given)}"
+        return super().fresh(f"v{len(self.taken)}")
 
     def of_local(self, thing: Hashable, wish: str) -> str:
         return self.of(thing)

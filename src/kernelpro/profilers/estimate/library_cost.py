@@ -169,7 +169,7 @@ def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     per_row = 2 * key.shape[-2] * (query.shape[-1] + value.shape[-1]) / (2 if call.arguments["is_causal"] else 1)
     heads, rows = math.prod(query.shape[:-2]), query.shape[-2]
     operands = _operands(query, "half" if precision == "half" else "match")
-    # Flash attention reaches half of cuBLAS's rate; the fp32 kernel, three TF32 products by mma.sync, two thirds.
+    # Flash attention reaches half of cuBLAS's rate; the fp32 kernel, three TF32 matmuls by mma.sync, two thirds.
     rate = tflops(target, operands) * (0.66 if operands == "fp32" else 0.5)
     worked_rows = heads * round_up(rows, 16)
     if call.arguments.get("attn_mask") is not None:  # the kernels that take one never split the keys among programs

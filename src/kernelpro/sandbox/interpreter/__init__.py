@@ -106,7 +106,7 @@ def _passes(attempt: Callable[[], object]) -> bool:
 
 @contextmanager
 def interpreting(order: Order = "forwards", exact_matmuls: bool = False, steps: float = math.inf) -> Iterator[Report]:
-    """The report is filled in at the end. With `exact_products`, tl.dot keeps the bits that tensor cores drop."""
+    """The report is filled in at the end. With `exact_matmuls`, tl.dot keeps the bits that tensor cores drop."""
     report, before = Report(), BUILDER.steps
     BUILDER.order, BUILDER.exact_matmuls, BUILDER.step_limit = order, exact_matmuls, before + steps
     BUILDER.conflict, BUILDER.branches = None, {}

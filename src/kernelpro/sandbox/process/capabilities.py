@@ -23,8 +23,8 @@ from kernelpro.problem.source import parse
 from kernelpro.records import InputError, MachineError
 from kernelpro.sandbox.process.gpu_lock import turn
 from kernelpro.sandbox.process.isolation import ALL_MEANS, Confinement, Means
-from kernelpro.sandbox.process.launcher import Process, ProcessSpec, environment, python_command, python_path
 from kernelpro.sandbox.process.rpc import Failure, Held, Worker
+from kernelpro.sandbox.process.spawn import Process, ProcessSpec, environment, python_command, python_path
 from kernelpro.sandbox.process.toolchain import installed_software
 
 EXTRA_MEMORY_BYTES = 3 << 30  # what a candidate may add to its worker when it runs at reduced sizes

@@ -19,7 +19,7 @@ from select import select
 import psutil
 
 from kernelpro.sandbox.process import isolation
-from kernelpro.sandbox.process.launcher import CHANNEL_FD, ProcessSpec
+from kernelpro.sandbox.process.spawn import CHANNEL_FD, ProcessSpec
 
 WARM_MODULES = (
     "kernelpro.sandbox.process.capabilities",

@@ -27,7 +27,7 @@ from pydantic import TypeAdapter
 from kernelpro.records import CANDIDATE_FILE, InputError
 from kernelpro.sandbox.interpreter import steps_taken
 from kernelpro.sandbox.process.isolation import ALL_MEANS
-from kernelpro.sandbox.process.launcher import CHANNEL_FD, Process, ProcessSpec
+from kernelpro.sandbox.process.spawn import CHANNEL_FD, Process, ProcessSpec
 
 LARGEST_REPLY_BYTES = 1 << 30
 START_S = 300.0  # the fork server may still be importing, on a busy machine

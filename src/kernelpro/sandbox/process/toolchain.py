@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from kernelpro.sandbox.process.launcher import python_path
+from kernelpro.sandbox.process.spawn import python_path
 
 PATH_VARIABLES = re.compile(r"(LD_)?LIBRARY_PATH|CPATH|CUDA_HOME|CUDA_PATH|CUTLASS_PATH|TRITON_\w+_PATH")
 # Of a compiler's prefix. Not all of it: ~/.local has the user's data in share/.

@@ -190,7 +190,7 @@ class _Truncated(TorchDispatchMode):
 @contextmanager
 def in_tf32(matmuls: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        if matmuls:  # fused attention and RNN kernels would hide their products
+        if matmuls:  # fused attention and RNN kernels would hide their matmuls
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
         stack.enter_context(_Truncated({**CONVOLUTIONS, **MATMULS} if matmuls else {**CONVOLUTIONS}))

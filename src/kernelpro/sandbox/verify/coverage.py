@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kernelpro.intercept.torch_calls import LibraryCall, storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.profilers.estimate.call_cost import Recording
-from kernelpro.profilers.estimate.tiles import AccessSite, most_touched, sites_of, touched_exactly, touches_both_ends
+from kernelpro.profilers.estimate.touched import AccessSite, most_touched, sites_of, touched_exactly, touches_both_ends
 from kernelpro.profilers.roofline import distinct_bytes
 
 CHEAP_LANES = 1 << 25  # are always gone through one by one

@@ -92,7 +92,7 @@ class Probe:
     refill: bool = False  # the values are written into the tensors of the call before
     stepped: bool = False  # the weights are written as a fused optimiser does, which leaves `_version` alone
     exact_matmuls: bool = False  # the interpreter keeps all of tl.dot's bits, so no loss to TF32 is allowed for
-    calls: int = 1  # on the same tensors; the last one is judged
+    calls: int = 1  # on the same tensors; the last one is compared
     order: Order | None = None  # of the interpreter's programs; by default forwards and backwards in turn
     draw: int = 0  # seeds the random numbers of the call itself
 

@@ -113,7 +113,7 @@ class CandidateWorker:
 
     def unload(self) -> int:
         """Drop the model, and what was tuned at its size. Returns the bytes of the card that are still held."""
-        for name in ("rig", "model", "_step", "_stopwatch", "_inputs", "_earlier", "_latest"):
+        for name in ("runner", "model", "_step", "_stopwatch", "_inputs", "_earlier", "_latest"):
             vars(self).pop(name, None)
         for tuner in (value for value in vars(self._module).values() if isinstance(value, Autotuner)):
             tuner.cache.clear()

@@ -220,7 +220,7 @@ def findings_about(declared: Expectation, facts: Facts, expect: Expect) -> Itera
             "Candidates must draw from the same distribution. For inference, call `self.eval()` in the constructor.",
         )
     if facts.exact_matmuls:
-        message = "The op amplifies TF32's rounding, so candidates are checked with their products in full float32."
+        message = "The op amplifies TF32's rounding, so candidates are checked with their matmuls in full float32."
         yield Finding("amplifies-tf32", "info", message)
     reseeded = replace(probe, seed=probe.seed + 1)
     if _same_results(declared, expect(reseeded)):

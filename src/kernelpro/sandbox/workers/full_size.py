@@ -21,7 +21,7 @@ from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
 from kernelpro.profilers.estimate.call_cost import Recording
 from kernelpro.profilers.estimate.dry_run import record
-from kernelpro.profilers.estimate.tiles import lines_in_branches
+from kernelpro.profilers.estimate.touched import lines_in_branches
 from kernelpro.records import Finding, Precision, Step
 from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
 from kernelpro.sandbox.verify.launch_log import LaunchLog

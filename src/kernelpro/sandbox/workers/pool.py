@@ -239,18 +239,18 @@ class WorkerPool:
             job = replace(job, environment=job.environment | {"TRITON_F32_DEFAULT": "ieee"})
         return Worker(job, kind, self.setup, *arguments)
 
-    def rehearsal(self, candidate_worker: Candidate | Precision) -> Future[DryRun]:
+    def dry_run(self, subject: Candidate | Precision) -> Future[DryRun]:
         """A dry run at full size, of a candidate or of the reference at a precision. Each is made once."""
-        key = candidate_worker.source if isinstance(candidate_worker, Candidate) else candidate_worker
+        key = subject.source if isinstance(subject, Candidate) else subject
         cancellations = self._this_thread.cancellations
 
         def dry_run() -> DryRun:
             self._this_thread.cancellations = cancellations
             reads_everything = isinstance(self._facts, Facts) and self._facts.reads_everything
             with self.worker(key, False, DryRunWorker, reads_everything) as worker:
-                if isinstance(candidate_worker, Candidate):
-                    return self.call(worker, BUILD_PATIENCE, DryRunWorker.candidate, candidate_worker.source)
-                return self.call(worker, BUILD_PATIENCE, DryRunWorker.reference, candidate_worker)
+                if isinstance(subject, Candidate):
+                    return self.call(worker, BUILD_PATIENCE, DryRunWorker.candidate, subject.source)
+                return self.call(worker, BUILD_PATIENCE, DryRunWorker.reference, subject)
 
         with self._lock:
             self._check_cancelled()
@@ -272,4 +272,4 @@ class WorkerPool:
     def precompile(self, candidate: Candidate) -> None:
         """Before the card is taken: the dry run leaves the full-size kernels, and their listings, in Triton's cache."""
         with suppress(Failure):  # what a real call makes of it is what counts
-            self.rehearsal(candidate).result()
+            self.dry_run(candidate).result()

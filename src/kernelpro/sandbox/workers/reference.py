@@ -158,7 +158,7 @@ class ReferenceWorker:
         expected = self._known(0, self.declared).expected.values()
         return max((each.limit / each.scale for each in expected if each.scale), default=0.0)
 
-    def judge(self, size: int, probe: Probe, leaves: dict[str, Leaf]) -> Mismatch | None:
+    def compare(self, size: int, probe: Probe, leaves: dict[str, Leaf]) -> Mismatch | None:
         expectation = self._known(size, probe)
         with self._exactly():
             mismatch = structure_mismatch(expectation, leaves)
@@ -169,7 +169,7 @@ class ReferenceWorker:
         draws = (expectation.redrawn(1000 + draw) for draw in range(REFERENCE_DRAWS))
         return [{name: draw[name] for name in names} for draw in draws]
 
-    def judge_draws(self, size: int, probe: Probe, reports: list[dict[str, Leaf]]) -> Mismatch | None:
+    def compare_draws(self, size: int, probe: Probe, reports: list[dict[str, Leaf]]) -> Mismatch | None:
         expectation = self._known(size, probe)
         if mismatch := next(filter(None, (structure_mismatch(expectation, leaves) for leaves in reports)), None):
             return mismatch
@@ -208,7 +208,7 @@ class ReferenceWorker:
             self._whole = expectation.run().tensors, truth
         return Whole({name: tensor.numel() for name, tensor in self._whole[0].items()}, lost)
 
-    def judge_chunk(self, size: int, probe: Probe, name: str, start: int, path: Path) -> Mismatch | None:
+    def compare_chunk(self, size: int, probe: Probe, name: str, start: int, path: Path) -> Mismatch | None:
         expectation = self._known(size, probe)
         eager = chunk(self._whole[0][name], start)
         truth = chunk(self._whole[1][name], start) if name in self._whole[1] else eager

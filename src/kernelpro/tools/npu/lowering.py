@@ -11,7 +11,7 @@ from kernelpro.tools.npu.addresses import Addresses, NpuAccess, Unknown
 from kernelpro.tools.npu.npu_program import (
     BLOCK_BYTES,
     REPEAT_BYTES,
-    Block,
+    Body,
     Buffer,
     Instruction,
     Layout,
@@ -61,7 +61,7 @@ def combiner(op: TtirOp) -> str:
 class _NpuLowering:
     def __init__(self, addresses: Addresses, placement: Placement) -> None:
         self.addresses, self.placement = addresses, placement
-        self.core = VectorCore(Block())
+        self.core = VectorCore(Body())
         self.tiles: dict[TtirValue, Tile] = {}
         self.on_cube: dict[TtirValue, Buffer] = {}
         self.carried: set[Buffer] = set()
@@ -183,8 +183,8 @@ class _NpuLowering:
             unit: Unit = "scalar" if access.pattern == "scalar" else "copy"
             self.add("store", unit, None, tile.buffer, *offsets, layout=_layout(access))
         elif value.type.shape:
-            product = value if value in self.on_cube else self.placement.origin[value].operands[0]  # or its narrowing
-            self.add("store", "copy", None, self.on_cube[product])
+            matmul = value if value in self.on_cube else self.placement.origin[value].operands[0]  # or its narrowing
+            self.add("store", "copy", None, self.on_cube[matmul])
         for result in access.op.results:
             like = Tile(result.type.shape, _element(result), depth=core.depth)
             self.tiles[result] = core.emit("load", like, unit="copy") if result in self.placement.in_vector else like
@@ -242,7 +242,7 @@ class _NpuLowering:
             self.tiles[value] = Tile(value.type.shape, _element(value), depth=core.depth + 1)
         for value, first in zip(arguments, firsts, strict=False):
             self.carry(value, first)
-        block = Block(anchor=body.ops[0] if body.ops else None)
+        block = Body(anchor=body.ops[0] if body.ops else None)
         core.blocks.append(block)
         self.region(first_region.ops)
         finals = list(arguments)

@@ -64,16 +64,16 @@ class Instruction:
 
 
 @dataclass(eq=False)
-class Block:
+class Body:
     """The kernel's body or a loop's."""
 
-    items: list[Instruction | Block] = field(default_factory=list)
+    items: list[Instruction | Body] = field(default_factory=list)
     carried: dict[Buffer, Buffer] = field(default_factory=dict)  # and the buffer that holds each one's next value
     anchor: TtirOp | None = None  # an op that runs as often as the block
 
-    def instructions(self) -> Iterator[tuple[Instruction, Block]]:
+    def instructions(self) -> Iterator[tuple[Instruction, Body]]:
         for item in self.items:
-            if isinstance(item, Block):
+            if isinstance(item, Body):
                 yield from item.instructions()
             else:
                 yield item, self
@@ -81,6 +81,6 @@ class Block:
 
 @dataclass(frozen=True)
 class NpuProgram:
-    body: Block
+    body: Body
     has_cube: bool
     shared_by_two: bool  # each of a cube core's two vector cores takes half of every tile

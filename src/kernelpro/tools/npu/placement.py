@@ -46,7 +46,7 @@ class Placement:
 
     def is_accumulator(self, value: TtirValue) -> bool:
         """Whether a loop carries it from zero through nothing but matmuls, so that it stays in L0C."""
-        seen, pending, products = set(), [value], 0
+        seen, pending, matmuls = set(), [value], 0
         while pending:
             if (value := pending.pop()) in seen:
                 continue
@@ -55,11 +55,11 @@ class Placement:
             if value in self.sources:
                 pending += self.sources[value]
             elif op and op.name == "tt.dot":
-                products += 1
+                matmuls += 1
                 pending.append(op.operands[2])
             elif not self.is_constant(value):
                 return False
-        return products > 0
+        return matmuls > 0
 
     def base(self, pointer: TtirValue) -> TtirValue:
         """The kernel's argument that it points into."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import networkx
 
-from kernelpro.tools.npu.npu_program import Block, Buffer, Instruction, Layout, Memory, NpuProgram
+from kernelpro.tools.npu.npu_program import Body, Buffer, Instruction, Layout, Memory, NpuProgram
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _allocations(program: NpuProgram) -> list[Allocation]:
 
 
 def _lifetimes(
-    body: Block, instructions: list[Instruction]
+    body: Body, instructions: list[Instruction]
 ) -> tuple[dict[Buffer, int], dict[Buffer, int], dict[Buffer, Buffer]]:
     """Each buffer's first and last instruction, and the carried buffer into which a loop's result is written."""
     position = {instruction: at for at, instruction in enumerate(instructions)}
@@ -102,9 +102,9 @@ def _lifetimes(
             uses.setdefault(buffer, []).append(at)
     last = {buffer: positions[-1] for buffer, positions in uses.items()}
     owner: dict[Buffer, Buffer] = {}
-    loops = [item for item in body.items if isinstance(item, Block)]
+    loops = [item for item in body.items if isinstance(item, Body)]
     for loop in loops:
-        loops += [item for item in loop.items if isinstance(item, Block)]
+        loops += [item for item in loop.items if isinstance(item, Body)]
         inside = [position[instruction] for instruction, _ in loop.instructions()]
         if not inside:
             continue

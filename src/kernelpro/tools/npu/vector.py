@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelpro.profilers.readers.ttir import TtirOp
-from kernelpro.tools.npu.npu_program import BLOCK_BYTES, Block, Buffer, Instruction, Layout, Unit, bits_of
+from kernelpro.tools.npu.npu_program import BLOCK_BYTES, Body, Buffer, Instruction, Layout, Unit, bits_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Tile:
 class VectorCore:
     """Emits instructions, each in the outermost loop that it can be moved to."""
 
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Body) -> None:
         self.blocks = [body]
         self.origin: TtirOp  # the op being lowered
         self.made: dict[tuple[Tile, str], Tile] = {}

@@ -9,7 +9,7 @@ from kernelpro.compiler.backends.triton.ops import FUNCTIONS
 from kernelpro.compiler.backends.triton.printer import TritonPrinter
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule, Structure
-from kernelpro.compiler.wrapper.forward import Functions
+from kernelpro.compiler.wrapper.functions import Functions
 from kernelpro.compiler.wrapper.imports import Import
 
 SUPPORT = """def can_launch_on(tensor):

@@ -16,7 +16,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions, Schedule
 from kernelpro.compiler.passes.ordering import Steps
 from kernelpro.compiler.tuning.moves import MOVES, REPAIRS
-from kernelpro.compiler.wrapper.forward import Functions
+from kernelpro.compiler.wrapper.functions import Functions
 from kernelpro.hardware import Target
 from kernelpro.profilers.readers.nvrtc import require_cupy
 from kernelpro.records import Finding, Language

@@ -18,7 +18,8 @@ from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
 from kernelpro.compiler.loops.offsets import NARROW_LIMIT
 from kernelpro.compiler.wrapper.docstrings import formula
-from kernelpro.compiler.wrapper.forward import Forward, Printed
+from kernelpro.compiler.wrapper.forward import Forward
+from kernelpro.compiler.wrapper.functions import Printed
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf
 from kernelpro.compiler.wrapper.naming import KernelNames
 from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lines, filled_lines, indented

@@ -34,9 +34,9 @@ from kernelpro.compiler.loops.ir import (
     Builtin,
     Carried,
     Carry,
+    Final,
     Loop,
     Mask,
-    Result,
     TileExpr,
     TileLoad,
     TileStore,
@@ -225,7 +225,7 @@ class ThreadLowering(KernelLowering):
             filled = Updated(Carried(variable, steps.scope), integer(self.step), self._pack(load), True)
             carries[load] = Carry(variable, Packs(load.dtype, STEPS), filled)
         holding = nested(steps.replace(carries=tuple(carries.values())), inside)
-        self._held = {load: Result(holding, carry.variable) for load, carry in carries.items()}
+        self._held = {load: Final(holding, carry.variable) for load, carry in carries.items()}
 
     def _in_packs(self, block: Block) -> Block:
         """`block` with its work in a loop over the lanes of a pack, and its accesses in packs around that."""
@@ -242,7 +242,7 @@ class ThreadLowering(KernelLowering):
             return named(name, select(expr.mask, element, expr.other) if expr.other else element)
 
         earlier: dict[Expr, Expr] = {
-            x: x for x in find(Result, *block.carries, *block.effects) if self.axis not in x.axes
+            x: x for x in find(Final, *block.carries, *block.effects) if self.axis not in x.axes
         }
         block = block.rebuild(tuple(rewrite(x, unpacked, earlier) for x in block.operands()), block.indices())
         assert isinstance(block, Block)
@@ -259,7 +259,7 @@ class ThreadLowering(KernelLowering):
         (filled,) = block.effects
         assert isinstance(filled, Block)
         stores = (
-            PackStore(self._at_start(x.address), Result(filled, v), self._at_start(x.mask), False)
+            PackStore(self._at_start(x.address), Final(filled, v), self._at_start(x.mask), False)
             for x, v in zip(packed, variables, strict=True)
         )
         return block.replace(effects=(filled, *stores))

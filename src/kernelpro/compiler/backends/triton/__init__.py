@@ -12,7 +12,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.tuning import schedules
 from kernelpro.compiler.tuning.moves import MOVES, REPAIRS, Move
-from kernelpro.compiler.wrapper.forward import Functions
+from kernelpro.compiler.wrapper.functions import Functions
 
 
 class TritonBackend(Backend):

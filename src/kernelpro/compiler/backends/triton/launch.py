@@ -23,7 +23,8 @@ from kernelpro.compiler.loops.tiles import tile_program
 from kernelpro.compiler.loops.tma import use_tma
 from kernelpro.compiler.tuning.schedules import is_read_again, shaped
 from kernelpro.compiler.wrapper.docstrings import docstring, formula
-from kernelpro.compiler.wrapper.forward import Forward, Printed
+from kernelpro.compiler.wrapper.forward import Forward
+from kernelpro.compiler.wrapper.functions import Printed
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf
 from kernelpro.compiler.wrapper.naming import KernelNames
 from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lines, indented

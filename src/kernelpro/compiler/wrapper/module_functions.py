@@ -69,8 +69,18 @@ def _entry(forward: Forward, name_for: NameFor, record: str) -> list[str]:
         f"if reason := {check}:",
         "    warn_uncovered(reason)",
         f"    return {original}",
-        f"return call.run({', '.join(running)})",
     ]
+    run = f"return call.run({', '.join(running)})"
+    if forward.text.expects_sizes and not (forward.written or forward.program.effects):
+        body += [
+            "try:",
+            f"    {run}",
+            "except UnexpectedSize:",
+            "    warn_uncovered(UNEXPECTED_SIZE)",
+            f"    return {original}",
+        ]
+    else:
+        body.append(run)
     names = [parameter.name for parameter in parameters]
     this, signature = Names(names).fresh("self_") if "self" in names else "self", graph.parameters
     signature = renamed(signature, {x: f"math.{x}" for x in ("inf", "nan") if x not in names})

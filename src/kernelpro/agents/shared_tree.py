@@ -15,7 +15,7 @@ from kernelpro.search.store import RunStore
 from kernelpro.search.tree import ROOT, Tree
 
 
-class Ledger:
+class SharedTree:
     def __init__(self, store: RunStore) -> None:
         self.changed = threading.Condition()  # its lock guards everything here
         self._store = store

@@ -16,9 +16,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from kernelpro.problem.effects import ObjectSnapshot
-from kernelpro.problem.imports import Folder
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.source import is_main_block, names_bound, names_used, needed_by
+from kernelpro.problem.user_imports import Folder
 
 IMPORTED_FILES = "*"  # in place of a name: anything in the user's other files
 _RUNS = itertools.count()  # a problem runs each text only once
