@@ -2,7 +2,7 @@
 
     python benchmarks/local_coders.py MODEL-F16.gguf [--methods Q8_0 Q4_0] [--ops DIR] [--reply-tokens N]
 
-It needs llama.cpp's `llama-quantize` and `llama-server` on the PATH, and `kernelpro[quality]`. The server listens on
+It needs llama.cpp's `llama-quantize` and `llama-server` on the PATH, and the extra `quality`. The server listens on
 loopback and decodes greedily. The same command resumes.
 """
 

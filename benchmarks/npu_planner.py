@@ -1,6 +1,6 @@
 """Ask Huawei's memory planner, which runs on a CPU, whether Triton kernels fit an Ascend 910B.
 
-Triton-Ascend installs as `triton`, so it needs an environment of its own (docs/npu.md says how to make one).
+Triton-Ascend installs as `triton`, so it needs an environment of its own (docs/results.md says how to make one).
 `ask` runs this same file in that environment, with one job a line on standard input.
 """
 

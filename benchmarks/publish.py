@@ -134,7 +134,7 @@ def publish(archive=None, root=ROOT):
         keep(archive, results)
     for mark, batches in figures(results).items():
         tables = "\n\n".join(text for text, _ in batches) or "**Not measured.**"
-        rewrite(root / "docs/gpu.md", mark, f"\n\n{tables}\n\n")
+        rewrite(root / "docs/results.md", mark, f"\n\n{tables}\n\n")
         rewrite(root / "README.md", mark, "; ".join(filter(None, (line for _, line in batches))) or NOT_MEASURED)
 
 

@@ -24,6 +24,11 @@ class MachineError(InputError):
     """This machine cannot do the work just now. It says nothing about the op or any candidate, and is never stored."""
 
 
+def how_to_install(extra: str) -> str:
+    """By path, since the name kernelpro on PyPI is not this project's."""
+    return f"in your clone of kernelpro, run pip install '.[{extra}]'"
+
+
 @dataclass(frozen=True)
 class Terms:
     """What a candidate is allowed to do. Coders and the verifier are given the same terms."""

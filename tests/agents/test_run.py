@@ -43,7 +43,12 @@ def script(monkeypatch, scripted):
 
     def script(*sources, timing="estimated"):
         evaluator = scripted.Judge(timing)
-        compiler = SimpleNamespace(notes=(), library_calls=("aten.sort",), seeds=lambda: list(map(Candidate, sources)))
+        compiler = SimpleNamespace(
+            notes=(),
+            weights_only=lambda candidate: set(),
+            library_calls=("aten.sort",),
+            seeds=lambda: list(map(Candidate, sources)),
+        )
         monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: evaluator)
         monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)
         monkeypatch.setattr(run_module, "reduced_problems", lambda problem: (problem,))

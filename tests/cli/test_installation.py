@@ -32,9 +32,9 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
 
 
 def test_every_extra_is_covered():
-    """Without `quality`, `compare` goes on; its message is tested with the coders."""
+    """Without `quality` or `embeddings` the commands go on; those are tested with the coders and the knowledge base."""
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(extras) == {*NEEDED_BY, "quality", "dev"}
+    assert set(extras) == {*NEEDED_BY, "embeddings", "quality", "dev"}
 
 
 @pytest.mark.parametrize("extra", NEEDED_BY)
@@ -47,4 +47,4 @@ def test_a_missing_extra_is_named_in_one_line(extra, tmp_path, monkeypatch):
     Path("ops/op.py").write_text(OP)
     error = CliRunner().invoke(build_app(), command.split()).exception
     assert isinstance(error, InputError)
-    assert f"pip install 'kernelpro[{extra}]'" in str(error) and "\n" not in str(error)
+    assert f"pip install '.[{extra}]'" in str(error) and "\n" not in str(error)

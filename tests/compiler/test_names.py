@@ -2,12 +2,16 @@
 
 import ast
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
+from kernelpro.problem import load_problem
 from kernelpro.records import Node, Terms, Verdict
 from kernelpro.sandbox import interpreter
 
@@ -90,3 +94,19 @@ def test_an_argument_that_broadcasts_against_a_result_of_pytorchs_runs_the_origi
     x, y = torch.randn(6, 20), torch.randn(1)
     with pytest.warns(UserWarning, match="The kernels do not cover"), interpreter.install(), torch.no_grad():
         assert torch.equal(new(x, y), reference(x, y))
+
+
+def test_the_walkthrough_shows_what_the_compiler_prints_for_its_example():
+    root = Path(__file__).parents[2]
+    command = [sys.executable, root / "scripts/show-stages", root / "examples/softmax.py"]
+    printed = subprocess.check_output(command, text=True)
+    blocks = re.findall(r"<!-- shown -->\n```\w*\n(.*?)```", (root / "docs/compiler.md").read_text(), re.DOTALL)
+    assert len(blocks) >= 4 and [block for block in blocks if block not in printed] == []
+
+
+def test_the_tutorial_shows_the_kernel_that_its_example_gets():
+    root = Path(__file__).parents[2]
+    problem = load_problem(root / "examples/residual_rmsnorm.py")
+    source = Compiler(problem, (problem,), load_target("h100"), Terms()).first().source
+    blocks = re.findall(r"<!-- shown -->\n```\w*\n(.*?)```", (root / "docs/tutorial.md").read_text(), re.DOTALL)
+    assert blocks and [block for block in blocks if block not in source] == []

@@ -78,7 +78,7 @@ def test_a_backend_that_cannot_work_says_why(fixtures, monkeypatch):
     with pytest.raises(InputError, match="needs an NVIDIA target"):
         Compiler(problem, (problem,), load_target("ascend910b"), Terms(), "cuda")
     monkeypatch.setattr(nvrtc, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"pip install 'kernelpro\[cuda\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[cuda\]'"):
         Compiler(problem, (problem,), load_target("h100"), Terms(), "cuda")
 
 

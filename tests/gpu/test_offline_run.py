@@ -62,10 +62,10 @@ def archive_of(fixtures, folder):
 def test_one_command_keeps_the_results_and_rewrites_the_tables(archive_of, folder):
     publish(archive_of("NVIDIA Made-up"), folder)
     assert "2.00x on the NVIDIA Made-up (geomean of 1 of the 1 ops" in Path("README.md").read_text()
-    assert "| 1.000 | 3.00x | 2.00x |" in (page := Path("docs/gpu.md").read_text())
+    assert "| 1.000 | 3.00x | 2.00x |" in (page := Path("docs/results.md").read_text())
     assert len(Path("benchmarks/results/nvidia-made-up/sample-ops.timings.jsonl").read_text().splitlines()) == 2
     publish(None, folder)
-    assert Path("docs/gpu.md").read_text() == page
+    assert Path("docs/results.md").read_text() == page
 
 
 @pytest.mark.parametrize(("card", "small"), [("Stand-in card", False), ("NVIDIA Made-up", True)])
@@ -78,5 +78,5 @@ def test_a_rehearsal_never_reaches_the_docs(archive_of, folder, card, small):
 def test_the_docs_have_the_figures_of_the_stored_results(archive_of, folder):
     shutil.copytree(ROOT / "benchmarks/results", "benchmarks/results")
     publish(None, folder)
-    for page in ("README.md", "docs/gpu.md"):
+    for page in ("README.md", "docs/results.md"):
         assert Path(page).read_text() == (ROOT / page).read_text()

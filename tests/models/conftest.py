@@ -248,7 +248,9 @@ def stage(op, monkeypatch):
     def seeds():
         return [Candidate(candidate_source(seed), f"seed {seed}", "compiler", plan="{}") for seed in stage.seeds]
 
-    compiler = stage.compiler = SimpleNamespace(notes=(), library_calls=(), seeds=seeds)
+    compiler = stage.compiler = SimpleNamespace(
+        notes=(), weights_only=lambda candidate: set(), library_calls=(), seeds=seeds
+    )
     compiler.expand = lambda node, history: stage.expanded.append(node.moves)
     compiler.apply = lambda candidate, moves, *findings: Candidate(candidate_source("0.6"), moves[0], "compiler")
     monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: stage.evaluator)

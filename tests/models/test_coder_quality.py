@@ -49,7 +49,7 @@ def test_coders_are_compared_on_their_first_attempts(server, stage, monkeypatch)
     monkeypatch.setitem(sys.modules, "radon", None)
     unanalysed = CliRunner().invoke(build_app(), ["compare", "Q8", "Q4"])
     assert "(Q4)" in unanalysed.stdout
-    assert unanalysed.stderr == "The code was not analysed: pip install 'kernelpro[quality]'\n"
+    assert unanalysed.stderr == "The code was not analysed: in your clone of kernelpro, run pip install '.[quality]'\n"
     with pytest.raises(InputError, match="kernels by"):
         begin_batch(Path("Q8"), header("Q4"))
 

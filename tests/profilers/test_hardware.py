@@ -72,7 +72,7 @@ def test_a_card_is_known_by_its_drivers_name(name, arch, cores, wanted):
 )
 def test_a_card_without_a_data_file_has_the_features_of_its_architecture(arch, present):
     target = target_of(properties("NVIDIA Other", arch, 48, 1700000, 7000000, 256))
-    assert {name for name, value in vars(target.features).items() if value} == set(present.split())
+    assert {name for name, value in vars(target.features).items() if value} == {*present.split(), "tf32_by_default"}
     assert target.memory_bytes == 12 << 30
 
 

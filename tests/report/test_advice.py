@@ -17,7 +17,7 @@ def advice(*steps, floor_ms=0.0, **fields):
 
 
 @pytest.mark.parametrize(
-    ("step", "option"), [(MATMUL, "--precision tf32"), (PACK, "--frozen-weights"), (SORT, "--coder")]
+    ("step", "option"), [(MATMUL, "--precision tf32"), (PACK, "--frozen-weights"), (SORT, "--model")]
 )
 def test_an_option_is_advised_only_for_a_step_that_matters(step, option):
     assert option in advice(step, Step("other_kernel", True, 3.0))

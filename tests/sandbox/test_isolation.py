@@ -113,7 +113,7 @@ def test_the_whole_process_tree_is_ended(tmp_path, means):
 def test_workers_die_with_a_killed_parent(tmp_path):
     script = """
 import pathlib, sys, time
-from kernelpro.sandbox.process import isolation, launcher
+from kernelpro.sandbox.process import isolation, spawn
 confinement = isolation.Confinement(pathlib.Path(sys.argv[1]))
 process = spawn.Process(spawn.ProcessSpec(confinement, spawn.environment(), (), ("sleep", "600")))
 print(process.channel.recv(1), flush=True)

@@ -18,7 +18,7 @@ from kernelpro.agents.settings import Settings as SearchSettings
 from kernelpro.cli.options import AsJson, Budget
 from kernelpro.cli.terminal import INTERRUPTED, err, out, plain, print_json, working
 from kernelpro.cure.repair import Settings
-from kernelpro.records import InputError
+from kernelpro.records import InputError, how_to_install
 
 if TYPE_CHECKING:
     from kernelpro.cure.benchmark import Arm
@@ -155,7 +155,7 @@ def generate_kernels(
 
 def _load(model: str, drafter: str | None, dtype: str, kernels: Path | None) -> tuple[Decoder, Any]:
     if not (find_spec("transformers") and find_spec("matplotlib")):
-        raise InputError("CURE needs transformers and matplotlib: pip install 'kernelpro[cure]'")
+        raise InputError(f"CURE needs transformers and matplotlib: {how_to_install('cure')}")
     from kernelpro.cure.kernels import load_kernels
     from kernelpro.cure.pretrained import load_decoder
 

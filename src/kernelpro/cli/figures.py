@@ -22,7 +22,7 @@ from kernelpro.report.wording import (
 )
 
 STEPS_SHOWN = 8
-ONLY_IN_REPORT = ("library-calls", "raw-metrics")  # as are the findings of the profiler, which have a saving
+ONLY_IN_REPORT = ("library-calls", "no-sentence-model", "raw-metrics")  # and the findings of the profiler
 
 
 def table(*headers: str) -> Table:

@@ -8,13 +8,15 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+from kernelpro.records import how_to_install
+
 RUFF_RULES = {
     "maintainability findings": "C90,PLR09,SIM,ERA,ARG001,F401,F841",
     "reliability findings": "F5,F6,F7,F81,F82,B,PLE",
     "security findings": "S102,S103,S104,S105,S106,S107,S108,S110,S112,S113,S2,S3,S5,S6,S7",  # Bandit's, less `assert`
 }
 METRICS = ("lines of code", "cyclomatic complexity", "maintainability index", *RUFF_RULES)
-MISSING = "The code was not analysed: pip install 'kernelpro[quality]'"
+MISSING = f"The code was not analysed: {how_to_install('quality')}"
 
 
 def are_installed() -> bool:

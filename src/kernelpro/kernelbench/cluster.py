@@ -15,7 +15,7 @@ from typing import Any
 from kernelpro.kernelbench.job_pool import JobPool
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.kernelbench.worker import BatchWorker
-from kernelpro.records import InputError
+from kernelpro.records import InputError, how_to_install
 from kernelpro.report.files import write_bytes, writing
 
 RETRIES = 3  # of a job whose Ray worker or node was lost
@@ -31,7 +31,7 @@ def cluster_pool(address: str, target: str | None, workers: int | None) -> Itera
     try:
         import ray
     except ImportError:
-        raise InputError("--cluster needs Ray: pip install 'kernelpro[cluster]'") from None
+        raise InputError(f"--cluster needs Ray: {how_to_install('cluster')}") from None
     if address == "local":
         raise InputError("--cluster takes the address of a running Ray cluster; leave it out to use this machine")
     try:

@@ -54,11 +54,11 @@ def _without_numbers(text: str) -> str:
 
 
 def sentence_model(download: bool = False) -> SentenceModel | None:
-    """The model from the Hugging Face cache, or None if it is not there and cannot or may not be fetched."""
-    import huggingface_hub
-
+    """The model from the Hugging Face cache, or None without its extra, or if it cannot or may not be fetched."""
     paths = []
     try:
+        import huggingface_hub
+
         for name in FILES:
             cached = huggingface_hub.try_to_load_from_cache(REPOSITORY, name)
             if not isinstance(cached, str) and not download:

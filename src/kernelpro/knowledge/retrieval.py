@@ -18,7 +18,7 @@ from kernelpro.hardware import Target
 from kernelpro.knowledge.database import Base, Stored, UnusableBase
 from kernelpro.knowledge.embedding import Embedder, Vectors
 from kernelpro.knowledge.entry import names_of, tokens
-from kernelpro.records import Precision, Terms
+from kernelpro.records import Precision, Terms, how_to_install
 
 Axis = Literal["syntax", "bottleneck"]
 BOTH: tuple[Axis, ...] = get_args(Axis)
@@ -31,7 +31,7 @@ K1, B = 1.2, 0.75  # BM25's usual ones
 LEAST_SIMILARITY = 0.2  # the model gives unrelated sentences less
 NO_MODEL = (
     "The sentence model is not on this machine, so bottlenecks are matched by the names of findings. "
-    "`kernelpro knowledge search TEXT` downloads it (24 MB) when it can reach huggingface.co."
+    f"To get it, {how_to_install('embeddings')}, and then `kernelpro knowledge search TEXT` downloads it (24 MB)."
 )
 
 

@@ -50,7 +50,7 @@ def _about_steps(result: Result, weights_only: Collection[str], unknown: Collect
         if not step.generated and step.name.removeprefix("aten.") in unknown and share([step]) >= MATTERS:
             yield (
                 f"{step.name} takes {share([step]):.0%} of the time, and the built-in compiler has no kernel for it. "
-                "A language model can try one (--coder), or you can bring your own (--start)."
+                "A language model can try one (--model), or you can bring your own (--start)."
             )
     exact = share(step for step in result.steps if step.operands == "fp32" and step.bound in ("compute", "mixed"))
     if exact >= MATTERS and result.settings.precision == "match" and not result.simulated:

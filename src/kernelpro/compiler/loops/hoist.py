@@ -106,7 +106,7 @@ class _Hoisting:
     def _name(self, expr: Expr, value: Expr) -> str | None:
         """Loads are named so that they come before any store, and reductions so that every thread takes part."""
         if isinstance(expr, Alias | Constexpr):
-            return expr.name
+            return self.stored.get(expr, expr.name)
         if isinstance(load := uncast(expr), TileLoad):
             return self.name_of(load.address.tensor)
         if isinstance(expr, TileReduce | TileScan):

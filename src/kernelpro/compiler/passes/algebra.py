@@ -122,13 +122,13 @@ def _as_affine(value: Expr, summed: frozenset[Axis]) -> Affine | None:
     return Affine(inner.dot, inner.scale, inner.rest + other if inner.rest else other)
 
 
-def sum_before_matmul(shop: NewTensors, tensor: Tensor) -> Expr | None:
+def sum_before_matmul(added: NewTensors, tensor: Tensor) -> Expr | None:
     """sum(a * (x @ w) + b) = a * (x @ sum(w)) + sum(b), and the same with x: for sums, means and average pools."""
     whole = tensor.body
     if not isinstance(whole, Reduce) or whole.kind != "sum" or whole.guards or _count(whole.over).hint < WORTH_IT:
         return None
     summed = frozenset(whole.over)
-    opened = shop.opened(whole.body, lambda x: _leads_to_matmul(x, shop.program))
+    opened = added.opened(whole.body, lambda x: _leads_to_matmul(x, added.program))
     if not (affine := _as_affine(opened, summed)) or any(count.axes for count in affine.dot.counts):
         return None
     dot = affine.dot
@@ -136,15 +136,15 @@ def sum_before_matmul(shop: NewTensors, tensor: Tensor) -> Expr | None:
     if on_left & on_right or on_left | on_right != summed:
         return None
     left, right = (
-        _summed_operand(shop, x, [a for a in whole.over if a in own])
+        _summed_operand(added, x, [a for a in whole.over if a in own])
         for x, own in ((dot.left, on_left), (dot.right, on_right))
     )
     if left is None or right is None:
         return None
-    value = Number(shop.define("matmul", _product(dot, left, right))) * affine.scale
+    value = Number(added.define("matmul", _matmul_like(dot, left, right))) * affine.scale
     if affine.rest is not None:
         moving = [axis for axis in whole.over if axis in affine.rest.expr.axes]
-        rest = Number(shop.define("bias_total", _sum(moving, affine.rest.expr), store=True)) if moving else affine.rest
+        rest = Number(added.define("bias_total", _sum(moving, affine.rest.expr), store=True)) if moving else affine.rest
         value += rest * _count(axis for axis in whole.over if axis not in moving)
     return value.expr
 
@@ -157,7 +157,7 @@ def _leads_to_matmul(tensor: Tensor, program: Program, depth: int = 12) -> bool:
     return any(_leads_to_matmul(load.tensor, program, depth - 1) for load in find(Load, body))
 
 
-def _product(like: Dot, left: Expr, right: Expr) -> Expr:
+def _matmul_like(like: Dot, left: Expr, right: Expr) -> Expr:
     """Sums may pass fp16's range, so the new matmul has fp32 operands."""
     fresh = {axis: Axis(axis.name, axis.extent) for axis in like.bound()}
     left, right = (
@@ -171,9 +171,9 @@ def _product(like: Dot, left: Expr, right: Expr) -> Expr:
     return Dot(tuple(taps), like.counts, inner, left, right, torch.float32, like.precision, size)
 
 
-def _summed_operand(shop: NewTensors, operand: Expr, over: list[Axis]) -> Expr | None:
+def _summed_operand(added: NewTensors, operand: Expr, over: list[Axis]) -> Expr | None:
     """Dimensions that the sum does not touch stay those of the tensor read, so that taps do not multiply them."""
-    operand = shop.unpacked(operand)
+    operand = added.unpacked(operand)
     if not over:
         return operand
     guards = operand.guards if isinstance(operand, Within) else ()
@@ -196,7 +196,7 @@ def _summed_operand(shop: NewTensors, operand: Expr, over: list[Axis]) -> Expr |
             over[number] = Axis("r", load.tensor.shape[dim])
             inner = [guard for guard in inner if guard not in in_range(place, load.tensor.shape[dim])]
             index[dim] = over[number].poly
-    total = shop.define(f"{load.tensor.name}_total", _sum(over, load.tensor[index], open_guards(inner)), store=True)
+    total = added.define(f"{load.tensor.name}_total", _sum(over, load.tensor[index], open_guards(inner)), store=True)
     read = substitute(total, {axis: load.index[dim] for dim, axis in kept.items()})
     return within([guard for guard in guards if not guard.axes & touched], read, constant(0, read.dtype))
 
@@ -221,14 +221,14 @@ def _spelled_out(size: Poly) -> Poly:
     return _spelled_out(size.substitute(names)) if names else size
 
 
-def diagonal_matmul(shop: NewTensors, tensor: Tensor) -> Expr | None:
+def diagonal_matmul(added: NewTensors, tensor: Tensor) -> Expr | None:
     """diag(d) @ b = d[:, None] * b: where an operand is zero unless k has one value, the sum has one term."""
     dot = tensor.body
     if not isinstance(dot, Dot) or dot.taps:
         return None
-    left, right = shop.unpacked(dot.left), shop.unpacked(dot.right)
+    left, right = added.unpacked(dot.left), added.unpacked(dot.right)
     for operand in (left, right):
-        opened = uncast(shop.opened(operand, lambda x: x.is_view or isinstance(x.body, Within)))
+        opened = uncast(added.opened(operand, lambda x: x.is_view or isinstance(x.body, Within)))
         is_padded = isinstance(opened, Within) and opened.outside is constant(0, opened.dtype)
         for guard in opened.guards if is_padded and isinstance(opened, Within) else ():
             only = dot.inner.poly - guard
@@ -247,21 +247,21 @@ def simplify(program: Program) -> None:
         return  # a rule would move reads across a write in place
     for tensor in [x for x in program.tensors if isinstance(x.body, Dot | Reduce)]:
         for rule in RULES:
-            shop, before = NewTensors(program, tensor.label), tensor.body
-            if (after := rule(shop, tensor)) is None:
+            added, before = NewTensors(program, tensor.label), tensor.body
+            if (after := rule(added, tensor)) is None:
                 continue
-            matmuls = _products(program)
+            matmuls = _matmuls(program)
             place = program.tensors.index(tensor)
-            program.tensors[place:place], tensor.body = shop.made, after
-            if matmuls <= _products(program):
-                program.tensors[place : place + len(shop.made)], tensor.body = [], before
+            program.tensors[place:place], tensor.body = added.made, after
+            if matmuls <= _matmuls(program):
+                program.tensors[place : place + len(added.made)], tensor.body = [], before
             else:
-                program.stored.update(shop.stored)
+                program.stored.update(added.stored)
 
 
 def _is_final(program: Program, write: Tensor) -> bool:
     return all(later.replaces for later in program.tensors[program.tensors.index(write) :])
 
 
-def _products(program: Program) -> set[Tensor]:
+def _matmuls(program: Program) -> set[Tensor]:
     return {tensor for tensor in live_tensors(program) if isinstance(tensor.body, Dot)}

@@ -131,7 +131,7 @@ def _given(launch: CudaLaunch, extents: dict[int, _Extent]) -> list[_Extent]:
     return list(found.values())
 
 
-def _product(tensors: list[_Extent]) -> tuple[int, str]:
+def _largest_matmul(tensors: list[_Extent]) -> tuple[int, str]:
     """The FLOPs and operand type of the largest matmul that three of the tensors have the shapes for."""
     found = [(0, "")]
     for a, b, c in itertools.permutations(tensors[:8], 3):
@@ -146,7 +146,7 @@ def _product(tensors: list[_Extent]) -> tuple[int, str]:
 def _cost(launch: CudaLaunch, code: sass.Code, tensors: list[_Extent], target: Target) -> Cost:
     programs, moved = math.prod(launch.grid), sum(tensor.nbytes for tensor in tensors)
     on_tensor_cores = sass.count(code.opcodes, *sass.TENSOR_OPCODES, *sass.WARPGROUP_OPCODES)
-    flops, operands = _product(tensors) if on_tensor_cores else (0, "")
+    flops, operands = _largest_matmul(tensors) if on_tensor_cores else (0, "")
     busy_ms = flops / tflops(target, operands) / 1e9 if flops else 0.0
     shared_bytes = launch.shared_bytes + _static_shared_bytes(code)
     binary = Binary(

@@ -1,6 +1,6 @@
 """The time of one Triton launch: how long each unit of the GPU works, and how well those times overlap.
 
-The constants were set against schedules timed on an H200; docs/estimate.md has the method and the errors.
+The constants were set against schedules timed on an H200; docs/results.md has its errors.
 """
 
 from __future__ import annotations

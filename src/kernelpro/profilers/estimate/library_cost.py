@@ -1,6 +1,6 @@
 """The time of one PyTorch op on a GPU: its bytes and FLOPs, at the rates that its kind of kernel reaches.
 
-The constants were set against KernelBench's published H100 times; docs/estimate.md has the method and the errors.
+The constants were set against KernelBench's published H100 times; docs/results.md has its errors.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from pathlib import Path
 from kernelpro.intercept.cupy_launches import Source
 from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 from kernelpro.profilers.readers import sass
-from kernelpro.records import InputError
+from kernelpro.records import InputError, how_to_install
 
 _PARAMETER = re.compile(r"Ordinal\s*:\s*(0x\w+)\s+Offset\s*:\s*0x\w+\s+Size\s*:\s*(0x\w+)")
 
@@ -27,7 +27,7 @@ class Compiled:
 
 def require_cupy() -> None:
     if not find_spec("cupy"):
-        raise InputError("CUDA kernels need CuPy and NVRTC: pip install 'kernelpro[cuda]'")
+        raise InputError(f"CUDA kernels need CuPy and NVRTC: {how_to_install('cuda')}")
 
 
 @lru_cache(maxsize=64)

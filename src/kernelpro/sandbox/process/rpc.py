@@ -24,7 +24,7 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, get_t
 import ormsgpack
 from pydantic import TypeAdapter
 
-from kernelpro.records import CANDIDATE_FILE, InputError
+from kernelpro.records import CANDIDATE_FILE, InputError, how_to_install
 from kernelpro.sandbox.interpreter import steps_taken
 from kernelpro.sandbox.process.isolation import ALL_MEANS
 from kernelpro.sandbox.process.spawn import CHANNEL_FD, Process, ProcessSpec
@@ -228,7 +228,7 @@ def _explained(error: BaseException, patience_s: float) -> Failure:
     if kind == "IllegalAccess" or re.search("illegal (memory|instruction)|misaligned address", text):
         return Failure("illegal-access", f"made an illegal access{place}: {text}", getattr(error, "integers", ()))
     for extra in (extra for extra, sign in MISSING_EXTRAS.items() if sign.search(text)):
-        return Failure("needs-gpu", f"needs a package that `pip install 'kernelpro[{extra}]'` brings{place}: {text}")
+        return Failure("needs-gpu", f"lacks a package{place}: {text}. To get it, {how_to_install(extra)}")
     if kind in ("NotInterpretable", "NeedsGpu") or NEEDS_GPU.search(
         " ".join([text, *(frame.filename for frame in frames)])
     ):

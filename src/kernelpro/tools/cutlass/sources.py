@@ -10,7 +10,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from kernelpro.records import InputError
+from kernelpro.records import InputError, how_to_install
 
 FOLDERS = ("include", "examples", "media/docs", "tools/util/include")
 SUFFIXES = {".h", ".hpp", ".cuh", ".cu", ".inl", ".cpp", ".md"}
@@ -73,7 +73,7 @@ def find_cutlass(checkout: Path | None = None) -> Cutlass:
     if not (root := checkout or os.environ.get("CUTLASS_PATH")):
         package = find_spec("cutlass_library")
         if not package or not package.origin:
-            raise InputError("CuTe needs the CUTLASS headers: pip install 'kernelpro[cute]', or set CUTLASS_PATH")
+            raise InputError(f"CuTe needs the CUTLASS headers: {how_to_install('cute')}, or set CUTLASS_PATH")
         root = Path(package.origin).parent / "source"
     if not Path(root, "include/cute/tensor.hpp").is_file():
         raise InputError(f"{root} is not a CUTLASS checkout: it has no include/cute/tensor.hpp")
