@@ -60,7 +60,7 @@ def test_where_cutlass_is_looked_for(cutlass, tmp_path, monkeypatch):
         find_cutlass(tmp_path)
     monkeypatch.delenv("CUTLASS_PATH")
     monkeypatch.setattr(sources, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"kernelpro\[cute\]"):
+    with pytest.raises(InputError, match=r"\.\[cute\]"):
         find_cutlass()
 
 

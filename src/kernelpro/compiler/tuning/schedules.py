@@ -162,8 +162,8 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
     width = max(16, power_of_two(cols)) if kernel.across else _fitting(cols, 128 if is_crowded else 256, 16)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
-    if paired and kernel.across and width >= 128:  # a softmax over two 128 x 128 accumulators spills 400 bytes
-        height = min(height, 64)
+    if paired and kernel.across and width >= 128 and any(kernel.col in store.axes for store in kernel.stores):
+        height = min(height, 64)  # both tiles outlive their reductions, and at 128 x 128 a softmax spills 400 bytes
     step = min(32 if is_fp32 else 64, max(16, power_of_two(depth)))
     step = 16 if dot.is_tf32x3 and not target.features.async_mma else step  # at 32 the split spills 400 bytes
     while step > 16 and -(-depth // step) * step > 1.2 * depth:
