@@ -215,7 +215,7 @@ def check(op, dtype, sample, folder, compiles=False):
             return _checked(op, dtype, problem, reference, tensors, compiles, call)
         except InputError as error:
             return Outcome("crash", f"{call}: refused: {error}")
-        except (Exception, interpreter.IllegalAccess, interpreter.Unsupported) as error:
+        except (Exception, interpreter.IllegalAccess, interpreter.NotInterpretable) as error:
             if str(error).startswith("The kernels do not cover"):
                 return Outcome("pytorch")
             return Outcome("crash", f"{call}: {type(error).__name__}: {str(error)[-300:]}")
@@ -235,7 +235,8 @@ def _casts_floats(op, dtype):
 
 def _raise_again(*args, **kwargs):
     """Users get a PyTorch call where a rule fails. Here that counts as a crash."""
-    raise sys.exception()
+    if not isinstance(sys.exception(), lower.Unsupported):
+        raise
 
 
 def _checked(op, dtype, problem, reference, tensors, compiles, call):

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kernelpro import hardware
 from kernelpro.hardware import load_target, target_names, target_of
 from kernelpro.profilers.readers.saved import read_saved
 from kernelpro.records import InputError
@@ -28,7 +29,8 @@ def properties(name, arch, cores, clock_khz, memory_khz, bus_bits):
 def test_a_data_file_agrees_with_its_cores_and_clock(target):
     per_clock = target.cores * target.clock_ghz / 1e3
     assert target.datasheet_tflops["fp32"] == pytest.approx(per_clock * target.core.fp32_flops, rel=0.02)
-    tensor = target.core.fp16_flops / (2 if target.name.startswith(("rtx", "a10g")) else 1)
+    is_halved = any("GeForce" in name or "A10G" in name for name in target.device_names)  # with fp32 sums
+    tensor = target.core.fp16_flops / (2 if is_halved else 1)
     assert target.datasheet_tflops["fp16"] == pytest.approx(per_clock * tensor, rel=0.09)  # Hopper quotes a lower clock
     assert target.shared_bytes == target.core.shared_kib * 1024 - target.core.reserved_shared_bytes
     assert target.memory_gib >= 15
@@ -93,3 +95,11 @@ def test_occupancy_is_worked_out_as_nsight_compute_reports_it(fixtures):
         fits = core.residents(*(int(kernel[metric]) for metric in ("threads", "registers", "shared_bytes")))
         assert fits["registers"] == kernel["fit_by_registers"]
         assert min(fits.values()) * kernel["threads"] / 2048 == kernel["occupancy"]
+
+
+@pytest.mark.parametrize("line", ["memory_gb = 48", 'same_as = "l4.toml"', "cores = "])
+def test_a_mistake_in_a_data_file_names_the_file(line, tmp_path, monkeypatch):
+    (tmp_path / "new.toml").write_text(f"{line}\n{(hardware.CHIPS / 'l4.toml').read_text()}")
+    monkeypatch.setattr(hardware, "CHIPS", tmp_path)
+    with pytest.raises(InputError, match=r"new\.toml does not describe a chip"):
+        load_target("new")

@@ -34,7 +34,7 @@ def table(*headers: str) -> Table:
 
 
 def print_times(name: str, timing: str, time_ms: float, spread_ms: float, others_ms: Mapping[str, float]) -> None:
-    times = table("", f"ms ({timing})", f"speed-up ({timing})")
+    times = table("", f"ms ({timing})", f"speed-up over it ({timing})")
     times.add_row(plain(name, "bold"), f"{time_ms:.4g}" + (f" +- {spread_ms:.2g}" if spread_ms else ""), "")
     for other, ms in others_ms.items():
         gain = f"{ms / time_ms:.2f}x" if time_ms and other != "floor" else ""

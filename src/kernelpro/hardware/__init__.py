@@ -58,7 +58,10 @@ def target_names() -> list[str]:
 def load_target(name: str) -> Target:
     """The chip with this data file, or this machine's GPU by the name that `default_target` gives it."""
     if name in target_names():
-        return _target(name, _read(name))
+        try:
+            return _target(name, _read(name))
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{CHIPS / name}.toml does not describe a chip: {error!r}") from None
     if (local := default_target()).name == name:
         return local
     raise InputError(f"unknown target {name!r}; choose from {', '.join(target_names())}")

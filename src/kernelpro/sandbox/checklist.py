@@ -25,7 +25,7 @@ FIXES = {
     "race": "Let one program own each element, or use atomics or a second launch.",
     "weights-ignored": "Read every parameter and buffer in each call, or rebuild what is cached when they are loaded.",
     "cancellation": "Subtract the mean before squaring, and keep sums in float32.",
-    "range": "Keep intermediate values within range, and in float32: subtract the maximum before tl.exp.",
+    "range": "Keep the op's epsilons, keep intermediate values in float32, and subtract the maximum before any tl.exp.",
     "ties": "Treat equal values and exact zeros as the reference does; argmax returns the first.",
     "nan-handling": "Treat NaN and infinity as the reference does: tl.maximum and tl.max drop NaN by default.",
     "ignored-strides": "Pass the tensors' strides to the kernel, or call .contiguous() first.",

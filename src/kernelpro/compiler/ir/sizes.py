@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from math import gcd
+from operator import eq, ge, gt, le, lt, ne
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from kernelpro.problem.scalars import Term, value_of
 
 Host = Poly | Scalar  # a number that the host knows before it launches
 Condition = tuple[Any, str, Any]
+COMPARISONS = {"==": eq, "!=": ne, "<": lt, "<=": le, ">": gt, ">=": ge}
 SCALAR_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
@@ -48,6 +50,8 @@ class Sizes:
     def require(self, left: Any, op: str, right: Any) -> None:
         if isinstance(left, Poly) and isinstance(right, Poly | int):
             right = poly(right)
+            if not COMPARISONS[op](left.hint, right.hint):
+                raise ValueError(f"{left.hint} {op} {right.hint} is required, so the guard would refuse the example")
             if op == "==":
                 self.equate(left, right)
                 return

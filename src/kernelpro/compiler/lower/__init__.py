@@ -229,8 +229,8 @@ class _Lowering(Context):
                 [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]
             )
         except Exception as error:
-            if not isinstance(error, Unsupported):
-                LOG.debug("the rule for %s failed, so it stays a PyTorch call", op.name, exc_info=True)
+            if op.name in RULES or not isinstance(error, Unsupported):
+                LOG.debug("the rule for %s declined or failed, so it stays a PyTorch call", op.name, exc_info=True)
             self.copies = {key: copy for key, copy in self.copies.items() if copy not in self.program.tensors[count:]}
             del self.program.tensors[count:]
             self.program.stored, self.updates = stored, []

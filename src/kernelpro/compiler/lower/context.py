@@ -40,6 +40,8 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
     """Register a rule. It gets the context, the op's first argument, and those others that it names."""
 
     def register(rule: Rule) -> Rule:
+        if taken := RULES.keys() & names:
+            raise ValueError(f"there is already a rule for {', '.join(sorted(taken))}")
         RULES.update(dict.fromkeys(names, rule))
         return rule
 

@@ -23,9 +23,10 @@ from kernelpro.compiler.ir.expr import (
     Tensor,
     Within,
 )
+from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
-from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed
+from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
 
 CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "addcmul", "addcdiv", "mean", "linear"}
@@ -51,7 +52,7 @@ def docstring(lines: list[str]) -> list[str]:
     return [f'"""{lines[0]}"""'] if len(lines) == 1 else [f'"""{lines[0]}', *lines[1:], '"""']
 
 
-def formula(kernel: Kernel, name_of: Callable[[Tensor], str]) -> list[str]:
+def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str]:
     """An op with a name of its own, such as gelu, is shown by that name and not by its arithmetic."""
     names, lines = Names(), []
     known: dict[Expr, str] = {}
@@ -83,7 +84,7 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor], str]) -> list[str]:
         if isinstance(expr, Checked):
             return show(expr.value)
         if isinstance(expr, Position):
-            return "index" if expr.index.axes else "n"
+            return "index" if expr.index.axes else sum_text(expr.index.terms, name_of)
         if isinstance(expr, Dot):
             return f"{bracketed(show(expr.left))} @ {bracketed(show(expr.right))}"
         if isinstance(expr, Attend):

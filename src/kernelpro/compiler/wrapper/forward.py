@@ -139,7 +139,7 @@ class Forward:
         `write` releases the variables of the tensors that it is given, and returns those that it has assigned to.
         """
         text, made = self.text, {tensor for step in run for tensor in writes(step)}
-        read = dict.fromkeys(tensor for step in run for tensor in reads(step) if tensor not in made)
+        read = dict.fromkeys(x for step in run if not self.steps.is_elided(step) for x in reads(step) if x not in made)
         spent = [tensor for tensor in read if self._last_use.get(tensor) in run]
         rebound = write(spent)
         large = [text.name(x) for x in spent if x.nbytes >= WORTH_FREEING and text.name(x) not in rebound]
