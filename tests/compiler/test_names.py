@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from kernelpro.compiler import Compiler
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem
 from kernelpro.records import Node, Terms, Verdict
@@ -77,6 +78,11 @@ def test_the_file_says_which_calls_it_covers(compile_text):
 def test_a_module_that_the_op_imports_beside_others_keeps_its_name(compile_text):
     op = compile_text(f"import math, triton\nDEPTH = int(math.sqrt(triton.cdiv(1, 1))){STACK}")
     assert "@triton.jit" in op.source() and "triton_" not in own_code(op.source())
+
+
+def test_structures_that_give_the_same_kernels_give_the_same_text(compile_op):
+    op = compile_op("self.layer(x).relu()", "R(8, 32, 20, 20)", "nn.Conv2d(32, 64, 3, padding=1)")
+    assert op.source() == op.source(Plan(Structure(rewrites=False)))
 
 
 def test_a_move_says_what_it_changed(compile_op):

@@ -79,12 +79,16 @@ class _IndexLowering:
         self.done[expr] = lowered
         return lowered
 
+    def _place(self, term: tuple[Monomial, int]) -> int:
+        """Larger for a term that changes in a deeper block. Unlike an axis's age, it is the same in every lowering."""
+        return max((self.places[axis] for atom in term[0] for axis in atom.axes), default=-1)
+
     def _sum(self, index: Poly, widens: bool = False) -> Expr:
         if index.is_constant:
             return integer(index.hint)
         if index.atom:
             return self._atom(index.atom)
-        terms = sorted(index.terms, key=lambda term: term[1] < 0)
+        terms = sorted(index.terms, key=lambda term: (term[1] < 0, self._place(term) < 0, self._place(term)))
         atoms = [atom for monomial, _ in terms for atom in sorted(monomial, key=lambda atom: not atom.axes)]
         factors = (op("to_int64", self._atom(x)) if widens and self.is_narrow(x) else self._atom(x) for x in atoms)
         return Sum(tuple((coefficient, len(monomial)) for monomial, coefficient in terms), tuple(factors))
@@ -99,14 +103,11 @@ class _IndexLowering:
 
     def _address(self, address: Address) -> Expr:
         """The terms that change least are added first, so that loops can leave them out."""
-
-        def place(term: tuple[Monomial, int]) -> int:
-            return max((self.places[axis] for atom in term[0] for axis in atom.axes), default=-1)
-
         offset, *others = address.terms
         if not isinstance(offset, Position):
             return address.replace(terms=tuple(map(self.value, address.terms)))
-        groups = [Poly(tuple(group)) for _, group in groupby(sorted(offset.index.terms, key=place), key=place)]
+        by_place = groupby(sorted(offset.index.terms, key=self._place), key=self._place)
+        groups = [Poly(tuple(group)) for _, group in by_place]
         terms = [self._sum(group, widens=True) for group in groups]
         while sum(len(term.operands()) or 1 for term in terms if not isinstance(term, Alias)) > LONGEST_ADDRESS:
             longest = max((term for term in terms if isinstance(term, Sum)), key=lambda x: len(x.factors), default=None)

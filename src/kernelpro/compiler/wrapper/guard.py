@@ -101,12 +101,17 @@ def _covered(forward: Forward, shapes: dict[Tensor, list[int | str]], limits: li
         if x.text in graph.inputs
     ]
     fixed = [f"{name}={literal(value)}" for name, value in graph.fixed.items()]
-    shown = list(dict.fromkeys(limits))
-    shown[LIMITS_SHOWN:] = [f"{len(shown) - LIMITS_SHOWN} more conditions"] * (len(shown) > LIMITS_SHOWN)
+    limits, known = list(dict.fromkeys(limits)), _words([*tensors, *variables_of(graph)])
+    shown = [x for x in limits if _words([x]) <= known and not x.endswith(" != 1")][:LIMITS_SHOWN]
     sizes = f"any sizes with {' and '.join(shown)}" if shown else "any sizes"
+    sizes += " (`guard` has further conditions)" * (len(shown) < len(limits))
     gradients = "with gradients" if graph.gradients else "no gradients" if graph.tracks_gradients else ""
     autocast = "" if _runs_under_autocast(forward) else "no autocast"
     return "; ".join(filter(None, [", ".join([*tensors, *fixed]), sizes, gradients, autocast]))
+
+
+def _words(texts: list[str]) -> set[str]:
+    return set(re.findall(r"[A-Za-z_]\w*", " ".join(texts)))
 
 
 def _launch_terms(forward: Forward) -> list[str]:
