@@ -272,8 +272,8 @@ def test_a_replay_takes_no_more_memory(compile_op, monkeypatch):
     for call in (lambda *x: sys.modules[type(new).__module__].run_kernels(new, *x, None), new, new):
         torch.cuda.reset_peak_memory_stats()
         call(*inputs)
-        peaks.append(torch.cuda.max_memory_allocated())
-    assert peaks[2] < peaks[1] == peaks[0]
+        peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+    assert peaks == [3 * inputs[0].nbytes] * 3  # the output, and two of the eight temporaries at a time
 
 
 @pytest.mark.gpu

@@ -8,6 +8,8 @@ from importlib.machinery import PathFinder
 from stand_in_gpu.card import FOLDER
 
 os.environ["TRITON_LIBCUDA_PATH"] = str(FOLDER)
+# A kernel that comes back from Inductor's pool of compilers has lost its Python function, which the card interprets.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 class _AfterImport:
