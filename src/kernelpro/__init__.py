@@ -11,6 +11,7 @@ from kernelpro.version import __version__ as __version__
 if TYPE_CHECKING:
     from kernelpro.agents.settings import Limits, Settings
     from kernelpro.api.check import check
+    from kernelpro.api.interpreted import interpreted
     from kernelpro.api.module import optimize
     from kernelpro.api.optimize import optimize_file
     from kernelpro.api.profile import profile
@@ -18,7 +19,18 @@ if TYPE_CHECKING:
     from kernelpro.llm.choice import Models
     from kernelpro.records import InputError
 
-__all__ = ["InputError", "Limits", "Models", "Settings", "check", "open_run", "optimize", "optimize_file", "profile"]
+__all__ = [
+    "InputError",
+    "Limits",
+    "Models",
+    "Settings",
+    "check",
+    "interpreted",
+    "open_run",
+    "optimize",
+    "optimize_file",
+    "profile",
+]
 
 _MODULES = {
     "InputError": "records",
@@ -26,6 +38,7 @@ _MODULES = {
     "Models": "llm.choice",
     "Settings": "agents.settings",
     "check": "api.check",
+    "interpreted": "api.interpreted",
     "open_run": "api.run",
     "optimize": "api.module",
     "optimize_file": "api.optimize",

@@ -2,56 +2,49 @@
 
 from __future__ import annotations
 
-import hashlib
-import importlib.util
 import inspect
 import json
 import subprocess
-import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
-import triton
-from filelock import FileLock
-from pydantic import TypeAdapter, ValidationError
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.agents.settings import Limits, Settings
-from kernelpro.api.folder import DATABASE, OUTPUTS, RESULT, Identity, changed_dependencies, floor_budget
-from kernelpro.api.machine import find_target
-from kernelpro.api.upgrade import EDITION
+from kernelpro.agents.settings import Limits
+from kernelpro.api import cache
+from kernelpro.api.cache import ModuleResult
+from kernelpro.api.drop_in import Variant, drop_in, with_original_forward
+from kernelpro.api.options import Options
 from kernelpro.problem.live import LiveOp, Snapshot, live_op
 from kernelpro.records import NO_FLOAT64, InputError, Precision
 from kernelpro.report import files
-from kernelpro.report.result import Result
 from kernelpro.sandbox.process.spawn import python_command
-from kernelpro.search.store import RunStore
-from kernelpro.version import __version__
 
-WHY_ORIGINAL = {
-    "no_gain": "no kernel was measured to be faster than every baseline",
-    "unchanged": "there was nothing to generate",
-    "failed": "every candidate was rejected",
-    "undecided": "no candidate could be verified on this machine",
-}
-WORTH_A_WARNING = ("fixed-size", "kernel-edited", "no-baseline", NO_FLOAT64)
+Example = torch.Tensor | Sequence[Any] | Mapping[str, Any]
+WORTH_A_WARNING = ("kernel-edited", "no-baseline", NO_FLOAT64)
+MOST_LAYERS = 20  # of a module that is one op; a decoder layer has about 13
 
 
 @dataclass(frozen=True)
-class ModuleResult(Result):
-    folder: Path = Path()  # holds kernel.py, result.json, report.html and run.db
+class _Call:
+    """An example, as one op."""
+
+    inputs: list[Any]
+    op: LiveOp
+    snapshot: bytes
 
 
 def optimize(
     module: torch.nn.Module | Callable[..., Any],
-    example_inputs: torch.Tensor | Sequence[Any] | Mapping[str, Any],
+    example_inputs: Example | None = None,
     *,
+    examples: Sequence[Example] = (),
+    regions: bool | None = None,
     backward: bool = False,
     precision: Precision = "match",
     frozen_weights: bool = False,
@@ -67,95 +60,110 @@ def optimize(
 ) -> torch.nn.Module:
     """A module that shares the weights of `module` and runs the best verified kernels. Its figures are in `.result`.
 
-    The options are those of `kernelpro optimize`. If the kernels are not a gain, it runs the original forward.
+    A small module becomes one kernel file, and a whole model is cut into regions; `regions` overrides that choice.
+    The other options are those of `kernelpro optimize`. Where the kernels are not a gain, the original code runs.
     """
-    Settings(precision=precision, frozen_weights=frozen_weights, backward=backward)
-    Limits(budget, time_limit)
-    inputs = _positional(module, example_inputs)
-    op = live_op(module, inputs)
-    terms = {
-        "backward": backward,
-        "precision": precision,
-        "frozen-weights": frozen_weights,
-        "target": find_target(target).name,
-        "model": model,
-        "base-url": base_url,
-        "knowledge": knowledge,
-        "seed": seed,
-    }
-    folder = Path(cache_dir or platformdirs.user_cache_path("kernelpro") / "modules").absolute() / _key(op, terms)
-    with files.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):  # the ranks of a distributed job all ask at once
-        sources = _stored_sources(folder)
-        if not ((result := _read_result(folder)) and _is_finished(result, sources, budget, time_limit)):
-            if not sources or changed_dependencies(RunStore(folder / DATABASE), folder):
-                _put_aside(folder)
-            path = folder / f"{op.name}.py"
-            files.write_text(path, op.source)
-            files.write_bytes(path.with_suffix(".pickle"), Snapshot.dumps(module, inputs))
-            result = _search(path, {**terms, "budget": budget, "time-limit": time_limit, "unconfined": unconfined})
-    return _stand_in(module, op, result)
+    terms = backward, precision, frozen_weights, target
+    options = Options(*terms, budget, time_limit, model, base_url, unconfined, knowledge, seed, cache_dir)
+    given = [example_inputs] * (example_inputs is not None) + list(examples)
+    if not given:
+        raise InputError("optimize needs example_inputs, or a list of them as `examples`")
+    bound = [_bound(module, example) for example in given]
+    if regions is False:
+        return _as_one_op(module, [_call(module, _positional(module, *x)) for x in bound], options)
+    if regions is None and (calls := _calls_of_one_op(module, bound, options)):
+        return _as_one_op(module, calls, options)
+    from kernelpro.api.whole_model import in_regions  # Dynamo takes two seconds to import
+
+    return in_regions(module, bound, options)
 
 
-def _positional(module: Any, given: Any) -> list[Any]:
-    is_layer = isinstance(module, torch.nn.Module)
-    if not (is_layer or inspect.isfunction(module)):
+def _bound(module: Any, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not (isinstance(module, torch.nn.Module) or inspect.isfunction(module)):
         raise InputError(f"optimize takes a torch.nn.Module or a Python function, not a {type(module).__name__}")
     if not isinstance(given, torch.Tensor | tuple | list | Mapping):
         raise InputError(
             f"example_inputs must be a tensor, a tuple or a dict of keywords, not a {type(given).__name__}"
         )
     args, kwargs = ((), given) if isinstance(given, Mapping) else ([given] if torch.is_tensor(given) else given, {})
-    signature = inspect.signature(module.forward if is_layer else module)
+    signature = inspect.signature(getattr(module, "forward", module))
     try:
-        keywords = signature.bind(*args, **kwargs).arguments
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         raise InputError(f"example_inputs do not fit the forward{signature}: {error}") from None
-    bound = signature.bind(*args, **kwargs)
+    return tuple(args), dict(kwargs)
+
+
+def _positional(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    bound = inspect.signature(getattr(module, "forward", module)).bind(*args, **kwargs)
+    keywords = set(bound.arguments)
     bound.apply_defaults()
     if unplaced := [name for name in kwargs if name in bound.kwargs or name not in keywords]:
         raise InputError(f"example_inputs cannot set {', '.join(unplaced)}: only arguments that have a position")
     return list(bound.args)
 
 
-def _key(op: LiveOp, terms: Mapping[str, Any]) -> str:
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    versions = __version__, EDITION, torch.__version__, triton.__version__, sys.version_info[:2]
-    return f"{op.name}-{hashlib.sha256(repr((op.source, terms, card, versions)).encode()).hexdigest()[:16]}"
+def _call(module: Any, inputs: list[Any]) -> _Call:
+    return _Call(inputs, live_op(module, inputs), Snapshot.dumps(module, inputs))
 
 
-def _read_result(folder: Path) -> ModuleResult | None:
-    """None if it is missing or damaged."""
-    with suppress(OSError, ValidationError):
-        return ModuleResult(**vars(TypeAdapter(Result).validate_json((folder / RESULT).read_bytes())), folder=folder)
+def _calls_of_one_op(module: Any, examples: Sequence[Any], options: Options) -> list[_Call] | None:
+    """None for a module that is large, or that one kernel file cannot stand in for."""
+    layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+    is_autocast = any(map(torch.is_autocast_enabled, ("cuda", "cpu")))
+    if len(layers) > MOST_LAYERS or is_autocast or (options.frozen_weights and len(examples) > 1):
+        return None
+    with suppress(InputError):
+        calls = [_call(module, _positional(module, *example)) for example in examples]
+        return None if any(call.op.seen.failure for call in calls) else calls
     return None
 
 
-def _stored_sources(folder: Path) -> dict[int, str]:
-    """By node. Empty if the database is missing or damaged."""
-    with suppress(InputError):
-        if RunStore(folder / DATABASE).fact("identity", Identity):
-            return {node.id: node.candidate.source for node, _ in RunStore(folder / DATABASE).nodes()}
-    return {}
+def _with_larger_batch(module: Any, calls: Sequence[_Call]) -> Iterator[_Call]:
+    """A size of 1 broadcasts, so kernels for a batch of 1 serve no other. A batch of 2 stands for all the others."""
+
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([x.detach()] * 2).requires_grad_(x.requires_grad) if x.ndim > 1 and len(x) == 1 else x
+
+    shapes = [shape for call in calls for shape in _shapes(call.inputs)[:1]]
+    if shapes and all(len(shape) > 1 and shape[0] == 1 for shape in shapes):
+        with suppress(InputError):
+            yield _call(module, tree_map_only(torch.Tensor, doubled, calls[0].inputs))
 
 
-def _put_aside(folder: Path) -> None:
-    """So that the search starts again."""
-    with files.writing(folder):
-        for path in (path for name in (DATABASE, *OUTPUTS) if (path := folder / name).exists()):
-            path.rename(next(x for number in count(1) if not (x := folder / f"{path.name}.{number}").exists()))
+def _shapes(inputs: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [tuple(x.shape) for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)]
 
 
-def _is_finished(result: ModuleResult, sources: Mapping[int, str], budget: int, time_limit: float | None) -> bool:
-    """Only the very text that was verified is ever imported."""
-    kernel, verified = result.folder / result.kernel_file, sources.get(result.node or 0, "").encode()
-    if result.status not in WHY_ORIGINAL and not (verified and kernel.is_file() and kernel.read_bytes() == verified):
-        return False
-    if result.ending == "floor":
-        return budget <= floor_budget(RunStore(result.folder / DATABASE))
-    is_spent = result.candidates >= budget or result.seconds >= (time_limit or float("inf"))
-    return result.ending == "exhausted" or (result.ending in ("budget", "time-limit") and is_spent)
+def _as_one_op(module: Any, calls: list[_Call], options: Options) -> torch.nn.Module:
+    if options.frozen_weights and len(calls) > 1:
+        raise InputError("with frozen_weights and regions=False, give one example")
+    calls = calls if options.frozen_weights else [*calls, *_with_larger_batch(module, calls)]
+    results, variants = [_result(call, options) for call in calls], []
+    for call, result in zip(calls, results, strict=True):
+        if reason := result.why_original:
+            warnings.warn(f"{call.op.name} keeps its original forward: {reason} See {result.folder}.", stacklevel=3)
+        for finding in (x for x in result.findings if x.rule in WORTH_A_WARNING and not reason):
+            warnings.warn(f"{finding.message} {finding.fix}".strip(), stacklevel=3)
+        path = result.folder / result.kernel_file
+        variants.append(Variant(_shapes(call.inputs), path, None if reason else path.read_text()))
+    result = replace(results[0], others=tuple(results[1:]))
+    return (
+        drop_in(module, variants, result) if any(x.source for x in variants) else with_original_forward(module, result)
+    )
+
+
+def _result(call: _Call, options: Options) -> ModuleResult:
+    folder = options.cache / f"{call.op.name}-{options.key(call.op.source)}"
+    with cache.waiting_for(folder):
+        if result := cache.finished(folder, options.budget, options.time_limit):
+            return result
+        cache.prepare(folder)
+        path = folder / f"{call.op.name}.py"
+        files.write_text(path, call.op.source)
+        files.write_bytes(path.with_suffix(".pickle"), call.snapshot)
+        given = {name.replace("_", "-"): getattr(options, name) for name in Options.__dataclass_fields__}
+        return _search(path, given | {"target": options.settings.target, "cache-dir": None})
 
 
 def _search(op_file: Path, options: Mapping[str, Any]) -> ModuleResult:
@@ -167,37 +175,6 @@ def _search(op_file: Path, options: Mapping[str, Any]) -> ModuleResult:
     answer = json.loads(ended.stdout or "{}")
     if "error" in answer:
         raise InputError(answer["error"])
-    if not answer or not (result := _read_result(op_file.parent)):
+    if not answer or not (result := cache.read_result(op_file.parent)):
         raise RuntimeError(f"the search ended with status {ended.returncode}; its messages are on standard error")
     return result
-
-
-def _stand_in(module: Any, op: LiveOp, result: ModuleResult) -> torch.nn.Module:
-    if reason := WHY_ORIGINAL.get(result.status):
-        causes = "".join(f" {x.message}" for x in result.findings if x.rule == "capture" or x.severity == "error")
-        message = f"{op.name} keeps its original forward: {reason}.{causes} See {result.folder}."
-        warnings.warn(message, stacklevel=3)
-        fast = op.model
-    else:
-        fast = _imported(result.folder / result.kernel_file).ModelNew(module)
-        for finding in (x for x in result.findings if x.rule in WORTH_A_WARNING):
-            warnings.warn(f"{finding.message} {finding.fix}".strip(), stacklevel=3)
-        if not torch.cuda.is_available():
-            message = (
-                f"There is no GPU, so {op.name} will run its original forward. Its kernels are in {result.folder}."
-            )
-            warnings.warn(message, stacklevel=3)
-    if not hasattr(fast, "result"):
-        type(fast).result = result  # type: ignore[attr-defined]
-    return fast
-
-
-def _imported(path: Path) -> Any:
-    """Once for each text, so that the layers of a model share their compiled kernels."""
-    name = f"kernelpro_kernels_{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]

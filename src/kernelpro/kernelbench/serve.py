@@ -1,15 +1,10 @@
-"""The inside of a batch worker. Its argument is the descriptor of its channel."""
+"""What a batch worker is asked to do."""
 
 from __future__ import annotations
 
-import os
-import select
 import sys
-import threading
 import traceback
-from multiprocessing.connection import Connection
 
-from kernelpro import sandbox
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.records import InputError
 
@@ -44,27 +39,3 @@ def describe(target: str | None) -> Host | InputError:
         return Host(this_machine(), find_target(target).name, gpus, gpu_bytes)
     except InputError as error:
         return error
-
-
-def exit_when_orphaned(descriptor: int) -> None:
-    watcher = select.poll()
-    watcher.register(descriptor, select.POLLHUP)
-    watcher.poll()
-    os._exit(1)
-
-
-def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    threading.Thread(target=exit_when_orphaned, args=(descriptor,), daemon=True).start()
-    sandbox.warm_up()
-    channel = Connection(descriptor)
-    while True:
-        try:
-            request = channel.recv()
-        except EOFError:
-            return
-        channel.send(solve(request) if isinstance(request, BatchJob) else describe(request))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import importlib.util
+import inspect
 import io
 import pickle
 import re
@@ -30,6 +31,7 @@ from kernelpro.problem.capture import Capture, capture_instance
 from kernelpro.problem.graph import SMALLEST_SIZE
 from kernelpro.problem.opfile import Instance, Problem
 from kernelpro.problem.tracer import is_configuration
+from kernelpro.problem.twin import twin_of
 from kernelpro.records import InputError
 
 SAMPLE_ELEMENTS = 1 << 16
@@ -43,14 +45,24 @@ class LiveOp:
     source: str
     fingerprint: str  # of what it computes, at which sizes; not of its weights
     model: torch.nn.Module  # the op file's `Model` around the module
+    seen: Capture
+
+
+def kind_of(module: Any) -> str:
+    return type(module).__name__ if isinstance(module, torch.nn.Module) else module.__name__
+
+
+def file_name_for(kind: str) -> str:
+    """One that hides no importable module, and that a run does not write."""
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|\W", "_", kind).strip("_").lower()
+    return f"{name}_op" if name in ("", "kernel", "unverified") or importlib.util.find_spec(name) else name
 
 
 def live_op(module: Any, inputs: Sequence[Any]) -> LiveOp:
     """`module` may be a function too. It is traced, not run."""
-    kind = type(module).__name__ if isinstance(module, torch.nn.Module) else module.__name__
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|\W", "_", kind).strip("_").lower()
-    name = f"{name}_op" if name in ("", "kernel", "unverified") or importlib.util.find_spec(name) else name
-    template = files(__package__).joinpath("live_op.py.txt").read_text().replace("KIND", repr(kind))
+    name = file_name_for(kind := kind_of(module))
+    template = files(__package__).joinpath("live_op.py.txt").read_text()
+    template = template.replace("KIND", repr(kind)).replace("TWIN_OF\n", inspect.getsource(twin_of))
     problem = Problem(Path(f"/{name}.py"), template)
     model = problem.module().Model(module)
     seen = capture_instance(problem, Instance(model, list(inputs)))
@@ -64,7 +76,7 @@ def live_op(module: Any, inputs: Sequence[Any]) -> LiveOp:
         "SHAPES": [tuple(x.shape) for x in given],
     }
     source = re.sub(r"^(\w+) = \.\.\.$", lambda line: f"{line[1]} = {values[line[1]]!r}", template, flags=re.MULTILINE)
-    return LiveOp(name, source, fingerprint, model)
+    return LiveOp(name, source, fingerprint, model, seen)
 
 
 def _sizes(model: torch.nn.Module, seen: Capture) -> Iterator[int]:

@@ -6,6 +6,7 @@ autocast has cast their operands, and the same ones on every device.
 
 from __future__ import annotations
 
+import inspect
 import logging
 import sys
 from collections import defaultdict
@@ -28,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.intercept import cpu_as_cuda
+from kernelpro.problem.composites import COMPOSITES
 from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
@@ -211,6 +213,8 @@ class _Formulas(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("tolist", "numpy", "__array__", "data_ptr", "stride", "register_hook", "retain_grad"):
             raise Uncapturable(f"{recorder.line()}: it calls {name}() on a tensor")
+        if func in COMPOSITES and (parts := self._composite(func, args, kwargs)) is not None:
+            return parts
         if name in ("__getitem__", "__setitem__"):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
         result = self._call(func, args, kwargs)
@@ -227,6 +231,29 @@ class _Formulas(TorchFunctionMode):
                 {} if name in ("device", "__hash__") else {"dtype": None, "ndim": None}
             )
         return result if name in GUARDED or not _is_called_by_user() else self._answer(name, tensor, kwargs, result)
+
+    def _composite(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        schema, function = func._schema.arguments, COMPOSITES[func]
+        given = {x.name: x.default_value for x in schema} | kwargs
+        given |= zip((x.name for x in schema), args, strict=False)
+        with self:
+            parts = function(**{name: given[name] for name in inspect.signature(function).parameters})
+        if parts is None:
+            return None
+        with _disable_current_modes(), self.recorder.fake_mode:
+            wanted = func(*_untraced(args, []), **{key: _untraced(value, []) for key, value in kwargs.items()})
+
+        def like(place: int, part: Any, model: torch.Tensor | None) -> torch.Tensor | None:
+            if model is None:
+                return None
+            if part is NotImplemented or part.shape != model.shape:  # such as statistics that the op leaves empty
+                return self._call(func, args, kwargs)[place]
+            with self:
+                return part.to(model.dtype)
+
+        if isinstance(wanted, torch.Tensor):
+            return like(0, parts, wanted)
+        return tuple(like(place, *pair) for place, pair in enumerate(zip(parts, wanted, strict=True)))
 
     def _answer(self, name: str, tensor: torch.Tensor, kwargs: dict[str, Any], result: Any) -> Any:
         """The user's code asks something about a tensor that the guard would not check by itself."""

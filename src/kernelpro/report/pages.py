@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping, Sequence
 from functools import cache
+from os.path import relpath
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -17,6 +19,7 @@ from kernelpro.agents.ranking import outcome
 from kernelpro.hardware import Target
 from kernelpro.records import Node
 from kernelpro.report import charts, wording
+from kernelpro.report.model_result import ModelResult
 from kernelpro.report.result import Result
 from kernelpro.search.lessons import Lesson
 
@@ -47,6 +50,10 @@ def run_page(
         progress=charts.progress(nodes),
         roofline=charts.roofline(result.steps, target),
     )
+
+
+def model_page(result: ModelResult) -> str:
+    return render("model.html", result=result, link=lambda path: quote(relpath(path, result.folder)))
 
 
 def _diff(before: str, after: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kernelpro.records import NO_FLOAT64, Verdict
+from kernelpro.report.model_result import ModelResult
 from kernelpro.report.result import Result
 
 BASELINES = {
@@ -41,6 +42,16 @@ def explain_status(result: Result) -> str:
         "failed": "Every candidate was rejected; the findings are those of the first.",
         "undecided": "No candidate could be verified on this machine; the most promising is in unverified.py.",
     }[result.status]
+
+
+def explain_model(result: ModelResult) -> str:
+    found = sum(len(region.modules) for region in result.regions if region.kernel_file)
+    gains = [f"{times(x)} over {BASELINES[name]}" for name, x in result.speedup.items() if x]
+    how = f"measured on {result.machine.gpu}" if result.timing == "measured" else "estimated"
+    figures = f" One call of each graph is {' and '.join(gains)}, {how}." if gains else ""
+    return (
+        f"There are verified kernels for {counted(found, 'region')} of {counted(len(result.graphs), 'graph')}.{figures}"
+    )
 
 
 def explain_no_kernel(result: Result) -> str:

@@ -1,0 +1,15 @@
+"""A module that shares the weights of another. Kernel files carry this function's text."""
+
+from __future__ import annotations
+
+import torch
+
+
+def twin_of(layer: torch.nn.Module) -> torch.nn.Module:
+    """Another tree of layers over the same parameters and buffers. Removing a hook removes it from both."""
+    twin = object.__new__(type(layer))
+    for name, x in vars(layer).items():
+        is_shared = not isinstance(x, (dict, set)) or (name.startswith("_") and "_hooks" in name and x)
+        vars(twin)[name] = x if is_shared else x.copy()
+    twin._modules.update({name: twin_of(x) for name, x in layer._modules.items() if x is not None})
+    return twin
