@@ -1,6 +1,7 @@
 """`kernelpro.optimize` on live modules. One test searches for real; the others stop at the op file."""
 
 import copy
+import pickle
 import subprocess
 import sys
 import threading
@@ -12,11 +13,11 @@ from torch import nn
 
 import kernelpro
 from kernelpro.api import module as api
+from kernelpro.intercept.hooks import LAUNCH
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.problem.live import Snapshot, live_op
 from kernelpro.problem.shrink import cost
 from kernelpro.report.result import Result
-from kernelpro.sandbox import interpreter
 
 
 class ScaledNorm(nn.Module):
@@ -36,8 +37,7 @@ def test_a_module_stands_in_and_trains(tmp_path, monkeypatch):
     module, x = ScaledNorm(48), torch.randn(8, 9, 48)
     options = {"backward": True, "budget": 1, "knowledge": "off", "cache_dir": tmp_path}
     generator = torch.get_rng_state()
-    with warnings.catch_warnings(record=True, action="always") as said:
-        fast = kernelpro.optimize(module, (x, 0.5), **options)
+    fast = kernelpro.optimize(module, (x, 0.5), **options)
     assert torch.get_rng_state().equal(generator)
     assert fast.result.settings.backward and fast.result.generated_kernels == 3
     assert isinstance(fast, ScaledNorm) and fast.describe() == "48 wide" and fast.weight is module.weight
@@ -45,13 +45,15 @@ def test_a_module_stands_in_and_trains(tmp_path, monkeypatch):
     assert not fast.eval().training and module.training
 
     if not torch.cuda.is_available():
-        assert any("There is no GPU" in str(warning.message) for warning in said)
-        with pytest.warns(UserWarning, match="not on a GPU"):
-            assert fast(x, residual=None).equal(module(x))
+        with warnings.catch_warnings(record=True, action="always") as said, torch.no_grad():
+            assert all(fast(x, residual=None).equal(module(x)) for _ in range(2))
+        assert ["not on a GPU" in str(warning.message) for warning in said] == [True]
         other = torch.randn(3, 21, 48, requires_grad=True)
-        with interpreter.install(), warnings.catch_warnings(action="error"):
-            ours = torch.autograd.grad(copy.deepcopy(fast)(other, gain=3.0).square().sum(), other)
-        torch.testing.assert_close(ours, torch.autograd.grad(module(other, 3.0).square().sum(), other))
+        for twin in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+            with kernelpro.interpreted() as ran, warnings.catch_warnings(action="error"):
+                ours = torch.autograd.grad(twin(other, gain=3.0).square().sum(), other)
+            torch.testing.assert_close(ours, torch.autograd.grad(module(other, 3.0).square().sum(), other))
+            assert ran.launches == 3 and twin.weight is not module.weight and twin.result == fast.result
 
     monkeypatch.setattr(api, "_search", None)
     with warnings.catch_warnings(action="ignore"):
@@ -66,6 +68,29 @@ def test_a_module_stands_in_and_trains(tmp_path, monkeypatch):
     )
     ended = subprocess.run([sys.executable, "-c", script], cwd=fast.result.folder, capture_output=True, text=True)
     assert "TypeError: These kernels were made for ScaledNorm, not for ReLU" in ended.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the searches would time the kernels, and drop the slow ones")
+@torch.no_grad()
+def test_each_call_takes_the_kernels_of_the_nearest_example(tmp_path):
+    module = nn.LayerNorm(48)
+    fast = kernelpro.optimize(module, torch.randn(1, 9, 48), budget=1, knowledge="off", cache_dir=tmp_path)
+    folders = {1: fast.result.folder, 5: fast.result.others[0].folder}
+    fast.eps = module.eps = 0.5
+    for model in (fast, pickle.loads(pickle.dumps(fast))):
+        for batch in (1, 5, 1):
+            x, files = torch.randn(batch, 9, 48), []
+
+            def note(onward, kernel, *args, files=files, **kwargs):
+                files.append(kernel.fn.__code__.co_filename)
+                return onward(kernel, *args, **kwargs)
+
+            with kernelpro.interpreted(), LAUNCH.listening(note), warnings.catch_warnings(action="error"):
+                torch.testing.assert_close(model(x), module(x))
+            assert files == [str(folders[batch] / "kernel.py")]
+    with kernelpro.interpreted() as ran:
+        torch.testing.assert_close(torch.compile(fast, fullgraph=True, backend="eager")(x), module(x))
+    assert ran.launches
 
 
 def test_the_fingerprint_follows_the_op_and_not_the_weights():
@@ -118,8 +143,14 @@ def locked():
         (nn.ReLU(), 3, {}, "must be a tensor"),
         (nn.ReLU(), (torch.ones(9), 1), {}, "do not fit the forward"),
         (nn.Linear(8, 8), torch.ones(9), {}, "forward.. raised RuntimeError"),
-        (locked(), torch.ones(9), {}, "cannot be copied"),
-        (nn.Linear(9, 9, device="meta"), torch.ones(9, device="meta"), {}, "not a dense tensor with values"),
+        (locked(), torch.ones(9), {"regions": False}, "cannot be copied"),
+        (nn.ReLU(), None, {}, "needs example_inputs"),
+        (
+            nn.Linear(9, 9, device="meta"),
+            torch.ones(9, device="meta"),
+            {"regions": False},
+            "not a dense tensor with values",
+        ),
         (nn.ReLU(), torch.ones(9), {"precision": "low"}, "unknown precision"),
         (nn.ReLU(), torch.ones(9), {"backward": True, "frozen_weights": True}, "cannot go with"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -60,16 +61,22 @@ class Backend:
     def traced(self, module: GraphModule, example_inputs: Sequence[Any]) -> Traced:
         arguments = described_arguments(module)
         try:
-            function, passes = trace(module, example_inputs, find_target(self.options.target), self.options.precision)
+            found = trace(module, example_inputs, find_target(self.options.target), self.options.precision)
         except RestartAnalysis:
             raise
         except Exception as error:
             reason = f"it could not be traced: {first_line(error)}"
             return Traced(GraphResult(self.options.key(module.code), arguments, "original", reason))
         ops = [
-            (x.phase, x.op and (x.op.family, x.op.sizes, x.op.is_dynamic), x.ops) for one in passes for x in one.groups
+            (x.phase, x.op and (x.op.family, x.op.sizes, x.op.is_dynamic), x.ops)
+            for one in found.passes
+            for x in one.groups
         ]
-        return Traced(GraphResult(self.options.key(ops), arguments, "kernels"), function, passes)
+        return Traced(
+            GraphResult(self.options.key(ops), arguments, "kernels", eager_ms=found.eager_ms),
+            found.function,
+            found.passes,
+        )
 
     def tune(self, graphs: Sequence[Traced]) -> None:
         found = self.search.tune([graph.groups for graph in graphs])
@@ -201,9 +208,14 @@ def _is_first_call_fake() -> bool:
 
 def _rows(groups: Sequence[Group], found: Mapping[Group, Tuned]) -> list[RegionResult]:
     rows, total_ms = [], sum(group.eager_ms for group in groups) or 1
-    for group in sorted(groups, key=lambda group: -group.eager_ms):
-        figures = group.ops, group.eager_ms / total_ms, group.eager_ms, group.matmul_ms
-        row = RegionResult(0, group.phase, group.modules[0], tuple(group.modules), *figures, reason=group.reason)
+    alike: dict[Any, list[Group]] = defaultdict(list)  # each layer's cache may have a symbol of its own for its length
+    for group in groups:
+        alike[(group.phase, group.op.family, group.op.sizes) if group.op else group].append(group)
+    for group, *others in alike.values():
+        modules = tuple(module for x in (group, *others) for module in x.modules)
+        eager_ms, matmul_ms = (sum(getattr(x, name) for x in (group, *others)) for name in ("eager_ms", "matmul_ms"))
+        figures = group.ops, eager_ms / total_ms, eager_ms, matmul_ms
+        row = RegionResult(0, group.phase, modules[0], modules, *figures, reason=group.reason)
         if tuned := found.get(group):
             row = replace(row, kernel_file=tuned.kernel_file and str(tuned.kernel_file), reason=tuned.reason)
         if tuned and tuned.result:
@@ -211,7 +223,7 @@ def _rows(groups: Sequence[Group], found: Mapping[Group, Tuned]) -> list[RegionR
         if tuned and tuned.result and group.op and tuned.shapes == group.op.shapes:
             row = replace(row, timing=tuned.result.timing, speedup=tuned.result.speedup)
         rows.append(row)
-    return rows
+    return sorted(rows, key=lambda row: -row.share)
 
 
 _BACKENDS: dict[tuple[int, str | None], tuple[Any, Backend]] = {}

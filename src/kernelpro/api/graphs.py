@@ -25,6 +25,7 @@ from kernelpro.regions import nodes
 from kernelpro.regions.attention import rewrite_attention
 from kernelpro.regions.cost import eager_ms
 from kernelpro.regions.cut import Region, Replacement, cut, shared_outside, with_calls
+from kernelpro.regions.decompositions import FOR_TRAINING, is_inner_part
 from kernelpro.regions.op_file import OpFile, op_file, signature
 from kernelpro.regions.tidy import tidy
 from kernelpro.report.model_result import Phase
@@ -45,9 +46,14 @@ class Group:
     matmul_ms: float = 0.0
 
     def add(self, times: Mapping[Node, float]) -> None:
-        self.modules.append(nodes.module_of(max(times, key=times.__getitem__))[0])
+        self.modules.append(nodes.module_of(_main_op(times))[0])
         self.eager_ms += sum(times.values())
         self.matmul_ms += sum(ms for node, ms in times.items() if re.search("mm$|conv|attention", nodes.name_of(node)))
+
+
+def _main_op(times: Mapping[Node, float]) -> Node:
+    """The one by whose module a region is known."""
+    return max(times, key=lambda x: (bool(nodes.module_of(x)[0]), nodes.name_of(x) in nodes.MATMULS, times[x]))
 
 
 class Pass:
@@ -67,18 +73,13 @@ class Pass:
         for region in regions:
             times = {node: time_of(node) for node in region.members}
             if (key := signature(region)) not in groups:
-                groups[key] = _group_for(phase, region, max(times, key=times.__getitem__), arguments)
+                groups[key] = _group_for(phase, region, _main_op(times), arguments)
             groups[key].regions.append(region)
             groups[key].add(times)
         for node in shared_outside(module.graph, regions):
             left[node] = "only an op that is left to PyTorch reads it"
         for node, reason in left.items():
-            if (
-                (time_ms := time_of(node))
-                or (not isinstance(node.target, torch._ops.OpOverload)
-                and nodes.results_of(node)
-                and not nodes.is_item(node))
-            ):
+            if (time_ms := time_of(node)) or isinstance(node.target, torch._ops.HigherOrderOperator):
                 name = nodes.name_of(node)
                 groups.setdefault((name, reason), Group(phase, (name,), reason=reason)).add({node: time_ms})
         self.groups = list(groups.values())
@@ -115,28 +116,41 @@ def _group_for(phase: Phase, region: Region, costliest: Node, arguments: Mapping
         return Group(phase, ops, reason=f"it could not be written as an op: {first_line(error)}")
 
 
-def trace(
-    module: GraphModule, example_inputs: Sequence[Any], target: Target, precision: Precision
-) -> tuple[Callable[..., Any], list[Pass]]:
-    """A function that does what `module` does, by way of the passes. `module` itself stays as it is."""
+@dataclass(frozen=True)
+class Trace:
+    function: Callable[..., Any]  # does what the graph does, by way of the passes
+    passes: list[Pass]
+    eager_ms: float  # estimated, without the work that the backward pass does again
+
+
+def trace(module: GraphModule, example_inputs: Sequence[Any], target: Target, precision: Precision) -> Trace:
+    """`module` itself stays as it is."""
     passes: list[Pass] = []
     names = [_short_name(node.name) for node in module.graph.find_nodes(op="placeholder")]
+    time_of, joint_ms = partial(eager_ms, target=target, precision=precision), list[float]()
 
     def compile_pass(phase: Phase, graph: GraphModule, inputs: Sequence[Any]) -> Pass:
-        passes.append(Pass(phase, graph, names, partial(eager_ms, target=target, precision=precision)))
+        passes.append(Pass(phase, graph, names, time_of))
         return passes[-1]
 
+    def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        joint_ms.append(sum(time_of(node) for node in joint.graph.nodes if not is_inner_part(node)))
+        return min_cut_rematerialization_partition(joint, inputs, **options)
+
     rewrite_attention(module := copy_of(module))
+    is_training = any(getattr(x.meta.get("example_value"), "grad_fn", None) for x in module.graph.nodes)
     compiler = aot_autograd(
         inference_compiler=partial(compile_pass, "inference"),
         fw_compiler=partial(compile_pass, "forward"),
         bw_compiler=partial(compile_pass, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
+        decompositions=FOR_TRAINING if is_training else {},
         keep_inference_input_mutations=True,
     )
     # One search then covers both passes, and shares its budget between them.
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        return compiler(module, example_inputs), passes
+        function = compiler(module, example_inputs)
+    return Trace(function, passes, sum(joint_ms or (group.eager_ms for one in passes for group in one.groups)))
 
 
 def copy_of(module: GraphModule) -> GraphModule:
@@ -160,7 +174,7 @@ def described_arguments(module: GraphModule) -> str:
     """Its inputs' shapes, each once, without the weights."""
     shapes: dict[str, list[str]] = defaultdict(list)
     for node in module.graph.find_nodes(op="placeholder"):
-        if isinstance(value := node.meta.get("example_value"), torch.Tensor):
-            if not re.search("_(parameters|buffers)_", node.name):
-                shapes[f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"].append(node.name)
+        value = node.meta.get("example_value")
+        if isinstance(value, torch.Tensor) and not re.search("_(parameters|buffers)_", node.name):
+            shapes[f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"].append(node.name)
     return ", ".join(f"{_short_name(names[0])} as {shape}" for shape, names in shapes.items())

@@ -132,7 +132,8 @@ class RegionSearch:
         return min(self.options.budget, 2 if group.matmul_ms else 1)
 
     def _tuned(self, group: Group, budget: int, time_share: float, progress: str) -> Tuned:
-        assert (op := group.op)
+        op = group.op
+        assert op
         try:
             if op.is_dynamic and (near := self._near(op)):
                 return near
@@ -210,7 +211,8 @@ class RegionSearch:
 
     def function_for(self, group: Group, tuned: Tuned) -> Callable[..., Any] | None:
         """What runs in place of the group's regions; None to leave their ops as they are."""
-        assert (op := group.op)
+        op = group.op
+        assert op
         if not tuned.kernel_file:
             if not (tuned.result and tuned.result.status == "no_gain"):
                 return None

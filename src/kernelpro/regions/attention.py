@@ -26,6 +26,7 @@ def _attend(
     scale: float | None,
     enable_gqa: bool,
 ) -> torch.Tensor:
+    torch._check(key.shape[-2] == value.shape[-2])  # Dynamo gives each tensor of a cache a symbol of its own
     return scaled_dot_product_attention(
         query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import getitem
 from typing import Any
 
 import sympy
-from torch import SymInt
+from torch import SymInt, Tensor
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
@@ -156,10 +155,21 @@ def with_calls(graph: Graph, replacements: Mapping[Region, Replacement]) -> Grap
             replacement = replacements[region]
             arguments = (*map(copy_of, region.inputs), *map(number, replacement.numbers))
             call = new.call_function(replacement.function, arguments)
-            copies |= {x: new.call_function(getitem, (call, place)) for place, x in enumerate(region.outputs)}
+            for place, output in enumerate(region.outputs):
+                copies[output] = new.call_function(_output, (call, place, nodes.memory_order(output)))
             for written in (x for x in region.members if name_of(x) in IN_PLACE):
                 copies[written] = copy_of(written.all_input_nodes[0])
     return new
+
+
+def _output(results: Sequence[Tensor], place: int, order: list[int] | None) -> Tensor:
+    """A verified kernel may return another layout than PyTorch's, on which the graph's later views depend."""
+    tensor = results[place]
+    if order is None:
+        return tensor.contiguous()
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)
 
 
 def _symbols(graph: Graph) -> dict[sympy.Expr, tuple[Node, int | None]]:

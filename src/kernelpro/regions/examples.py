@@ -14,6 +14,8 @@ from kernelpro.regions.nodes import arguments_of, name_of, value_of
 from kernelpro.regions.sizes import Sizes
 
 PASS_VALUES_ON = {*nodes.VIEWS, *nodes.COPIES, "getitem", "cat", "constant_pad_nd", "where", "masked_fill", "clamp"}
+GATHERS = {"gather", "index", "index_select", "embedding"}
+LONGEST_PATH = 12
 ARITHMETIC = {"add", "sub", "mul"}
 NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log1p", "reciprocal"}
 POSITIVE_ARGUMENTS = {"running_var", "rstd", "save_invstd", "total_weight"}
@@ -24,11 +26,7 @@ FREE_INTEGERS = 5  # an integer that is no index is drawn from below this
 def drawing(source: Node, region: Region, sizes: Sizes, text: Callable[[sympy.Expr], str]) -> str:
     """Python that makes a tensor for this input, with its dimensions in the same order in memory."""
     tensor, uses = value_of(source), list(_uses(source, set(region.body), ()))
-    order = sorted(range(tensor.ndim), key=lambda dim: -_stride(tensor, dim))
-    if [dim for dim in order if sizes.shape(source)[dim] != 1] == [
-        d for d, x in enumerate(sizes.shape(source)) if x != 1
-    ]:
-        order = sorted(order)
+    order = nodes.memory_order(source) or list(range(tensor.ndim))
     shape = [text(sizes.shape(source)[dim]) for dim in order]
     listed = f"[{', '.join(shape)}]"
     if tensor.dtype == torch.bool:
@@ -45,22 +43,19 @@ def drawing(source: Node, region: Region, sizes: Sizes, text: Callable[[sympy.Ex
     return made if order == sorted(order) else f"{made}.permute({[order.index(dim) for dim in sorted(order)]})"
 
 
-def _stride(tensor: torch.Tensor, dim: int) -> int:
-    stride = tensor.stride(dim)
-    return stride if isinstance(stride, int) else stride.node.hint
-
-
 Use = tuple[Node, Node, tuple[Node, ...]]  # an op, its operand, and the ops that made that of the input
 
 
 def _uses(node: Node, body: set[Node], path: tuple[Node, ...]) -> Iterator[Use]:
-    for user in (user for user in node.users if user in body and len(path) < 12):
-        yield from [] if nodes.is_item(user) else [(user, node, path)]
-        has_constant = len(nodes.operands_of(user)) == 1 or not value_of(node).is_floating_point()
-        if name_of(user) in PASS_VALUES_ON or (name_of(user) in ARITHMETIC and has_constant):
-            yield from _uses(user, body, (*path, user)) if not isinstance(value_of(user), list | tuple) else (
-                use for item in user.users if item in body for use in _uses(item, body, (*path, user))
-            )  # fmt: skip
+    for user in (user for user in node.users if user in body and len(path) < LONGEST_PATH):
+        if not nodes.is_item(user):
+            yield user, node, path
+        is_gathered = name_of(user) in GATHERS and user.args[0] is node
+        is_offset = name_of(user) in ARITHMETIC and (
+            len(nodes.operands_of(user)) == 1 or not value_of(node).is_floating_point()
+        )
+        if name_of(user) in PASS_VALUES_ON or is_gathered or is_offset:
+            yield from _uses(user, body, (*path, user))
 
 
 def _needs_positive(user: Node, operand: Node) -> bool:
@@ -94,7 +89,7 @@ def _integers(shape: list[str], uses: list[Use], sizes: Sizes, text: Callable[[s
             bounds.append(text(bound - sizes.shape(added[0])[0] + 1))
         else:
             bounds.append(f"({text(bound + 1)}) // 2" if steps else text(bound))
-        is_scattered_by |= name_of(user) in SCATTERS
+        is_scattered_by |= name_of(user) in SCATTERS and not arguments_of(user).get("accumulate")
     bounds = list(dict.fromkeys(bounds)) or [str(FREE_INTEGERS)]
     least = bounds[0] if len(bounds) == 1 else f"min({', '.join(bounds)})"
     if is_scattered_by and shape:  # of two writes to one place, either may win

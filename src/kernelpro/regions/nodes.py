@@ -52,6 +52,17 @@ def operands_of(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if results_of(source)]
 
 
+def memory_order(node: Node) -> list[int] | None:
+    """Its dimensions from the outermost in memory to the innermost, or None if it is contiguous."""
+    shape, strides = (
+        [x if isinstance(x, int) else x.node.hint for x in sizes]
+        for sizes in (value_of(node).shape, value_of(node).stride())
+    )
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    longer = [dim for dim in order if shape[dim] != 1]
+    return None if longer == sorted(longer) else order
+
+
 def is_item(node: Node) -> bool:
     """One result of an op that has several."""
     return node.target is operator.getitem
@@ -92,18 +103,19 @@ def why_left(node: Node) -> str | None:
     needs_indices = name.endswith("_with_indices") and any(user.args[1] for user in node.users)
     if needs_indices or not (is_known or (is_pointwise(node) and not node.target._schema.is_mutable)):
         return "the compiler has no kernel for it"
-    values = tree_leaves([value_of(x) for x in (node, *node.all_input_nodes)])
+    made = [x for x in node.users if is_item(x)] or [node]  # an unused result may be empty
+    values = tree_leaves([value_of(x) for x in (*made, *node.all_input_nodes)])
     tensors = [x for x in values if isinstance(x, torch.Tensor)]
     if free_unbacked_symbols([x for x in values if isinstance(x, torch.Tensor | torch.SymInt)]):
         return "its sizes depend on the values of a tensor"
     if any(isinstance(x, torch.SymFloat | torch.SymBool) for x in values):
         return "it takes a number that changes from call to call"
-    if not results_of(node) or any(x.layout != torch.strided or x.is_complex() or _is_empty(x) for x in tensors):
+    if not results_of(node) or any(x.layout != torch.strided or x.is_complex() or is_empty(x) for x in tensors):
         return "it has an empty, sparse or complex tensor"
     return "its tensors are on several devices" if len({x.device for x in tensors}) > 1 else None
 
 
-def _is_empty(tensor: torch.Tensor) -> bool:
+def is_empty(tensor: torch.Tensor) -> bool:
     return any(type(size) is int and size == 0 for size in tensor.shape)
 
 
@@ -112,5 +124,7 @@ def module_of(node: Node) -> tuple[str, str]:
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {"": ("", "")}
     source, kind = list(stack.values())[-1]
     below_root = re.sub(r"^.*?[LG]\['\w+'\](\[\d+\])?", "", source)
-    path = ".".join(word for word in re.findall(r"\w+", below_root) if word not in ("_modules", "_orig_mod", "__self__"))
+    path = ".".join(
+        word for word in re.findall(r"\w+", below_root) if word not in ("_modules", "_orig_mod", "__self__")
+    )
     return path, getattr(kind, "__name__", str(kind).rpartition(".")[2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import hashlib
 import keyword
 import re
@@ -49,6 +50,8 @@ SPELLINGS = {
     "_unsafe_view": "aten.reshape.default",
     nodes.ATTENTION: "aten.scaled_dot_product_attention.default",
 }
+STATISTICS = {"mean", "rstd", "save_mean", "save_invstd"}  # the kernels of a norm's gradient ignore their strides
+SIZE_NAMES = {3: ("batch", "seq_len", "width"), 4: ("batch", "seq_len", "heads", "head_dim")}  # by rank
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,8 @@ def op_file(region: Region, title: str, arguments: Mapping[Node, str]) -> OpFile
 def _hints(region: Region) -> dict[Expr, Expr]:
     values = [value_of(x) for node in region.body for x in (node, *node.all_input_nodes)]
     numbers = [size for x in tree_leaves(values) for size in getattr(x, "shape", [x]) if isinstance(size, torch.SymInt)]
-    return {
-        x: sympy.Integer(size.node.shape_env.backed_var_to_val[x]) for size in numbers for x in actual_of(size).free_symbols
-    }
+    known = numbers[0].node.shape_env.backed_var_to_val if numbers else {}
+    return {symbol: value for symbol, value in known.items() if value.is_Integer}
 
 
 def _variable_for(node: Node) -> str:
@@ -119,13 +121,13 @@ class _Writer:
     def __init__(self, region: Region, sizes: Sizes, wish: Callable[[Node], str]) -> None:
         self.sizes, self.wish = sizes, wish
         self.names: dict[Node, str] = {}
-        self.taken = {*RESERVED, "aten", "Model"}
+        self.taken = {*RESERVED, *vars(builtins), "aten", "Model"}
         self.dimensions: dict[Expr, str] = {}  # the sizes that can be read from a tensor so far
         self.parameters: dict[Symbol, str] = {}
         self.free: dict[Symbol, str] = {}
         self.tensors = list(map(self._define, region.inputs))
         self.lines = [self._statement(node, set(region.body)) for node in region.body if not nodes.is_item(node)]
-        self.lines.append(f"return ({', '.join(map(self.names.__getitem__, region.outputs))},)".replace("(,)", "()"))
+        self.lines.append(f"return [{', '.join(map(self.names.__getitem__, region.outputs))}]")
         self.inputs = [drawing(x, region, sizes, self._in_example) for x in region.inputs]
         self.inputs += map(self._in_example, self.parameters)
 
@@ -139,6 +141,7 @@ class _Writer:
         )
 
     def _fresh(self, wish: str) -> str:
+        wish = f"{wish}_out" if wish in vars(builtins) else wish
         wish = wish if wish.isidentifier() and not keyword.iskeyword(wish) else "x"
         self.taken.add(name := next(x for n in count(1) if (x := wish + f"_{n}" * (n > 1)) not in self.taken))
         return name
@@ -155,7 +158,7 @@ class _Writer:
         shown += [f"{x}={self._argument(given[x], x)}" for x in node.kwargs if x not in ("layout", "pin_memory")]
         call = f"{SPELLINGS.get(name_of(node), node.target)}({', '.join(shown)})"
         if not isinstance(value_of(node), list | tuple):
-            return f"{self._define(node)} = {call}"
+            return f"{self._define(node)} = {call}{self._naming_heads(node)}"
         targets = ["_"] * len(value_of(node))
         for item in sorted(x for x in node.users if x in body):
             place: Any = item.args[1]
@@ -164,15 +167,28 @@ class _Writer:
             )
         return f"[{', '.join(targets)}] = {call}"
 
+    def _naming_heads(self, node: Node) -> str:
+        """After a reshape into heads, a line that names their sizes. The kernels take their names from it."""
+        source, shape = node.all_input_nodes[:1], self.sizes.shape(node)
+        if name_of(node) not in nodes.RESHAPES or len(shape) != 4 or self.sizes.shape(source[0])[:-1] != shape[:2]:
+            return ""
+        targets = []
+        for size, role in zip(shape, SIZE_NAMES[4], strict=True):
+            if is_new := not (size.is_number or self.dimensions[size].isidentifier()):
+                prefix = self.names[nodes.base_of(node)].partition("_")[0] if nodes.base_of(node) in self.names else ""
+                self.dimensions[size] = self._fresh(f"{prefix}_{role}" if role in self.taken else role)
+            targets.append(self.dimensions[size] if is_new else "_")
+        return f"\n        {', '.join(targets)} = {self.names[node]}.shape" if set(targets) != {"_"} else ""
+
     def _argument(self, given: Any, name: str) -> str:
         if isinstance(given, list | tuple):
-            roles = ["batch", "length", *["groups"] * len(given)][: len(given) - 1] + ["width"] if name in ("size", "shape") else []
-            return f"[{', '.join(self._argument(x, roles[n] if roles else name) for n, x in enumerate(given))}]"
+            roles = SIZE_NAMES.get(len(given), ()) if name in ("size", "shape") else ()
+            return f"[{', '.join(map(self._argument, given, roles or [name] * len(given)))}]"
         if isinstance(given, Expr):
             return self._size(self.sizes.resolved(given), name)
         if isinstance(given, torch.device):
             return f"{self.tensors[0]}.device"
-        return self.names[given] if isinstance(given, Node) else literal(given)
+        return self.names[given] + ".contiguous()" * (name in STATISTICS) if isinstance(given, Node) else literal(given)
 
     def _size(self, formula: Expr, role: str) -> str:
         """Read from the tensors' shapes. A factor that they do not show becomes an argument, named `role`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from kernelpro.regions.nodes import base_of, is_view, name_of, value_of, why_left
+from kernelpro.regions.nodes import base_of, is_empty, is_view, name_of, value_of, why_left
 
 aten = torch.ops.aten
 SCATTERS = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.default: aten.index_put_.default}
@@ -21,7 +21,7 @@ def tidy(graph: Graph) -> None:
 
 def _drop_empty_parts(cat: Node) -> None:
     """A cache begins as `torch.tensor([])`, which `cat` skips whatever the rank of the other parts."""
-    parts = [part for part in cat.all_input_nodes if str(tuple(value_of(part).shape)) != "(0,)"]
+    parts = [part for part in cat.all_input_nodes if not is_empty(value_of(part))]
     if any(value_of(part).dtype == value_of(cat).dtype for part in parts):
         cat.update_arg(0, [part for part in cat.args[0] if part in parts])  # type: ignore[union-attr]
 

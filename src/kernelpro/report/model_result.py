@@ -40,7 +40,8 @@ class GraphResult:
     arguments: str  # the shapes of its inputs, without the weights
     runs: Literal["kernels", "torch.compile", "original"]
     reason: str | None = None  # why it does not run the kernels
-    measurement: Measurement | None = None  # on a GPU, of the whole graph with the kernels
+    measurement: Measurement | None = None  # on a GPU, of the whole graph as it runs
+    eager_ms: float = 0.0  # estimated
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def with_totals(result: ModelResult) -> ModelResult:
     """The figures for one call of each graph: measured if any graph was, and otherwise summed from the regions'."""
     used = [x for x in result.regions if x.kernel_file and result.graphs[x.graph].runs == "kernels"]
     measured = [graph.measurement for graph in result.graphs if graph.measurement]
-    total = _summed(measured) if measured else _estimated(result.regions) if used else None
+    total = _summed(measured) if measured else _estimated(result) if used else None
     status: Status = "unchanged"
     if measured:
         is_gain = any(graph.measurement and graph.runs == "kernels" for graph in result.graphs)
@@ -87,9 +88,9 @@ def _summed(measured: Sequence[Measurement]) -> Measurement:
     )
 
 
-def _estimated(regions: Sequence[RegionResult]) -> Measurement | None:
+def _estimated(result: ModelResult) -> Measurement | None:
     """A region with no gain of its own counts as no faster. Gains that were measured do not go into an estimate."""
-    if any(x.timing == "measured" for x in regions):
+    if any(x.timing == "measured" for x in result.regions):
         return None
-    time_ms = sum(x.eager_ms / ((x.kernel_file and x.speedup.get("eager")) or 1) for x in regions)
-    return Measurement("estimated", time_ms, baselines_ms={"eager": sum(x.eager_ms for x in regions)})
+    time_ms = sum(x.eager_ms / ((x.kernel_file and x.speedup.get("eager")) or 1) for x in result.regions)
+    return Measurement("estimated", time_ms, baselines_ms={"eager": sum(x.eager_ms for x in result.graphs)})

@@ -100,8 +100,10 @@ class _Lowering(Context):
             if value:
                 self.program.gradients[text] = self._returned(value, f"grad_{name_of(text)}")
         for (value_id, dim), name in graph.size_names.items():
-            if value_id in self.current and (atom := self.current[value_id].shape[dim].atom):
-                self.program.size_variables.setdefault(atom, name)
+            if value_id in self.current and (size := self.current[value_id].shape[dim]).atom:
+                self.program.size_variables.setdefault(size.atom, name)
+            elif value_id in self.current:
+                self.program.meanings = {size: name} | self.program.meanings | {size: name}
         for branch in graph.branches:
             self._require(branch)
         return self.program
