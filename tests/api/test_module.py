@@ -76,7 +76,7 @@ def test_each_call_takes_the_kernels_of_the_nearest_example(tmp_path):
     module = nn.LayerNorm(48)
     fast = kernelpro.optimize(module, torch.randn(1, 9, 48), budget=1, knowledge="off", cache_dir=tmp_path)
     folders = {1: fast.result.folder, 5: fast.result.others[0].folder}
-    fast.eps = module.eps = 0.5
+    fast.weight = module.weight = nn.Parameter(torch.rand(48))
     for model in (fast, pickle.loads(pickle.dumps(fast))):
         for batch in (1, 5, 1):
             x, files = torch.randn(batch, 9, 48), []

@@ -164,19 +164,31 @@ from torch.distributed.fsdp import fully_shard
 
 rank, store, cache = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that Dynamo splits this small a graph for DDP
 torch.manual_seed(0)
-model = nn.Sequential(*(nn.Sequential(nn.Linear(16, 16, bias=False), nn.Tanh()) for _ in range(8)))
+
+
+class Stack(nn.Sequential):  # Dynamo starts no graph in PyTorch's own modules
+    def forward(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+model = Stack(*(Stack(nn.Linear(16, 16, bias=False), nn.Tanh()) for _ in range(8)))
 batches = torch.randn(2, 9, 16)
 expected = torch.autograd.grad(model(batches).square().sum() / 2, list(model.parameters()))
 options = {"budget": 1, "knowledge": "off", "cache_dir": cache}
 
 
-def optimized():
-    return kernelpro.optimize(copy.deepcopy(model), batches[rank], backward=True, **options)
+def optimized(module=model):
+    return kernelpro.optimize(copy.deepcopy(module) if module is model else module, batches[rank], backward=True, **options)
 
 
 def sharded(module):
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    for layer in module:
+        fully_shard(layer, mesh=mesh)
     return fully_shard(module, mesh=mesh)
 
 
@@ -184,6 +196,7 @@ for wrapped in (
     nn.parallel.DistributedDataParallel(optimized()),
     torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.002), backend="kernelpro", options=options),
     sharded(optimized()),
+    optimized(sharded(copy.deepcopy(model))),
 ):
     for step in range(2):
         wrapped.zero_grad()
@@ -245,7 +258,7 @@ def test_a_branch_on_values_and_an_error_are_as_in_pytorch(options):
     fast = kernelpro.optimize(function, x := torch.rand(9, 16), **options)
     with kernelpro.interpreted() as ran:
         torch.testing.assert_close(fast(x), x.sin())
-        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        with pytest.raises(RuntimeError, match="cannot be multiplied|same reduction dim"):
             fast(-x)
     assert ran.launches
 

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kernelpro.sandbox.verify.tolerance import expect
+
 MATMUL = """
 @triton.jit
 def matmul_kernel(a_ptr, b_ptr, out_ptr, K: tl.constexpr):
@@ -232,3 +234,16 @@ def test_the_first_layer_of_a_deep_network_counts(case):
     op = case(forward.format(0), "torch.rand(8, 32)", init, precision="tf32")
     assert op.outcome(forward.format(0), complete=False) == "accept"
     assert op.outcome(forward.format(1), complete=False).startswith("reject")
+
+
+def test_top_k_of_nothing_but_nans_may_take_any_indices(case):
+    op = case("return (x * y.sum()).topk(2).indices", "torch.randn(64, 60), torch.randn(9)")
+    assert op.outcome("return 59 - (x * y.sum()).flip(1).topk(2).indices") == "accept"
+    assert op.outcome("return (x * y.sum()).topk(3).indices[:, 1:]").startswith("reject")
+
+
+def test_a_truth_just_past_the_largest_float_may_round_to_infinity():
+    eager, truth = torch.tensor([3.39e38, 1.0]), torch.tensor([3.41e38, 1.0], dtype=torch.float64)
+    expected = expect(eager, truth)
+    assert expected.accepts(torch.tensor([torch.inf, 1.0])) and not expected.accepts(torch.tensor([-torch.inf, 1.0]))
+    assert not expect(eager, eager.double()).accepts(torch.tensor([torch.inf, 1.0]))

@@ -16,7 +16,7 @@ from kernelpro.regions.sizes import Sizes
 PASS_VALUES_ON = {*nodes.VIEWS, *nodes.COPIES, "getitem", "cat", "constant_pad_nd", "where", "masked_fill", "clamp"}
 GATHERS = {"gather", "index", "index_select", "embedding"}
 LONGEST_PATH = 12
-ARITHMETIC = {"add", "sub", "mul"}
+ARITHMETIC = {"add", "sub", "mul", "div", "floor_divide", "remainder"}
 NEED_POSITIVE = {"sqrt", "rsqrt", "log", "log2", "log1p", "reciprocal"}
 POSITIVE_ARGUMENTS = {"running_var", "rstd", "save_invstd", "total_weight"}
 SCATTERS = {"index_copy", "index_copy_", "index_put", "index_put_", "scatter"}

@@ -219,7 +219,8 @@ class Expectation:
             error, scale = largest(own.operand - wide.operand), largest(wide.operand)
             eps = max(torch.finfo(own.operand.dtype).eps, TF32_EPS if self._yardsticks else 0)
             breaks_ties = own.kind == "select" and not own.ordered_ties
-            margins.append(MARGIN_FACTOR * max(error, eps * scale) if error else 1e-12 * scale * breaks_ties)
+            tied = max(1e-12 * scale, 1e-300)  # rows that are all zero or all NaN tie too
+            margins.append(MARGIN_FACTOR * max(error, eps * scale) if error else tied * breaks_ties)
         return margins + [0.0] * (len(self._guide) - len(margins))
 
     @cached_property

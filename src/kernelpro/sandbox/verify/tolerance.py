@@ -127,6 +127,7 @@ class Expected:
         values, eager, truth = values.double(), self.eager.double(), self.truth.double()
         sentinel = _sentinels(self.eager)
         close = (values - truth).abs() <= self.limit
+        close |= values == truth.to(self.eager.dtype)  # which is an infinity just past the largest number
         close |= sentinel & ((values - eager).abs() <= self.limit + 4 * torch.finfo(self.eager.dtype).eps * eager.abs())
         wrong = eager.isfinite() & truth.isfinite() & ~close
         if self.may_spread:
