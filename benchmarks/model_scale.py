@@ -1,4 +1,4 @@
-"""How long `kernelpro.optimize` takes on a Llama of Llama 3 8B's widths, and how much of it gets kernels. No GPU is used.
+"""How long `kernelpro.optimize` takes at Llama 3 8B's widths with no GPU, and how much of the model gets kernels.
 
     python benchmarks/model_scale.py {prefill,decode,training} --layers N [--budget N] [--cache DIR]
 
@@ -35,7 +35,7 @@ def example(work, config):
 
 
 def shares(result):
-    """Of the time outside matmuls and attention: what the kernels replace of eager's, and what they take of what is left."""
+    """Outside matmuls and attention: what the kernels replace of eager's time, and take of the time that is left."""
     replaced = eager = generated = left = 0.0
     for region in result.regions:
         outside = region.eager_ms - region.matmul_ms
@@ -64,9 +64,7 @@ def main():
         result = kernelpro.optimize(model, inputs, backward=is_training, **terms).result
         seconds, (replaced, generated) = time.monotonic() - began, shares(result)
     weights, peak = sum(x.nbytes for x in model.parameters()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(
-        f"{options.work}, {options.layers} layers: {seconds:.0f} s, of which {result.seconds:.0f} s were first spent searching"
-    )
+    print(f"{options.work}, {options.layers} layers: {seconds:.0f} s, searches {result.seconds:.0f} s")
     print(f"peak memory {peak / 1e9:.2f} GB, with {weights / 1e9:.1f} GB of weights")
     print(f"estimated: {result.speedup['eager']:.2f}x eager; outside matmuls and attention, kernels replace")
     print(f"{replaced:.1%} of eager's time, and take {generated:.1%} of the time that is left")

@@ -161,10 +161,11 @@ RANK = """
 import copy, sys, torch, kernelpro
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 rank, store, cache = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that Dynamo splits this small a graph for DDP
+distributed._DEFAULT_FIRST_BUCKET_BYTES = 1024  # so that Dynamo splits this small graph
 torch.manual_seed(0)
 
 
@@ -181,8 +182,8 @@ expected = torch.autograd.grad(model(batches).square().sum() / 2, list(model.par
 options = {"budget": 1, "knowledge": "off", "cache_dir": cache}
 
 
-def optimized(module=model):
-    return kernelpro.optimize(copy.deepcopy(module) if module is model else module, batches[rank], backward=True, **options)
+def optimized(module):
+    return kernelpro.optimize(module, batches[rank], backward=True, **options)
 
 
 def sharded(module):
@@ -193,9 +194,9 @@ def sharded(module):
 
 
 for wrapped in (
-    nn.parallel.DistributedDataParallel(optimized()),
-    torch.compile(nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=0.002), backend="kernelpro", options=options),
-    sharded(optimized()),
+    DDP(optimized(copy.deepcopy(model))),
+    torch.compile(DDP(copy.deepcopy(model), bucket_cap_mb=0.002), backend="kernelpro", options=options),
+    sharded(optimized(copy.deepcopy(model))),
     optimized(sharded(copy.deepcopy(model))),
 ):
     for step in range(2):
@@ -258,7 +259,7 @@ def test_a_branch_on_values_and_an_error_are_as_in_pytorch(options):
     fast = kernelpro.optimize(function, x := torch.rand(9, 16), **options)
     with kernelpro.interpreted() as ran:
         torch.testing.assert_close(fast(x), x.sin())
-        with pytest.raises(RuntimeError, match="cannot be multiplied|same reduction dim"):
+        with pytest.raises(RuntimeError, match=r"cannot be multiplied|same reduction dim"):
             fast(-x)
     assert ran.launches
 

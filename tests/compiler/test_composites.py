@@ -29,7 +29,8 @@ CASES = {
     "batch norm": (BATCH_NORM, IMAGES),
     **{
         f"batch norm's gradient, training={training}": (
-            f"torch.ops.aten.native_batch_norm_backward.default(x.cos(), x, y, y, y * y, y, y * y, {training}, 0.1, {ALL})",
+            "torch.ops.aten.native_batch_norm_backward.default"
+            f"(x.cos(), x, y, y, y * y, y, y * y, {training}, 0.1, {ALL})",
             IMAGES,
         )
         for training in (True, False)

@@ -43,7 +43,7 @@ class Variant:
 class Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 def twin_or_function(module: Any) -> torch.nn.Module:
@@ -61,7 +61,7 @@ def drop_in(module: Any, variants: Sequence[Variant], result: Result) -> torch.n
     """`module` may be a function. At least one of the variants has kernels."""
     models = [x.source and cache.imported(x.path, x.source).ModelNew(module) for x in variants]
     fast: Any = models[0] if len(models) == 1 else _picking_by_shape(module, variants, models)
-    kind = type(fast)  # made for this instance alone
+    kind: Any = type(fast)  # made for this instance alone
     if not hasattr(fast, "result"):
         kind.result = result
     original = type(module) if isinstance(module, torch.nn.Module) else module
@@ -82,8 +82,8 @@ def _picking_by_shape(module: Any, variants: Sequence[Variant], models: Sequence
     forwards = [model.forward if isinstance(model, torch.nn.Module) else None for model in models]
     for model in (model for model in models if isinstance(model, torch.nn.Module)):
         object.__setattr__(model, "__dict__", vars(fast))
-    own, original = type(fast).forward, type(fast).__bases__[-1].forward
-    is_function, guard_caches = not isinstance(module, torch.nn.Module), dict[int, Any]()
+    own, original = type(fast).forward, super(type(fast).__bases__[0], fast).forward
+    guard_caches: dict[int, Any] = {}
 
     @functools.lru_cache(maxsize=256)
     def nearest(shapes: Shapes) -> int:
@@ -98,7 +98,7 @@ def _picking_by_shape(module: Any, variants: Sequence[Variant], models: Sequence
             return own(self, *args, **kwargs)
         place = nearest(tuple(tuple(x.shape) for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)))
         if (chosen := forwards[place]) is None:
-            return original(*[self] * (not is_function), *args, **kwargs)
+            return original(*args, **kwargs)
         vars(self)[GUARD_CACHE] = guard_caches.get(place)
         try:
             return chosen(*args, **kwargs)

@@ -104,8 +104,12 @@ class RegionSearch:
 
     def __init__(self, options: Options) -> None:
         self.options = replace(options, backward=False)  # a backward pass is regions like any other
-        self.seconds, self.is_interrupted, self.ran_out = 0.0, False, False
+        self.seconds, self.is_interrupted, self._ran_out = 0.0, False, False
         self.families: dict[str, list[Tuned]] = defaultdict(list)  # those with the same code, at any shapes
+
+    @property
+    def ending(self) -> str:
+        return "interrupted" if self.is_interrupted else "time-limit" if self._ran_out else "budget"
 
     def tune(self, graphs: Sequence[Sequence[Group]]) -> dict[Group, Tuned]:
         """For each group that has an op file. The graphs share the budget equally. Ctrl-C ends all searching."""
@@ -117,7 +121,7 @@ class RegionSearch:
                 if op := group.op:
                     alike[op.family, op.sizes].append(group)
                     shares[op.family, op.sizes] += group.eager_ms / total_ms
-        found, order = {}, sorted(alike, key=shares.__getitem__, reverse=True)
+        found, order = dict[Group, Tuned](), sorted(alike, key=shares.__getitem__, reverse=True)
         for place, key in enumerate(order):
             group, share = alike[key][0], shares[key]
             time_share = share / sum(map(shares.__getitem__, order[place:]))
@@ -189,7 +193,7 @@ class RegionSearch:
     def _why_not_searched(self, budget: int) -> str:
         if not budget:
             return f"it takes under {NEGLIGIBLE:.1%} of the time"
-        self.ran_out = not self.is_interrupted
+        self._ran_out = not self.is_interrupted
         return "the search was interrupted" if self.is_interrupted else "the time limit came before its turn"
 
     def _search(self, op: OpFile, folder: Path, limits: Limits) -> str | None:
@@ -223,10 +227,10 @@ class RegionSearch:
         family, chosen = self.families[op.family], dict[Any, Any]()
 
         def nearest(*arguments: Any) -> Any:
-            key = len(family), *(x.shape for x in arguments[: len(op.shapes)])
+            key = len(family), tuple([x.shape for x in arguments[: len(op.shapes)]])
             if key not in chosen:
                 usable = [other for other in family if other.kernel_file] or [tuned]
-                chosen[key] = min(usable, key=lambda other: distance(other.shapes, key[1:])).kernels.forward
+                chosen[key] = min(usable, key=lambda other: distance(other.shapes, key[1])).kernels.forward
             return chosen[key](*arguments)
 
         return _named(group.name, nearest)

@@ -27,7 +27,7 @@ def compare(
     `written` are the places of the arguments that they change. Those, and the random generators, are left as they are.
     """
     device = next(x.device for x in arguments if isinstance(x, torch.Tensor) and x.is_cuda)
-    samples, times = {}, {name: list[float]() for name in functions}
+    samples, times = dict[str, list[torch.Tensor]](), {name: list[float]() for name in functions}
     # Checkpointing would otherwise count what these calls save for their backward passes.
     with torch.cuda.device(device), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
         for number in range(-2, ROUNDS):  # the first call compiles, and the second records its launches

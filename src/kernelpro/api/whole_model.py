@@ -44,7 +44,7 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _compiled(backend: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Dynamo keeps its graphs, their limit and the sizes that have varied by code object, so each model gets its own."""
+    """Each model gets a code object of its own, by which Dynamo keeps its graphs and the sizes that have varied."""
     code = _call.__code__.replace(co_name=f"forward_{next(_NUMBERS)}")
     return torch.compile(FunctionType(code, globals()), backend=backend, **options)
 
@@ -109,7 +109,8 @@ def in_regions(module: Any, examples: Sequence[Example], options: Options) -> to
         if untouched is not None:
             _search(forward.backend, untouched, examples)
     if untouched is not None and any(x.is_cuda for x in (*fast.parameters(), *_tensors_in(examples))):
-        with suppress(KeyboardInterrupt), torch.set_grad_enabled(options.backward), torch.random.fork_rng():
+        # Whatever keeps this from running is met again, or not, in the user's own first call.
+        with suppress(Exception, KeyboardInterrupt), torch.set_grad_enabled(options.backward), torch.random.fork_rng():
             for example in examples:  # the first call of each graph checks it and times it as a whole
                 twin, (args, kwargs) = _copied(untouched, example, _sharing_parameters)
                 forward.compiled(twin.forward, *args, **kwargs)
@@ -144,7 +145,8 @@ def _search(backend: Backend, module: torch.nn.Module, examples: Sequence[Exampl
 def _refuse_if_wrong(module: torch.nn.Module, example: Example) -> None:
     """Tells a fault of the example from a limit of fake tensors, where the model is small enough to try."""
     tensors = [*module.state_dict().values(), *_tensors_in(example)]
-    if any(x.is_meta for x in tensors) or sum(x.numel() for x in tensors) > MOST_REAL_ELEMENTS:
+    has_hooks = any(layer._forward_pre_hooks or layer._forward_hooks for layer in module.modules())
+    if has_hooks or any(x.is_meta for x in tensors) or sum(x.numel() for x in tensors) > MOST_REAL_ELEMENTS:
         return
     try:
         twin, (args, kwargs) = _copied(module, example, _sharing_parameters)
@@ -191,7 +193,7 @@ def _copied(
             for name, value in vars(layer).items():
                 if name.startswith("_") and name.endswith("_hooks") and isinstance(value, dict):
                     value = type(value)((key, x) for key, x in value.items() if _is_torchs(x))
-                with suppress(TypeError, RuntimeError):
+                with suppress(Exception):
                     value = copy.deepcopy(value, copies)
                 vars(twins[id(layer)])[name] = value
         return twins[id(module)], copy.deepcopy(example, copies)

@@ -25,7 +25,7 @@ SHARE_OF_PEAK = 0.5  # that the matmuls reach which the estimate has no model of
 def eager_ms(node: Node, target: Target, precision: Precision) -> float:
     if not isinstance(node.target, torch._ops.OpOverload) or nodes.is_view(node) or not nodes.results_of(node):
         return 0.0
-    given: Any = map_arg(nodes.arguments_of(node), _example)  # type: ignore[type-var]
+    given: Any = map_arg(nodes.arguments_of(node), _example)
     name = "scaled_dot_product_attention" if nodes.name_of(node) == nodes.ATTENTION else nodes.name_of(node)
     call = LibraryCall(f"aten.{name}", dict(given), _example(node))
     cost = library_cost(call, target, precision)

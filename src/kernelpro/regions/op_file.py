@@ -24,7 +24,7 @@ from kernelpro.regions import nodes
 from kernelpro.regions.cut import Region
 from kernelpro.regions.examples import drawing
 from kernelpro.regions.nodes import name_of, value_of
-from kernelpro.regions.sizes import Sizes, actual_of
+from kernelpro.regions.sizes import Sizes
 
 TEMPLATE = '''"""{title}"""
 

@@ -8,7 +8,10 @@ from torch.fx import Graph, Node
 from kernelpro.regions.nodes import base_of, is_empty, is_view, name_of, value_of, why_left
 
 aten = torch.ops.aten
-SCATTERS = {aten.index_copy.default: aten.index_copy_.default, aten.index_put.default: aten.index_put_.default}
+SCATTERS: dict[object, torch._ops.OpOverload] = {
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+}
 
 
 def tidy(graph: Graph) -> None:

@@ -11,6 +11,7 @@ from kernelpro.records import Finding, Measurement, Timing
 from kernelpro.report.result import Result, Status, speedups, status_of
 
 Phase = Literal["inference", "forward", "backward"]
+Runs = Literal["kernels", "torch.compile", "original"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class RegionResult:
     kernel_file: str | None = None
     reason: str | None = None  # why it has no kernel file
     folder: str | None = None  # of its search
+    candidates: int = 0
+    generated_kernels: int = 0
     timing: Timing | None = None  # of `speedup`
     speedup: dict[str, float | None] = field(default_factory=dict)  # empty if it was tuned at other sizes
 
@@ -38,7 +41,7 @@ class GraphResult:
 
     key: str
     arguments: str  # the shapes of its inputs, without the weights
-    runs: Literal["kernels", "torch.compile", "original"]
+    runs: Runs
     reason: str | None = None  # why it does not run the kernels
     measurement: Measurement | None = None  # on a GPU, of the whole graph as it runs
     eager_ms: float = 0.0  # estimated
@@ -66,6 +69,9 @@ def with_totals(result: ModelResult) -> ModelResult:
     return replace(
         result,
         status=status,
+        verified_on=None if not used else "gpu" if result.machine.gpu else "interpreter",
+        candidates=sum({x.folder: x.candidates for x in result.regions}.values()),
+        generated_kernels=sum({x.folder: x.generated_kernels for x in used}.values()),
         timing=total.timing if total else None,
         time_ms=total.time_ms if total else None,
         spread_ms=total.spread_ms if total else None,
