@@ -1,14 +1,19 @@
 """Generated gradients against autograd's, and a kernel file inside a training loop and inside torch.compile."""
 
 import collections
+import contextlib
 import copy
 import re
+import sys
 import warnings
 
 import pytest
 import torch
 import torch.utils._triton
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 from triton.runtime.jit import JITFunction
 
 from kernelpro.compiler.ir.plan import Plan, Structure
@@ -64,6 +69,107 @@ def test_gradients_around_library_products_and_convolutions(compile_op):
     compiled.check(Plan(Structure(library=frozenset(compiled.builder.matmuls()))))
 
 
+def heads(batch, queries, keys, shared=4):
+    return f"R({batch}, 4, {queries}, 16), R({batch}, {shared}, {keys}, 16), R({batch}, {shared}, {keys}, 16)"
+
+
+ATTENTION = "F.scaled_dot_product_attention(x.tanh(), y * 2, z, is_causal=True)"
+LEFT_TO_PYTORCH = [
+    (f"{ATTENTION}.sin()", heads(2, 24, 40), heads(3, 17, 9)),
+    ("F.scaled_dot_product_attention(x.sin(), y, z, enable_gqa=True)", heads(2, 24, 40, 2), heads(1, 17, 9, 2)),
+    (
+        "x = x.sin(); F.scaled_dot_product_attention(x, x, x, y.cos(), scale=0.3).transpose(1, 2).flatten(2).exp()",
+        "R(2, 4, 24, 16), R(24, 24)",
+        "R(3, 4, 9, 16), R(9, 9)",
+    ),
+    ("self.layer(x.tanh()).sin()", "R(8, 8, 12, 12)", "R(3, 8, 9, 14)", "nn.Conv2d(8, 8, 3, bias=False)"),
+    ("self.layer(x.tanh()).sin()", "R(8, 8, 12)", "R(3, 8, 9)", "nn.ConvTranspose1d(8, 8, 3, 2, output_padding=1)"),
+    ("self.layer(x.tanh()).sin()", "R(2, 8, 12)", "R(3, 8, 9)", "nn.Conv1d(8, 8, 3, padding='same', bias=False)"),
+    ("F.interpolate(x.pow(2), scale_factor=2).sin()", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),
+    ("F.adaptive_max_pool2d(x.tanh(), 2) * F.adaptive_avg_pool2d(x, 1)", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),
+    ("x.pow(2).sort(-1).values.sin()", "R(2, 20)", "R(11, 24)"),
+]
+CUSTOM_OP = """
+    SLOPE = [3.0]
+
+    @torch.library.custom_op("{namespace}::cube", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.detach().numpy() ** 3)
+
+    cube.register_fake(torch.empty_like)
+    cube.register_autograd(
+        lambda ctx, grad: grad * SLOPE[0] * ctx.saved_tensors[0] ** 2,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return cube(x.tanh()).sin()
+
+    def get_inputs():
+        return [torch.randn(9, 20)]
+"""
+
+
+@pytest.mark.parametrize("case", LEFT_TO_PYTORCH, ids=lambda case: case[-1 if len(case) > 3 else 0][:40])
+def test_gradients_are_fused_around_pytorch_calls_at_any_size(compile_op, case):
+    forward, inputs, others, *layer = case
+    compiled, plan = compile_op(forward, inputs, *layer, backward=True), Plan(Structure(exact_matmuls=True))
+    assert compiled.library_calls
+    assert any(step in compiled.kernels() for step in compiled.builder.steps(Structure())[0].backward)
+    compiled.check(plan)
+    compiled.check(plan, eval(f"[{others}]", {"R": torch.randn}))
+
+
+def test_a_custom_ops_own_backward_runs_in_each_call(compile_text):
+    compiled = compile_text(CUSTOM_OP.format(namespace="backward_test"), backward=True)
+    compiled.check(inputs=[torch.randn(5, 7)])
+    new, x = compiled.models()[1], torch.randn(9, 20, requires_grad=True)
+    sys.modules[type(new).__module__].SLOPE[0] = 0.0
+    with interpreter.install():
+        assert not torch.autograd.grad(new(x).sum(), x)[0].any()
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.shapes = [], set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.attention += ["backward" if "backward" in str(op) else "forward"] * ("attention" in str(op))
+        self.shapes.update(x.shape[-2:] for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        return result
+
+
+Ops.__module__ = "kernelpro.tests"  # the guard sends a call under anyone else's mode to the original forward
+
+
+def test_attention_runs_once_and_stores_no_scores(compile_op):
+    compiled = compile_op(f"{ATTENTION}.sin()", heads(2, 24, 40), backward=True)
+    new, inputs = compiled.models()[1], [x.requires_grad_() for x in compiled.problem.inputs()]
+    with interpreter.install(), Ops() as ops:
+        result = new(*inputs)
+        result.sum().backward()
+    assert result.grad_fn.name() == "KernelsBackward"
+    assert ops.attention == ["forward", "backward"] and (24, 40) not in ops.shapes
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "offload", "overwrite"])
+def test_attentions_gradients_whatever_becomes_of_its_record(compile_op, way):
+    compiled = compile_op(ATTENTION, heads(2, 9, 9), backward=True)
+    (reference, new), inputs = compiled.models(), [x.requires_grad_() for x in compiled.problem.inputs()]
+    wanted = torch.autograd.grad((2 * reference(*inputs)).square().sum(), inputs)
+    offloading = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
+    with interpreter.install(), offloading if way == "offload" else contextlib.nullcontext():
+        result = checkpoint(new, *inputs, use_reentrant=False) if way == "checkpoint" else new(*inputs)
+        loss = (result.mul_(2) if way == "overwrite" else 2 * result).square().sum()
+        for _ in range(2):
+            torch.testing.assert_close(torch.autograd.grad(loss, inputs, retain_graph=True), wanted, atol=1e-4, rtol=0)
+        with torch.inference_mode():
+            torch.testing.assert_close(new(*inputs), reference(*inputs))
+
+
 def test_a_weights_gradient_takes_no_pass_of_its_own_and_sizes_stay_free(compile_text):
     compiled = compile_text(RMS_NORM, backward=True)
     (steps,) = compiled.builder.steps(Structure())
@@ -89,7 +195,7 @@ def test_dropout_uses_one_mask_in_both_passes(compile_op):
     [
         ("y = x * 2; y[:, :3] = x[:, 3:6]; y", "write in place"),
         ("x.mul_(2)", "write in place"),
-        ("F.scaled_dot_product_attention(x[None], x[None], x[None]) * 2", "no gradient for scaled_dot_product"),
+        ("F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.1) * 2", "with random numbers"),
         ("type('Own', (torch.autograd.Function,), {}).apply(x)", "its own backward"),
         ("torch.fft.rfft(x).abs().sum() + x", "no gradients of complex"),
         ("x.detach() * 2", "no output depends"),
@@ -205,6 +311,41 @@ def test_both_passes_go_into_one_compiled_graph_for_all_batch_sizes(compile_text
         torch.testing.assert_close(ours, torch.autograd.grad(reference(x).square().sum(), [x, reference.weight]))
     assert len(graphs) == 2  # static sizes, then a symbolic batch
     assert launches_in(graphs) == 6
+
+
+@pytest.mark.usefixtures("dynamo_sees_triton")
+@pytest.mark.parametrize("kind", ["attention", "custom op"])
+def test_calls_left_to_autograd_go_into_one_compiled_graph(compile_op, compile_text, kind):
+    if kind == "attention":
+        compiled = compile_op(f"{ATTENTION}.sin()", heads(2, 9, 11), backward=True)
+    else:
+        compiled = compile_text(CUSTOM_OP.format(namespace="compile_test"), backward=True)
+    reference, new = compiled.models()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    whole = torch.compile(new, fullgraph=True, backend=backend)
+    for copies in (1, 3, 4):
+        inputs = [torch.cat([x] * copies).requires_grad_() for x in compiled.problem.inputs()]
+        with interpreter.install():
+            ours = torch.autograd.grad(whole(*inputs).square().sum(), inputs)
+        torch.testing.assert_close(ours, torch.autograd.grad(reference(*inputs).square().sum(), inputs))
+    assert len(graphs) == 2 and launches_in(graphs) >= 8
+
+
+@pytest.mark.gpu
+def test_calls_left_to_autograd_are_replayed(compile_op):
+    compiled = compile_op(f"{ATTENTION}.sin()", heads(2, 9, 11), backward=True)
+    reference, new = compiled.models()
+    for seed in range(3):
+        inputs = [x.requires_grad_() for x in compiled.problem.inputs("cuda", seed)]
+        ours, theirs = (torch.autograd.grad(model(*inputs).square().sum(), inputs) for model in (new, reference))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    file = sys.modules[type(new).__module__]
+    assert all(x.replay for half in (file.forward_pass, file.backward_pass) for x in half.kernel_cache.entries.values())
 
 
 @pytest.mark.usefixtures("dynamo_sees_triton")

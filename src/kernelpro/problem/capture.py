@@ -55,8 +55,8 @@ def capture_instance(
 ) -> Capture:
     """Its tensors may be real: they are neither read nor changed."""
     with _quietly():
-        symbolic = {graph.path: set(graph.sources) for graph in like.graphs} if like else {}
-        whole = Tracer(problem, instance.model, "", symbolic.get(""), changes or {})
+        earlier = {graph.path: graph for graph in like.graphs} if like else {}
+        whole = Tracer(problem, instance.model, "", earlier.get(""), changes or {})
         try:
             with blaming(problem.path, "forward()"):
                 graph = whole.run(instance.inputs, {})
@@ -70,7 +70,7 @@ def capture_instance(
         graphs = [graph] if graph else []
         for path, (args, kwargs) in {} if graph else whole.calls.items():
             if path and not any(path.startswith(f"{outer.path}.") for outer in graphs):
-                part = Tracer(problem, instance.model.get_submodule(path), path, symbolic.get(path), {})
+                part = Tracer(problem, instance.model.get_submodule(path), path, earlier.get(path), {})
                 with suppress(Exception):  # its arguments came of a made-up value, or a hook would have changed them
                     graphs += filter(None, [part.run(args, kwargs)])
     tensors = (*whole.inputs.values(), *whole.weights.values())

@@ -1,8 +1,9 @@
 """Derivatives in plain PyTorch, for the ops whose formula in torch's autograd would freeze a size or fuse badly.
 
 A rule gets the gradient of the result, the op's first argument, and those other arguments that it names (`result` is
-the op's own). It returns the gradient of each tensor argument by name, the first as "x", or None to leave the op to
-autograd. Gradients may be wider, in type or by broadcasting, than their arguments.
+the op's own, and `wanted` the names of those that need a gradient). It returns the gradient of each tensor argument by
+name, the first as "x", or None to leave the op to autograd. Gradients may be wider, in type or by broadcasting, than
+their arguments.
 """
 
 from __future__ import annotations
@@ -106,6 +107,12 @@ def mean(grad: Tensor, x: Tensor, dim: Any = None) -> Gradients:
     return {"x": (_kept(_wide(grad), x, dim) / _count(x, dim)).expand_as(x)}
 
 
+@derivative("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def global_average(grad: Tensor, x: Tensor, output_size: Sequence[Any]) -> Gradients:
+    dims = tuple(range(-len(output_size), 0))
+    return mean(grad, x, dims) if all(size == 1 for size in output_size) else None
+
+
 @derivative("var", "std")
 def variance(
     grad: Tensor, x: Tensor, name: str, result: Tensor, dim: Any = None, unbiased: bool = True, correction: Any = None
@@ -166,6 +173,24 @@ def matmul(grad: Tensor, x: Tensor, other: Tensor) -> Gradients:
     if other.ndim == 2:
         return {"x": grad @ other.mT, "other": _rows(x).mT @ _rows(grad)}
     return {"x": grad @ other.mT, "other": x.mT @ grad} if x.ndim > 1 else None
+
+
+@derivative(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
+def convolution(
+    grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any, name: str,
+    wanted: set[str], output_padding: Any = (0,),
+) -> Gradients:  # fmt: skip
+    """The gradient of the bias is a sum, which fuses with what makes `grad`."""
+    if isinstance(padding, str) or x.ndim != weight.ndim:
+        return None
+    stride, padding, dilation, extra = (
+        tuple(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation, output_padding)
+    )
+    mask = ["input" in wanted, "weight" in wanted, False]
+    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+        grad, x, weight, None, stride, padding, dilation, "transpose" in name, extra, groups, mask
+    )
+    return {"x": grad_x, "weight": grad_weight, "bias": _wide(grad).sum([0, *range(2, x.ndim)])}
 
 
 @derivative("einsum")

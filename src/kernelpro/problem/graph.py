@@ -30,6 +30,7 @@ RESERVED = {
         "has_global_hooks",
     ),
     *("run_kernels", "guard", "warn_uncovered", "record_launches", "record_graph", "Call", "Kernels", "SETTINGS"),
+    *("with_tape", "gradients_from_tape"),
 }
 
 
@@ -84,6 +85,9 @@ class Op:
     is_tracked: bool = True  # False under `no_grad`
     layer: str = field(default="", compare=False)  # how the forward reads the innermost layer in which it ran
     function: str = field(default="", compare=False)  # the user's function that ran it, or for a forward the class
+    absent: tuple[int, ...] = ()  # the places in the sequence that it returns which hold None
+    # If autograd itself gives its gradients: by which of `tensors()`. Its last result is then autograd's tape.
+    taped: tuple[int, ...] = ()
 
     def tensors(self) -> list[Value]:
         leaves = [x for value in self.arguments.values() for x in (value if isinstance(value, tuple) else [value])]
@@ -163,7 +167,7 @@ def size_facts(name: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
         return (tensor.shape[plain["dim"]] % plain["chunks"] == 0,)
     if name == "split" and isinstance(plain["split_size"], int):
         return (tensor.shape[plain["dim"]] % plain["split_size"] == 0,)
-    if name.startswith("adaptive_"):
+    if name.startswith("adaptive_") and "output_size" in plain:
         wanted = plain["output_size"]
         return tuple(size % out == 0 for size, out in zip(tensor.shape[-len(wanted) :], wanted, strict=True))
     return ()

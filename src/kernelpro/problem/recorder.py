@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -132,7 +133,8 @@ class Recorder(TorchDispatchMode):
         shares = next((self.value(x).id for x in operands if results and _share_memory(x, results[0])), None)
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         writes = tuple(self.value(leaf).id for leaf in tree_leaves(written) if leaf is not None)
-        if len(results) != len(tree_leaves(result)) and result is not None:
+        absent = () if result is None else tuple(place for place, x in enumerate(tree_leaves(result)) if x is None)
+        if len(results) + len(absent) != len(tree_leaves(result)) and result is not None:
             raise Uncapturable(f"{self.line()}: {name} returns something other than tensors")
         if name in RETURN_THEIR_INPUT and not (value_of(arguments["train"]) and value_of(arguments["p"])):
             is_off = arguments["p" if value_of(arguments["train"]) else "train"]
@@ -147,7 +149,7 @@ class Recorder(TorchDispatchMode):
             self._users_frame(), lambda x: self.values[id(x)][1] if id(x) in self.values else None
         )
         op = Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking, *where)
-        self.ops.append(op)
+        self.ops.append(replace(op, absent=absent) if absent else op)
         return result
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:

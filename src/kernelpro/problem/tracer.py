@@ -46,10 +46,10 @@ class Tracer:
         problem: Problem,
         module: torch.nn.Module,
         path: str,
-        symbolic: set[str] | None,
+        like: Graph | None,
         changes: Mapping[str, Any],
     ) -> None:
-        self.problem, self.module, self.path, self.symbolic, self.changes = problem, module, path, symbolic, changes
+        self.problem, self.module, self.path, self.like, self.changes = problem, module, path, like, changes
         self.recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True), problem.path.parent)
         self.recorder.requires_grad = None if problem.backward else {}
         self.reads = {id(layer): Reads(layer, name) for name, layer in module.named_modules()}
@@ -83,7 +83,7 @@ class Tracer:
             self.held_constant = {id(leaves[x]) for x in leaves.keys() - self.problem.differentiated_inputs()}
             with patch.object(torch.autograd.Function, "apply", self._refuse_own_backward):
                 graph = self._forward(args, kwargs)
-            return with_gradients(graph, self.differentiated, self.recorder.count, self._device())
+            return with_gradients(graph, self.differentiated, self.recorder.count, self._device(), self.like)
         except Exception as error:
             earlier = self._earlier_failure()  # a made-up value, or a hook that did not run, may be the cause
             if not earlier and not isinstance(error, Uncapturable):
@@ -226,7 +226,7 @@ class Tracer:
 
     def _varies(self, text: str, value: Any) -> bool:
         if type(value) is int:
-            return abs(value) >= SMALLEST_SIZE if self.symbolic is None else text in self.symbolic
+            return abs(value) >= SMALLEST_SIZE if self.like is None else text in self.like.sources
         return isinstance(value, float) or (type(value) is bool and text.endswith(".training"))
 
     def _attribute(self, reads: Reads, name: str, value: Any) -> Any:

@@ -128,7 +128,14 @@ class _Lowering(Context):
         return self._memory(name_of(text), value, text, text in self.program.graph.weights, None)
 
     def _memory(
-        self, name: str, value: Value, text: str, is_weight: bool, call: Call | None, shape: Index = ()
+        self,
+        name: str,
+        value: Value,
+        text: str,
+        is_weight: bool,
+        call: Call | None,
+        shape: Index = (),
+        has_any_layout: bool = False,
     ) -> Tensor:
         """Contiguous memory is made so again on every call. Any other keeps its strides, which kernels are passed."""
         reader, origin = ("{result}", f"result {value.id}") if call else (text, "")
@@ -139,7 +146,7 @@ class _Lowering(Context):
             for dim, size in enumerate(value.shape)
         )
         tensor = Tensor(name, shape, value.dtype, memory_order(value), call=call, text=text, label=name, origin=origin)
-        if not torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous():
+        if has_any_layout or not torch.empty_strided(value.shape, value.strides, device="meta").is_contiguous():
             tensor.strides = tuple(
                 ONE
                 if size is ONE
@@ -179,7 +186,9 @@ class _Lowering(Context):
                 supported(depth == 0)
                 self._keep(library_call(self, arguments))
             return
-        if op.shares is not None and _same_view(op):
+        if op.taped:
+            results = self._taped(op, arguments)
+        elif op.shares is not None and _same_view(op):
             results = [self.current[op.shares]]
         else:
             results = self._defined(op, arguments, depth) or self._in_pytorch(op, arguments, depth)
@@ -287,6 +296,22 @@ class _Lowering(Context):
         ]
         for result in call.results:
             result.layer = op.layer
+        return call.results
+
+    def _taped(self, op: Op, arguments: dict[str, Any]) -> list[Tensor]:
+        """Either pass of an op whose gradients autograd gives. Each kernel for attention has layouts of its own."""
+        call, names = library_call(self, arguments), self.program.graph.names
+        self.fixed(arguments.get("dropout_p"))
+        if "<tape>" in arguments:
+            sources = (self._get(op.tensors()[place]) for place in op.taped)
+            known = [(f"grad_{source.base.name}", source.shape) for source in sources]
+        else:
+            name, shape = op.name.rpartition(".")[2].strip("_"), gradients.result_shape(self, arguments)
+            known = [(name, shape)] * (len(op.results) - 1) + [("tape", ())]
+        for value, (name, shape) in zip(op.results, known, strict=True):
+            result = self._memory(names.get(value.id, name), value, "", False, call, shape, has_any_layout=True)
+            result.layer = op.layer
+            call.results.append(result)
         return call.results
 
     def _write(self, op: Op, depth: int) -> None:

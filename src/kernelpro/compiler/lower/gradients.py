@@ -1,8 +1,11 @@
-"""The two ops that a joint graph has and PyTorch does not."""
+"""What a joint graph has and PyTorch does not: two ops, and calls whose gradients autograd gives."""
 
 from __future__ import annotations
 
-from kernelpro.compiler.ir.expr import Tensor, compute_type, constant
+from typing import Any
+
+from kernelpro.compiler.ir.expr import Index, Tensor, compute_type, constant
+from kernelpro.compiler.ir.index import ONE
 from kernelpro.compiler.lower.context import Context, lowers
 from kernelpro.compiler.lower.views import written_through
 
@@ -24,3 +27,13 @@ def put_back(c: Context, gradient: Tensor, part: Tensor, whole: Tensor) -> Tenso
         return c.define(whole.shape, lambda i: gradient[i])
     zeros = c.define(whole.shape, lambda i: constant(0, compute_type(whole.dtype)))
     return written_through(c, zeros, part, gradient)
+
+
+def result_shape(c: Context, arguments: dict[str, Any]) -> Index:
+    """Of a taped op, where the guard can know it. Any other is read from the result."""
+    if c.op.name != "scaled_dot_product_attention":
+        return ()
+    query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    shared = [(*x.shape[:-3], ONE) if arguments["enable_gqa"] else x.shape[:-2] for x in (key, value)]
+    batch = c.broadcast_shapes([query.shape[:-2], *shared, mask.shape[:-2] if mask else ()])
+    return *batch, query.shape[-2], value.shape[-1]

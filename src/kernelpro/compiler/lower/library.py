@@ -62,14 +62,21 @@ def library_call(c: Context, arguments: dict[str, Any]) -> Call:
     schema = c.op.overload._schema.arguments
     given_ones = [a for a in schema if not (a.has_default_value() and _is_default(arguments[a.name], a.default_value))]
     last = max((schema.index(a) for a in given_ones if not a.kwarg_only), default=-1)
+    tape = [show(arguments[name]) for name in ("<tape>", "<gradients>") if name in arguments]
     shown = [show(arguments[a.name]) for a in schema[: last + 1]]
     shown += [f"{a.name}={show(arguments[a.name])}" for a in given_ones if a.kwarg_only]
-    targets = "{}, " * len(c.op.results) if c.op.returns_sequence else ""
+    count = len(c.op.results) + len(c.op.absent)
+    if c.op.taped:
+        given = ", ".join([*tape, f"torch.ops.{c.op.overload}", str(list(c.op.taped)), *shown])
+        template = f"{'gradients_from_tape' if tape else 'with_tape'}({given})"
+        return Call(c.op.name, template, tuple(operands), targets=_targets(len(c.op.results), ()))
     name = c.op.name if "dtype" in arguments else SPELLINGS.get(c.op.name, c.op.name)
     template = _spelled(name, shown, isinstance(next(iter(arguments.values()), None), Tensor))
-    return Call(
-        c.op.name, template, tuple(operands), targets=targets.strip().removesuffix("," * (len(c.op.results) > 1))
-    )
+    return Call(c.op.name, template, tuple(operands), targets=_targets(count, c.op.absent) * c.op.returns_sequence)
+
+
+def _targets(count: int, absent: tuple[int, ...]) -> str:
+    return ", ".join("_" if place in absent else "{}" for place in range(count)) + "," * (count == 1)
 
 
 def _is_default(argument: Any, default: Any) -> bool:

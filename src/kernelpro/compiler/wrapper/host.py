@@ -205,7 +205,9 @@ class ForwardText(ModuleText):
             if fresh and len(fresh) == len(result.shape):
                 self.defined |= {atom: self.size_name(atom) for atom in fresh}
                 self.lines.append(f"{', '.join(map(self.size_name, fresh))}{',' * (len(fresh) == 1)} = {name}.shape")
-            elif any(symbol.origin == result.origin for symbol in self.program.sizes.symbols.values()):
+            elif any(
+                x.origin == result.origin and ".stride(" not in x.text for x in self.program.sizes.symbols.values()
+            ):
                 self.expect_size(f"{name}.shape == {self.sizes(result.shape)}")
 
     def expect_size(self, condition: str) -> None:
