@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 Precision = Literal["match", "tf32", "half"]
+Autocast = Literal["bf16", "fp16"]
 Language = Literal["triton", "cuda", "cute"]
 Severity = Literal["info", "warning", "error"]
 Timing = Literal["measured", "estimated"]

@@ -69,6 +69,15 @@ def test_optimize_prints_one_object_and_check_tells_its_kernel_from_a_spoilt_one
     assert (checked.exit_code, verdict["verdict"], verdict["findings"][0]["severity"]) == (1, "reject", "error")
 
 
+def test_autocast_is_part_of_what_is_verified(tmp_path):
+    (tmp_path / "op.py").write_text(OP.replace("torch.relu(x) * 2", "torch.relu(x @ x) * 2").replace("(37)", "(5, 5)"))
+    ran = shell("optimize", "op.py", "--autocast", "bf16", "--budget", "1", "--json", cwd=tmp_path)
+    assert ran.returncode == 0, ran.stderr
+    assert "only under autocast to bfloat16 on cuda" in json.loads(ran.stdout)["covers"]
+    for dtype, status in (("bf16", 0), ("fp16", 1)):
+        assert shell("check", "op.py", "runs/op/kernel.py", "--autocast", dtype, cwd=tmp_path).returncode == status
+
+
 def test_bad_input_gets_one_line_and_status_2(tmp_path):
     (tmp_path / "ops").mkdir()
     ran = shell("bench", "ops", cwd=tmp_path)

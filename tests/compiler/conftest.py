@@ -25,9 +25,9 @@ HEADER = "import math\nimport torch\nimport torch.nn as nn\nimport torch.nn.func
 class Compiled:
     """An op file through the compiler, run in this process by the interpreter."""
 
-    def __init__(self, path, terms, backward=False):
+    def __init__(self, path, terms, backward=False, autocast=None):
         self.folder = path.parent
-        self.problem = load_problem(path, backward=backward)
+        self.problem = load_problem(path, backward=backward, autocast=autocast)
         self.builder = Builder(self.problem, (self.problem,), TritonBackend(load_target("h100")), terms)
 
     def kernels(self, structure=None):
@@ -98,10 +98,10 @@ def _same_layout(tensor):
 
 @pytest.fixture
 def compile_text(tmp_path):
-    def build(text, terms=None, backward=False):
+    def build(text, terms=None, backward=False, autocast=None):
         path = tmp_path / "op.py"
         path.write_text(HEADER + textwrap.dedent(text))
-        return Compiled(path, terms or Terms(), backward)
+        return Compiled(path, terms or Terms(), backward, autocast)
 
     return build
 
@@ -110,7 +110,7 @@ def compile_text(tmp_path):
 def compile_op(compile_text):
     """From the text of a forward's statements over x, y and z, of its inputs, and of the layer `self.layer`."""
 
-    def build(forward, inputs, layer="None", terms=None, backward=False):
+    def build(forward, inputs, layer="None", terms=None, backward=False, autocast=None):
         *statements, result = forward.split("; ")
         body = "".join(f"        {statement}\n" for statement in [*statements, f"return {result}"])
         return compile_text(
@@ -119,6 +119,7 @@ def compile_op(compile_text):
             f"def get_inputs():\n    R, I = torch.randn, torch.randint\n    return [{inputs}]\n",
             terms,
             backward,
+            autocast,
         )
 
     return build

@@ -33,6 +33,7 @@ CASES = [
     ("self.layer(x)", "R(3, 12, 5, 7)", "nn.Sequential(nn.InstanceNorm2d(12, affine=True), nn.BatchNorm2d(12).eval())"),
     ("F.cross_entropy(x, y, ignore_index=3, label_smoothing=0.1)", "R(19, 9), I(0, 9, (19,))"),
     ("F.cross_entropy(x, y, z, reduction='none')", "R(9, 13, 5).requires_grad_(), I(0, 13, (9, 5)), torch.rand(13)"),
+    ("F.nll_loss(x.log_softmax(1), y, z, ignore_index=3)", "R(19, 9).requires_grad_(), I(0, 9, (19,)), torch.rand(9)"),
     ("F.mse_loss(x, y), F.cross_entropy(x, y.softmax(1))", "R(9, 13), R(9, 13)"),
     ("F.gelu(self.layer(x))", "R(3, 7, 33)", "nn.Linear(33, 19)"),
     ("torch.einsum('hqk,hkd->hqd', (x @ y.mT / math.sqrt(x.shape[-1])).softmax(-1), y)", "R(2, 17, 16), R(2, 19, 16)"),
@@ -153,6 +154,13 @@ def test_attention_runs_once_and_stores_no_scores(compile_op):
         result.sum().backward()
     assert result.grad_fn.name() == "KernelsBackward"
     assert ops.attention == ["forward", "backward"] and (24, 40) not in ops.shapes
+
+
+def test_attention_gets_the_bits_that_eager_gives_it(compile_op):
+    forward = "F.scaled_dot_product_attention(x * y + z, x * z + y, z)"
+    compiled = compile_op(forward, heads(2, 9, 9).replace("16)", "16).bfloat16()"), backward=True)
+    (reference, new), inputs = compiled.models(), compiled.problem.inputs()
+    assert torch.equal(compiled.run(new, *inputs), reference(*inputs))
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "offload", "overwrite"])
@@ -334,6 +342,27 @@ def test_calls_left_to_autograd_go_into_one_compiled_graph(compile_op, compile_t
             ours = torch.autograd.grad(whole(*inputs).square().sum(), inputs)
         torch.testing.assert_close(ours, torch.autograd.grad(reference(*inputs).square().sum(), inputs))
     assert len(graphs) == 2 and launches_in(graphs) >= 8
+
+
+@pytest.mark.usefixtures("dynamo_sees_triton")
+def test_a_compiled_graph_has_the_kernels_only_under_their_autocast(compile_op):
+    forward = "x = self.layer(x).tanh()[None]; F.scaled_dot_product_attention(x, x, x).sin()"
+    compiled = compile_op(forward, "R(9, 16)", "nn.Linear(16, 20)", backward=True, autocast="bf16")
+    reference, new = compiled.models(Plan(Structure(library=frozenset(compiled.builder.matmuls()))))
+    graphs, x = [], torch.randn(9, 16, requires_grad=True)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    whole = torch.compile(new, fullgraph=True, backend=backend)
+    for dtype in (torch.bfloat16, torch.float16):
+        with interpreter.install(), warnings.catch_warnings(action="ignore"):
+            with torch.autocast("cpu", dtype):
+                ours, theirs = whole(x), reference(x)
+            found = [(y, *torch.autograd.grad(y.float().square().sum(), x)) for y in (ours, theirs)]
+        torch.testing.assert_close(*found, atol=0.1, rtol=0.05)
+    assert [launches_in([graph]) > 0 for graph in graphs] == [True, False]
 
 
 @pytest.mark.gpu

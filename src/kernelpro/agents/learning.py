@@ -131,7 +131,7 @@ class Learning:
 
 def _can_be_a_check(problem: Problem) -> bool:
     """An entry's check is a forward, with nothing but its source. A live module's op file reads a file beside it."""
-    return not problem.backward and "__file__" not in problem.source
+    return not (problem.backward or problem.autocast) and "__file__" not in problem.source
 
 
 def _effect(parent: Node, node: Node) -> Effect:

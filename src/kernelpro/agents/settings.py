@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from kernelpro.records import InputError, Language, Precision, Terms
+from kernelpro.records import Autocast, InputError, Language, Precision, Terms
 
 Objective = Literal["time", "energy"]
 Strategy = Literal["mcts", "greedy"]
@@ -34,11 +34,16 @@ class Settings:
     sizes: dict[str, str] = field(default_factory=dict)
     knowledge: str | None = None  # "off", or a base's path; None: the user's own
     backward: bool = False  # gradients are generated, verified and timed too
+    autocast: Autocast | None = None  # the op is called under `torch.autocast` with this dtype
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in get_args(choices):
                 raise InputError(f"unknown {name} {value!r}; choose from {', '.join(get_args(choices))}")
+        if self.autocast not in (None, *get_args(Autocast)):
+            raise InputError(f"unknown autocast {self.autocast!r}; choose from {', '.join(get_args(Autocast))}")
+        if self.autocast and self.precision == "half":
+            raise InputError("--precision half stands for an autocast of its own, so it cannot go with --autocast")
         if self.backward and self.frozen_weights:
             raise InputError("--backward trains the weights, so it cannot go with --frozen-weights")
         if self.backward and self.backend != "triton":

@@ -13,7 +13,7 @@ from kernelpro.agents.settings import Settings
 from kernelpro.api.machine import find_target, this_machine
 from kernelpro.api.op_files import load_candidate, load_op
 from kernelpro.problem import reduced_problems
-from kernelpro.records import Measurement, Node, Precision, Verdict
+from kernelpro.records import Autocast, Measurement, Node, Precision, Verdict
 from kernelpro.report.result import Machine
 from kernelpro.sandbox import Sandbox
 
@@ -40,10 +40,13 @@ def check(
     frozen_weights: bool = False,
     seed: int = 0,
     backward: bool = False,
+    autocast: Autocast | None = None,
 ) -> CheckResult:
     """Run every check on the file `candidate`, which defines `ModelNew`. Raises `InputError` for unusable input."""
-    terms = Settings(precision=precision, frozen_weights=frozen_weights, seed=seed, backward=backward).terms
-    machine, chip, problem = this_machine(), find_target(target), load_op(op, sizes, backward)
+    terms = Settings(
+        precision=precision, frozen_weights=frozen_weights, seed=seed, backward=backward, autocast=autocast
+    ).terms
+    machine, chip, problem = this_machine(), find_target(target), load_op(op, sizes, backward, autocast)
     node = Node(1, None, load_candidate(candidate), Verdict("undecided"))
     with (
         tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as scratch,

@@ -9,15 +9,17 @@ from kernelpro import cure
 from kernelpro.problem import Problem, load_problem
 from kernelpro.problem.opfile import read_python
 from kernelpro.problem.shrink import forget
-from kernelpro.records import Candidate
+from kernelpro.records import Autocast, Candidate
 
 
-def load_op(op: str | Path, sizes: Mapping[str, object] | None = None, backward: bool = False) -> Problem:
+def load_op(
+    op: str | Path, sizes: Mapping[str, object] | None = None, backward: bool = False, autocast: Autocast | None = None
+) -> Problem:
     """`op` is a path, or `cure:NAME` for one of CURE's kernels."""
     scheme, _, name = str(op).partition(":")
     path = cure.op_path(name) if scheme == "cure" and name else op
     forget(Path(path).absolute())
-    return load_problem(path, {size: str(value) for size, value in (sizes or {}).items()}, backward)
+    return load_problem(path, {size: str(value) for size, value in (sizes or {}).items()}, backward, autocast)
 
 
 def load_candidate(path: str | Path) -> Candidate:

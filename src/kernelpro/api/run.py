@@ -304,7 +304,8 @@ def open_run(
     settings = settings or Settings()
     machine, target = this_machine(), find_target(settings.target)
     settings = replace(settings, target=target.name)
-    problem, seed = load_op(op, settings.sizes, settings.backward), load_candidate(start) if start else None
+    problem = load_op(op, settings.sizes, settings.backward, settings.autocast)
+    seed = load_candidate(start) if start else None
     start_digest = hashlib.sha256(seed.source.encode()).hexdigest() if seed else None
     identity = folders.Identity(
         problem.name, problem.digest, start_digest, machine.gpu, settings, str(problem.path.parent)

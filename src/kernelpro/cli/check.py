@@ -23,6 +23,7 @@ def command(
     sizes: options.Sizes = None,
     frozen_weights: options.FrozenWeights = False,
     backward: options.Backward = False,
+    autocast: options.AutocastName = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
@@ -43,6 +44,7 @@ def command(
             frozen_weights=frozen_weights,
             seed=seed,
             backward=backward,
+            autocast=autocast,
         )
     if as_json:
         print_json(_with_figures(checked))

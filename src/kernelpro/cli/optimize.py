@@ -27,6 +27,7 @@ def command(
     start: Annotated[Path | None, typer.Option(metavar="KERNEL.PY", help="Your kernel: a seed and a baseline.")] = None,
     frozen_weights: options.FrozenWeights = False,
     backward: options.Backward = False,
+    autocast: options.AutocastName = None,
     search: options.StrategyName = "mcts",
     feedback: options.FeedbackName = "tools",
     jobs: Annotated[int | None, typer.Option(min=1, help="Candidates in flight. 1 makes a search repeatable.")] = None,
@@ -55,6 +56,7 @@ def command(
             options.parse_sizes(sizes),
             knowledge,
             backward,
+            autocast,
         )
         sandbox.warm_up()
         from kernelpro.api.optimize import optimize_file

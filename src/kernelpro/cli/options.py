@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kernelpro.agents.settings import Feedback, Objective, Strategy
-from kernelpro.records import InputError, Language, Precision
+from kernelpro.records import Autocast, InputError, Language, Precision
 
 SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -24,6 +24,10 @@ FrozenWeights = Annotated[
 ]
 Backward = Annotated[
     bool, typer.Option("--backward", help="Gradients too: they are verified and timed with the forward.")
+]
+AutocastName = Annotated[
+    Autocast | None,
+    typer.Option("--autocast", help="Call the op under torch.autocast, as mixed-precision training does."),
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, max=2**32 - 1, help="Seeds the inputs and the weights.")]
 Unconfined = Annotated[

@@ -20,6 +20,7 @@ from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.ordering import Steps, arrange
 from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.problem import Problem
+from kernelpro.problem.autocast_coverage import with_autocasts
 from kernelpro.problem.graph import Graph
 from kernelpro.problem.shrink import captured
 from kernelpro.records import Terms
@@ -42,7 +43,7 @@ class Built:
 class Builder:
     def __init__(self, problem: Problem, reduced: tuple[Problem, ...], backend: Backend, terms: Terms) -> None:
         self.problem, self.reduced, self.backend, self.terms = problem, reduced, backend, terms
-        self.target, self.capture = backend.target, captured(problem)
+        self.target, self.capture = backend.target, with_autocasts(problem, captured(problem))
         self.fallback_reasons = [self.capture.failure] if self.capture.failure else []
         self._first_sizes: dict[str, Sizes] = {}
         self._steps: dict[Structure, list[Steps]] = {}

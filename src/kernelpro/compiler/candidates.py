@@ -77,7 +77,12 @@ class Compiler:
         notes += [
             Finding("target-limit", "info", LACKING[feature].format(self.target.name)) for feature in self.lacking
         ]
-        return (*notes, *self._fixed_sizes(), *self.backend.notes(list(self.builder.kernels(Structure()).values())))
+        return (
+            *notes,
+            *self._fixed_sizes(),
+            *self._uncovered_autocast(),
+            *self.backend.notes(list(self.builder.kernels(Structure()).values())),
+        )
 
     def _fixed_sizes(self) -> Iterator[Finding]:
         """A size of 1 broadcasts, so the graph holds for no other."""
@@ -86,6 +91,14 @@ class Compiler:
                 if value.shape[:1] == (1,):
                     message = f"The example's {text} is a batch of 1, so any larger batch will run in PyTorch."
                     yield Finding("fixed-size", "warning", message, "Give an example with 2 or more, which covers 1.")
+
+    def _uncovered_autocast(self) -> Iterator[Finding]:
+        graphs = [steps.program.graph for steps in self.builder.steps(Structure()) if steps.kernels]
+        wanted = self.target.kind, self.builder.problem.autocast_dtype
+        if self.builder.problem.autocast and any(wanted not in graph.autocasts for graph in graphs):
+            message = f"Autocast casts otherwise on the {self.target.name}, so there the original op will run."
+            fix = "Optimise the op on that chip, or write its casts out, as in `x.float().softmax(-1)`."
+            yield Finding("autocast", "warning", message, fix)
 
     def weights_only(self, candidate: Candidate) -> set[str]:
         """The functions that every call launches, and that frozen weights would let it launch once."""

@@ -73,6 +73,15 @@ class CudaIsCpu(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def cuda_for_candidate(device: Any) -> property:
+    """In place of the property `device` of fake tensors, which no torch function mode sees."""
+
+    def read(tensor: torch.Tensor) -> Any:
+        return _Device("cpu") if sys._getframe(1).f_code.co_filename.endswith(CANDIDATE_FILE) else device.fget(tensor)
+
+    return property(read, device.fset)
+
+
 @contextmanager
 def autocast_on_cpu() -> Iterator[None]:
     """`autocast("cuda")` applies to CPU tensors."""

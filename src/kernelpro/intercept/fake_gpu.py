@@ -43,6 +43,17 @@ def fake_cuda_tensors() -> Iterator[None]:
 
 
 @contextmanager
+def fake_cuda_autocast() -> Iterator[None]:
+    """With no GPU, `torch.autocast` would turn itself off for fake "cuda" tensors."""
+    with (
+        fake_cuda_tensors(),
+        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", _returning(False)),
+        patch.object(torch.cuda, "is_bf16_supported", _returning(True)),
+    ):
+        yield
+
+
+@contextmanager
 def _idle_device_guard() -> Iterator[None]:
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     guards = (ctypes.c_void_p * (_META + 1)).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
@@ -110,7 +121,6 @@ def fake_gpu(target: Target) -> Iterator[None]:
         "get_device_name": target.name,
         "current_device": 0,
         "set_device": None,
-        "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "default_stream": streams.default,
         "device_of": nullcontext(),
@@ -130,11 +140,10 @@ def fake_gpu(target: Target) -> Iterator[None]:
         **dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables", "graph_pool_handle"), _NoGraph),
     }
     with (
-        fake_cuda_tensors(),
+        fake_cuda_autocast(),
         fake_cupy(target),
         patch.object(driver, "_active", triton_driver),
         patch.object(FakeTensor, "data_ptr", _address, create=True),
-        patch.object(torch.cuda.amp.common, "amp_definitely_not_available", _returning(False)),
         patch.multiple(torch.cuda, **replacements),
     ):
         yield

@@ -14,6 +14,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.blame import blaming
 from kernelpro.problem.graph import Graph, Op, Value
 from kernelpro.problem.opfile import Instance, Problem
@@ -39,13 +40,13 @@ class Capture:
 
 def capture(problem: Problem, like: Capture | None = None, changes: Mapping[str, Any] | None = None) -> Capture:
     """`like` says which integers are symbolic. `changes` gives other shapes or numbers to some of the sources."""
-    with _quietly():
+    with quietly():
         instance = problem.unallocated("cuda" if torch.cuda.is_available() else "cpu")
     return capture_instance(problem, instance, like, changes)
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     with _PATCHING, redirect_stdout(StringIO()), warnings.catch_warnings(action="ignore"):
         yield
 
@@ -54,7 +55,7 @@ def capture_instance(
     problem: Problem, instance: Instance, like: Capture | None = None, changes: Mapping[str, Any] | None = None
 ) -> Capture:
     """Its tensors may be real: they are neither read nor changed."""
-    with _quietly():
+    with quietly():
         earlier = {graph.path: graph for graph in like.graphs} if like else {}
         whole = Tracer(problem, instance.model, "", earlier.get(""), changes or {})
         try:
@@ -88,7 +89,9 @@ def _runs_for_real(problem: Problem, unallocated: Instance) -> bool:
 
 def run_for_real(problem: Problem) -> None:
     with _PATCHING, redirect_stdout(StringIO()), blaming(problem.path, "forward()"), torch.no_grad():
-        problem.model()(*problem.inputs())
+        model, inputs = problem.model(), problem.inputs()
+        with autocasting("cpu", problem.autocast_dtype):
+            model(*inputs)
 
 
 def expand(op: Op, scale: int = 1) -> Graph | None:

@@ -134,16 +134,32 @@ def log_softmax(grad: Tensor, x: Tensor, dim: int) -> Gradients:
     return {"x": grad - _wide(x).softmax(dim) * _wide(grad).sum(dim, keepdim=True)}
 
 
+def _target_scale(grad: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any) -> Tensor:
+    """The gradient of each target's own loss."""
+    is_counted = target != ignore_index
+    share = is_counted if weight is None else torch.where(is_counted, _wide(weight)[target.where(is_counted, 0)], 0)
+    scale = _wide(grad) / share.sum() if reduction == 1 else _wide(grad)
+    return torch.where(is_counted, scale if weight is None else scale * share, 0)
+
+
+@derivative("nll_loss", "nll_loss_nd")
+def negative_log_likelihood(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any
+) -> Gradients:
+    """CUDA's autocast splits a cross entropy into a log-softmax and this."""
+    if x.ndim < 2:
+        return None
+    scale = _target_scale(grad, target, weight, reduction, ignore_index)
+    return {"x": torch.where(_positions(x, 1) == target.unsqueeze(1), -scale.unsqueeze(1), 0)}
+
+
 @derivative("cross_entropy_loss")
 def cross_entropy(
     grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any, label_smoothing: Any
 ) -> Gradients:
     if x.ndim < 2 or target.is_floating_point() or (weight is not None and label_smoothing):
         return None
-    is_counted = target != ignore_index
-    share = is_counted if weight is None else torch.where(is_counted, _wide(weight)[target.where(is_counted, 0)], 0)
-    scale = _wide(grad) / share.sum() if reduction == 1 else _wide(grad)
-    scale = torch.where(is_counted, scale if weight is None else scale * share, 0)
+    scale = _target_scale(grad, target, weight, reduction, ignore_index)
     wanted = (_positions(x, 1) == target.unsqueeze(1)).to(scale.dtype)
     if label_smoothing:
         wanted = wanted * (1 - label_smoothing) + x.shape[1] ** -1 * label_smoothing

@@ -30,7 +30,7 @@ RESERVED = {
         "has_global_hooks",
     ),
     *("run_kernels", "guard", "warn_uncovered", "record_launches", "record_graph", "Call", "Kernels", "SETTINGS"),
-    *("with_tape", "gradients_from_tape"),
+    *("with_tape", "gradients_from_tape", "autocasts", "rules"),
 }
 
 
@@ -50,6 +50,9 @@ def name_of(source: str) -> str:
     words = [word for word in path[:-1] if not word.isdigit()][-1:] if source.startswith("self.") else path[:-1]
     name = "_".join([*words, path[-1]])
     return name if name.isidentifier() else f"layer_{name}"
+
+
+AutocastState = tuple[str, torch.dtype] | None  # a device type and its autocast dtype; None if autocast is off
 
 
 class Uncapturable(Exception):
@@ -121,7 +124,9 @@ class Graph:
     names: dict[int, str] = field(default_factory=dict, compare=False)  # of values, from the user's variables
     gradients: dict[str, Value | None] = field(default_factory=dict)  # of inputs and weights, in a joint graph
     clauses: tuple[str, ...] = ()  # Python that must be true of its tensors: which are tied, say, or contiguous
-    asks_for_autocast: bool = False
+    autocasts: tuple[AutocastState, ...] = field(default=(None,), compare=False)  # those under which it is right
+    enters_autocast: bool = False
+    has_opened_ops: bool = False  # it has the parts of a composite op, since autocast changes one of them
     asks_for_types: bool = False  # it may treat an int otherwise than a float
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     layers: dict[str, str] = field(default_factory=dict, compare=False)  # the class of each that was called

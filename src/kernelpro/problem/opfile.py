@@ -22,11 +22,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.intercept.cpu_as_cuda import call_layers_on_cpu, cuda_on_cpu
+from kernelpro.problem.autocast import DTYPES
 from kernelpro.problem.blame import blaming
 from kernelpro.problem.source import names_bound, needed_by, parse, with_model, with_values
 from kernelpro.problem.unallocated import as_fake, with_large_tensors_fake
 from kernelpro.problem.user_imports import Folder, LocalModule, read_python
-from kernelpro.records import InputError
+from kernelpro.records import Autocast, InputError
 
 _IMPORTED: dict[Path, list[LocalModule]] = {}  # by each op file that has been run
 
@@ -46,6 +47,11 @@ class Problem:
     source: str
     is_narrowed: bool = False  # sizes written inside `Model` were changed too, which a candidate's copy of it lacks
     backward: bool = False  # its gradients are part of the op
+    autocast: Autocast | None = None  # its forward is called under this
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return DTYPES[self.autocast] if self.autocast else None
 
     @property
     def name(self) -> str:
@@ -135,11 +141,13 @@ class Problem:
         return cuda_on_cpu() if device == "cpu" and _names_cuda(self.path, self.source) else nullcontext()
 
 
-def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False) -> Problem:
+def load_problem(
+    path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False, autocast: Autocast | None = None
+) -> Problem:
     """Read and run an op file. `sizes` replaces top-level assignments, as `--set` does."""
     path = Path(path).absolute()
     source = with_model(with_values(read_python(path), sizes or {}, path.name), path.name)
-    problem = Problem(path, source, backward=backward)
+    problem = Problem(path, source, backward=backward, autocast=autocast)
     module = problem.module()
     if not (isinstance(getattr(module, "Model", None), type) and issubclass(module.Model, torch.nn.Module)):
         raise InputError(f"{path.name}: `Model` must be a subclass of torch.nn.Module")

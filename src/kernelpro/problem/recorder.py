@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.intercept import cpu_as_cuda
+from kernelpro.problem.autocast import COMPOSITE, Opaque, autocasting, casts_inside, enabled_autocasts
 from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
 from kernelpro.problem.scalars import Number, Term, Traced, holds, term_of, traced, value_of
@@ -60,6 +61,8 @@ class Recorder(TorchDispatchMode):
         self.naming = UserNames()
         self.tracks_gradients = False
         self.is_tracking = True  # whether the torch function now running was called with gradients enabled
+        self.autocasts: dict[str, torch.dtype] = {}  # and under which autocasts
+        self.has_opened_ops = False  # the parts of a composite op were recorded, with sizes that C++ worked out
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
         self.passed: list[Any] = []  # the numbers, and lists of them, given to the torch function now running
         self.placed: set[Term] = set()
@@ -113,6 +116,11 @@ class Recorder(TorchDispatchMode):
         if name in READS_VALUES:
             self.guesses.append(self.line())
             return True if name in ("is_nonzero", "equal", "allclose") else 1
+        device = next((x.device.type for x in tree_leaves(args) if isinstance(x, torch.Tensor)), "")
+        if (dtype := self.autocasts.get(device)) and self._casts_inside(name, func, args, kwargs, device, dtype):
+            self.has_opened_ops = True
+            with self, autocasting(device, dtype):
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         arguments = {
             argument.name: self._argument(argument.name, given[argument.name])
@@ -151,6 +159,13 @@ class Recorder(TorchDispatchMode):
         op = Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking, *where)
         self.ops.append(replace(op, absent=absent) if absent else op)
         return result
+
+    def _casts_inside(self, name: str, func: Any, args: Any, kwargs: Any, device: str, dtype: torch.dtype) -> bool:
+        try:
+            return casts_inside(func, args, kwargs, device, dtype)
+        except (Opaque, RuntimeError):
+            func(*args, **kwargs)  # raises if the fault is in its arguments
+            raise Uncapturable(f"{self.line()}: autocast may change what {name} does inside") from None
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         with _disable_current_modes():
@@ -277,6 +292,7 @@ class _Formulas(TorchFunctionMode):
         ]
         recorder.passed = [loose, *lists, *(term_of(x) for x in given[len(args) - skip :] if isinstance(x, Number))]
         recorder.placed, recorder.is_tracking = set(), torch.is_grad_enabled()
+        recorder.autocasts = enabled_autocasts()
         terms: list[Term] = []
         result = func(*_untraced(args, terms), **{key: _untraced(value, terms) for key, value in kwargs.items()})
         for term in terms:

@@ -1,9 +1,10 @@
-"""One call of a model as the op defines it: the forward, and with `backward` the gradients as well."""
+"""One call of a model as the op defines it: the forward, under its autocast, and with `backward` the gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.layouts import Layout, laid_out
 from kernelpro.problem.opfile import Problem
 
@@ -28,8 +30,8 @@ def _with_autograd() -> Iterator[None]:
 class Stepper:
     """Draws the gradients of the outputs, which are the same for a model, its float64 copy and any candidate."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self._seed = problem, 0
+    def __init__(self, problem: Problem, device: str = "cpu") -> None:
+        self.problem, self._device, self._seed = problem, device, 0
         self._layout: Layout = "declared"
         self._types: dict[int, torch.dtype] = {}  # of each output, as the first model to be called gave it
         self._drawn: dict[int, tuple[Any, torch.Tensor]] = {}
@@ -44,10 +46,16 @@ class Stepper:
     def of(self, model: torch.nn.Module, forward: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """`forward` is the model itself, or a function that calls it."""
         forward = model if forward is None else forward  # a compiled module raises when it is asked for its truth
+        if self.problem.autocast:
+            forward = partial(self._under_autocast, forward)
         if not self.problem.backward:
             return forward
         parameters = {f"self.{name}": x for name, x in model.named_parameters() if x.requires_grad}
         return lambda *inputs: self._with_gradients(forward, inputs, parameters)
+
+    def _under_autocast(self, forward: Callable[..., Any], *inputs: Any) -> Any:
+        with autocasting(self._device, self.problem.autocast_dtype):
+            return forward(*inputs)
 
     def _with_gradients(self, forward: Callable[..., Any], inputs: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         leaves, nest = tree_flatten(inputs)

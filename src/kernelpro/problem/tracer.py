@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.clauses import clauses_and_branches
 from kernelpro.problem.effects import ObjectSnapshot
 from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
@@ -50,6 +51,7 @@ class Tracer:
         changes: Mapping[str, Any],
     ) -> None:
         self.problem, self.module, self.path, self.like, self.changes = problem, module, path, like, changes
+        self.autocast, self.moved_to = problem.autocast_dtype, ""
         self.recorder = Recorder(FakeTensorMode(allow_non_fake_inputs=True), problem.path.parent)
         self.recorder.requires_grad = None if problem.backward else {}
         self.reads = {id(layer): Reads(layer, name) for name, layer in module.named_modules()}
@@ -91,8 +93,14 @@ class Tracer:
             self.failure = earlier or str(error)
             return None
 
+    def forward_under(self, device: str, autocast: torch.dtype | None, args: Any, kwargs: Any) -> Graph:
+        """The forward alone, as it would run with all its tensors on `device`. Raises if it cannot be captured."""
+        self.autocast, self.moved_to = autocast, device
+        return self._forward(args, kwargs)
+
     def _device(self) -> torch.device:
-        return next((x.device for _, x in self.stand_ins.values()), torch.device("cpu"))
+        tensors = itertools.chain((x for _, x in self.stand_ins.values()), self.module.parameters())
+        return torch.device(self.moved_to or next((x.device for x in tensors), "cpu"))
 
     def _earlier_failure(self) -> str | None:
         guesses = [f"{line}: what runs next depends on a tensor's values" for line in self.recorder.guesses]
@@ -112,7 +120,7 @@ class Tracer:
         forward, args, kwargs = self.module.forward, bound.args, bound.kwargs
         functions = own_functions(self.problem.modules(), map(type, self.module.modules()))
         placing = self.problem.placing(self._device().type)
-        with self._grad_mode():
+        with self._grad_mode(), autocasting(self._device().type, self.autocast):
             with self._free_globals(signature) as free, following(branches, functions):
                 self.snapshot.add("self", self.module)
                 self.snapshot.add("an argument", (args, kwargs))
@@ -151,7 +159,8 @@ class Tracer:
             self.recorder.tracks_gradients,
             self.recorder.naming.values(self.recorder.ops),
             clauses=(*(f"{text} is {first}" for text, first in self.tied.items()), *clauses, *self.lacked),
-            asks_for_autocast=any("autocast" in name for name in self.execution.names()),
+            enters_autocast=bool(self.execution.autocasts),
+            has_opened_ops=self.recorder.has_opened_ops,
             asks_for_types=not {"isinstance", "<type>", "type"}.isdisjoint(self.execution.names()),
             layers=self.recorder.naming.layers,
             size_names=self.recorder.naming.sizes,
@@ -185,7 +194,9 @@ class Tracer:
                 if text in self.changes:
                     shape, order = self.changes[text], sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
                     strides = torch.empty_permuted(shape, order).stride()
-                stand_in = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+                stand_in = torch.empty_strided(
+                    shape, strides, dtype=tensor.dtype, device=self.moved_to or tensor.device
+                )
                 stand_in._is_param = isinstance(tensor, torch.nn.Parameter)
                 table[text] = self.recorder.declare(stand_in)
                 self.originals[id(stand_in)] = text, tensor
@@ -405,6 +416,8 @@ class Tracer:
             attribute_text(self.module, reads.path),
             SimpleNamespace(**object.__getattribute__(reads.owner, "__dict__")),
         )
+        if torch.is_autocast_enabled(input.device.type):
+            raise Uncapturable(f"{self.recorder.line()}: autocast may change what {text} does inside")
         reads.attributes |= dict.fromkeys(("mode", "bidirectional", "batch_first"), DEFERRED)
         with _disable_current_modes(), torch._C.DisableTorchFunction(), self.recorder.fake_mode:
             directions, width = 1 + state.bidirectional, state.proj_size or state.hidden_size

@@ -306,8 +306,8 @@ class _Lowering(Context):
             sources = (self._get(op.tensors()[place]) for place in op.taped)
             known = [(f"grad_{source.base.name}", source.shape) for source in sources]
         else:
-            name, shape = op.name.rpartition(".")[2].strip("_"), gradients.result_shape(self, arguments)
-            known = [(name, shape)] * (len(op.results) - 1) + [("tape", ())]
+            shape = gradients.taped_attention(self, arguments) if op.name == "scaled_dot_product_attention" else ()
+            known = [(op.name.rpartition(".")[2].strip("_"), shape)] * (len(op.results) - 1) + [("tape", ())]
         for value, (name, shape) in zip(op.results, known, strict=True):
             result = self._memory(names.get(value.id, name), value, "", False, call, shape, has_any_layout=True)
             result.layer = op.layer

@@ -29,11 +29,13 @@ def put_back(c: Context, gradient: Tensor, part: Tensor, whole: Tensor) -> Tenso
     return written_through(c, zeros, part, gradient)
 
 
-def result_shape(c: Context, arguments: dict[str, Any]) -> Index:
-    """Of a taped op, where the guard can know it. Any other is read from the result."""
-    if c.op.name != "scaled_dot_product_attention":
-        return ()
+def taped_attention(c: Context, arguments: dict[str, Any]) -> Index:
+    """Returns the shape of its result, so that the guard can check what follows.
+
+    With huge scores, the last bit of one decides whether PyTorch's fused backward overflows, so they round as eager's.
+    """
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    c.program.stepped.update((query, key))
     shared = [(*x.shape[:-3], ONE) if arguments["enable_gqa"] else x.shape[:-2] for x in (key, value)]
     batch = c.broadcast_shapes([query.shape[:-2], *shared, mask.shape[:-2] if mask else ()])
     return *batch, query.shape[-2], value.shape[-1]

@@ -74,7 +74,8 @@ def write_training(forward: Forward, name_for: Callable[[str], str], is_cached: 
     ]
     backward_method = [
         *FIRST_ORDER_ONLY,
-        f"return {calling(backward_pass, '*grads, *ctx.saved_tensors, *ctx.numbers')}",
+        f"with without_autocast(grads[{list(program.outputs).index(next(iter(handed)))}]):",
+        f"    return {calling(backward_pass, '*grads, *ctx.saved_tensors, *ctx.numbers')}",
     ]
     methods = [
         *_static_method("forward", ["*inputs"], forward_method),

@@ -5,23 +5,23 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelpro.compiler.ir.expr import Call, Scalar, Tensor
+from kernelpro.compiler.ir.expr import Scalar, Tensor
 from kernelpro.compiler.ir.index import Poly, Symbol, poly
 from kernelpro.compiler.ir.sizes import Condition
 from kernelpro.compiler.lower.library import literal
 from kernelpro.compiler.wrapper.forward import Forward
 from kernelpro.compiler.wrapper.host import ModuleText, variables_of
 from kernelpro.compiler.wrapper.text import call_lines, indented
+from kernelpro.problem.autocast import DEVICES, DTYPES, has_rule
 from kernelpro.problem.graph import Free, Graph, Op
 from kernelpro.problem.scalars import Term
 
-# In float32, autocast changes only these. Ops that come from a decomposition might hide one, so the list is generous.
-NARROWED_BY_AUTOCAST = re.compile(r"conv|linear|mm|mv|matmul|dot|einsum|attention|prelu|addr|cell|outer|inner|chain")
 LIMITS_SHOWN = 4
 
 
@@ -62,6 +62,7 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
         "tensors = [",
         *indented(rows),
         "]",
+        *_autocast_lines(graph),
         *call_lines("if reason := check_tensors(", terms, "):"),
         "    return reason",
     ]
@@ -106,8 +107,20 @@ def _covered(forward: Forward, shapes: dict[Tensor, list[int | str]], limits: li
     sizes = f"any sizes with {' and '.join(shown)}" if shown else "any sizes"
     sizes += " (`guard` has further conditions)" * (len(shown) < len(limits))
     gradients = "with gradients" if graph.gradients else "no gradients" if graph.tracks_gradients else ""
-    autocast = "" if _runs_under_autocast(forward) else "no autocast"
-    return "; ".join(filter(None, [", ".join([*tensors, *fixed]), sizes, gradients, autocast]))
+    return "; ".join(filter(None, [", ".join([*tensors, *fixed]), sizes, gradients, _autocasts(graph)]))
+
+
+def _autocasts(graph: Graph) -> str:
+    """Nothing if any will do."""
+    devices: dict[str, list[str]] = {}
+    for device, dtype in filter(None, graph.autocasts):
+        devices.setdefault(device, []).append(str(dtype).removeprefix("torch."))
+    kinds = " and ".join(f"{' or '.join(dtypes)} on {device}" for device, dtypes in devices.items())
+    if None not in graph.autocasts:
+        return f"only under autocast to {kinds}"
+    if len(graph.autocasts) > len(DEVICES) * len(DTYPES):
+        return ""
+    return f"no autocast but to {kinds}" if kinds else "no autocast"
 
 
 def _words(texts: list[str]) -> set[str]:
@@ -119,15 +132,18 @@ def _launch_terms(forward: Forward) -> list[str]:
     if graph.gradients or not graph.tracks_gradients:
         floats = [x.text for x in forward.externals if x.dtype.is_floating_point and graph.tracks_gradients]
         terms.append(f"constants=[{', '.join(text for text in floats if text not in graph.gradients)}]")
-    return terms + ["under_autocast=True"] * _runs_under_autocast(forward)
+    return terms + ["autocasts=autocasts", "rules=rules"] * any(graph.autocasts)
 
 
-def _runs_under_autocast(forward: Forward) -> bool:
-    graph = forward.program.graph
-    in_full = all(value.dtype not in (torch.float16, torch.bfloat16) for op in graph.ops for value in op.tensors())
-    is_ours = not any(isinstance(step, Call) and step.name not in ("copy_", "randint") for step in forward.steps.order)
-    is_narrowed = graph.asks_for_autocast or any(NARROWED_BY_AUTOCAST.search(op.name) for op in graph.ops)
-    return in_full and is_ours and not is_narrowed
+def _autocast_lines(graph: Graph) -> list[str]:
+    """Releases differ: from 2.11 to 2.13, CUDA's autocast got a rule for `rms_norm`."""
+    if not any(graph.autocasts):
+        return []
+    forward = takewhile(lambda op: op.name != "cotangent", graph.ops)
+    ops = dict.fromkeys(op.overload for op in forward if op.overload and not op.overload.is_view)
+    rules = [f'"{op.name()}": {json.dumps([x for x in DEVICES if has_rule(op, x)])}' for op in ops]
+    states = [f'("{state[0]}", {state[1]})' if state else "None" for state in graph.autocasts]
+    return [*call_lines("autocasts = [", states, "]"), *call_lines("rules = {", rules, "}")]
 
 
 def _modes(graph: Graph) -> dict[str, str]:

@@ -30,7 +30,7 @@ def _readings(graph: Graph) -> dict[str, Any]:
 def unproven(problem: Problem, reduced: tuple[Problem, ...], program: Program) -> dict[Any, Any]:
     """Each such number, with the one value that it may have."""
     graph, full = program.graph, captured(problem)
-    if graph.path and not graph.gradients:  # a submodule's arguments cannot be changed from outside
+    if graph.path and not (graph.gradients or graph.has_opened_ops):  # its arguments cannot be changed from outside
         return {}
     here = _readings(graph)
     seen = [

@@ -30,7 +30,7 @@ class Baselines:
         problem = self.setup.declared
         with suppress(Exception), chdir(self.setup.directory), self._at_precision("compile"), without_benchmarks():
             instance = problem.unallocated("cuda")
-            step = Stepper(problem).of(instance.model, torch.compile(instance.model, backend=compile_only))
+            step = Stepper(problem, "cuda").of(instance.model, torch.compile(instance.model, backend=compile_only))
             with torch.no_grad(), instance.fake_mode or ExitStack():
                 step(*instance.inputs)
         torch.compiler.reset()  # or these frames would count against the limit on recompiling
@@ -67,4 +67,6 @@ class Baselines:
             torch.set_float32_matmul_precision("highest" if precision == "match" else "high")
             if precision == "half":
                 undo.enter_context(torch.autocast(self.setup.device, torch.float16, cache_enabled=terms.frozen_weights))
+            elif terms.frozen_weights and (dtype := self.setup.declared.autocast_dtype):  # it keeps its casts of them
+                undo.enter_context(torch.autocast(self.setup.device, dtype))
             yield

@@ -127,7 +127,7 @@ class ModelRunner:
         with chdir(self._directory):
             problem.module()
             self.pristine = self.build()
-            self._stepper = Stepper(problem)
+            self._stepper = Stepper(problem, self.device)
         self._weights: dict[tuple[Weights, Units | None], dict[str, Any]] = {}
 
     def step(

@@ -10,12 +10,13 @@ from unittest.mock import patch
 
 import torch
 
-from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu
+from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu, cuda_for_candidate
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors, fake_gpu
 from kernelpro.intercept.internals import FakeTensor
 from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
+from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
@@ -46,6 +47,9 @@ class DryRun:
 class DryRunWorker:
     def __init__(self, setup: Setup, reads_everything: bool = False) -> None:
         self.setup, self.reads_everything = setup, reads_everything
+        # Kernels that were captured under the CPU's autocast may cover no other.
+        is_on_cpu = setup.declared.backward or (setup.declared.autocast and setup.device == "cpu")
+        self.device = "cpu" if is_on_cpu else "cuda"
 
     def reference(self, precision: Precision) -> DryRun:
         with fake_cuda_tensors():
@@ -59,12 +63,13 @@ class DryRunWorker:
 
     def _instance(self, model_class: type | None) -> Instance:
         with chdir(self.setup.directory):
-            return self.setup.declared.unallocated("cpu" if self.setup.declared.backward else "cuda", model_class)
+            return self.setup.declared.unallocated(self.device, model_class)
 
     def _dry_run(self, instance: Instance, precision: Precision) -> DryRun:
         target, log, working = self.setup.target, LaunchLog(), WorkingLines()
+        dtype = self.setup.declared.autocast_dtype
         with chdir(self.setup.directory):
-            step = Stepper(self.setup.declared).of(instance.model)
+            step = Stepper(self.setup.declared, self.device).of(instance.model)
 
         def call() -> Any:
             log.launches = []
@@ -73,7 +78,8 @@ class DryRunWorker:
 
         with (
             instance.fake_mode or nullcontext(),
-            _passing_for_cuda() if self.setup.declared.backward else nullcontext(),
+            _passing_for_cuda() if self.device == "cpu" else nullcontext(),
+            _under_cuda_autocast(dtype) if dtype and self.device != self.setup.device else nullcontext(),
         ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False)
@@ -93,6 +99,13 @@ class DryRunWorker:
 def _passing_for_cuda() -> Iterator[None]:
     """Autograd's engine asks the driver for the streams of a CUDA tensor, even a fake one, so these are on the CPU."""
     with patch.multiple(FakeTensor, is_cuda=True, is_cpu=False, create=True), CudaIsCpu(), autocast_on_cpu():
+        yield
+
+
+@contextmanager
+def _under_cuda_autocast(dtype: torch.dtype) -> Iterator[None]:
+    """For the guard of kernels that were captured on a GPU, and may cover only its autocast."""
+    with patch.object(FakeTensor, "device", cuda_for_candidate(FakeTensor.device)), autocasting("cuda", dtype):
         yield
 
 
