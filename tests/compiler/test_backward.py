@@ -131,6 +131,13 @@ def test_a_custom_ops_own_backward_runs_in_each_call(compile_text):
         assert not torch.autograd.grad(new(x).sum(), x)[0].any()
 
 
+def test_a_custom_op_outlives_its_next_definition(compile_text):
+    """Calling an op that the dispatcher has forgotten would read freed memory."""
+    cube = compile_text(CUSTOM_OP.format(namespace="redefined_test"), backward=True).problem.module().cube
+    cube._lib._destroy()
+    assert "redefined_test::cube" in torch._C._dispatch_get_all_op_names()
+
+
 class Ops(TorchDispatchMode):
     def __init__(self):
         super().__init__()

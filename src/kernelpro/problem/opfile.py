@@ -11,13 +11,14 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -183,6 +184,7 @@ def _run_file(path: Path, source: str) -> ModuleType:
         if loaded and not folder.is_relative(name) and not Path(loaded).is_relative_to(path.parent):
             del sys.modules[name]
     lacks_gpu = _names_cuda(path, source) and not torch.cuda.is_available()
+    custom_ops = set(OPDEFS)
     sys.path.insert(0, str(path.parent))
     try:
         placing = cuda_on_cpu() if lacks_gpu else nullcontext()
@@ -190,9 +192,22 @@ def _run_file(path: Path, source: str) -> ModuleType:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(str(path.parent))
+    for name in set(OPDEFS) - custom_ops:
+        _keep_registered(name)
     if lacks_gpu:
         call_layers_on_cpu([module, *filter(None, map(sys.modules.get, _sibling_names(path, source)))])
     return module
+
+
+@cache
+def _keep_registered(name: str) -> torch.library.Library:
+    """The file at other sizes, and each kernel file, define its custom op again.
+
+    PyTorch would then free the dispatcher's entry, to which earlier modules still point. Any other kernel keeps it.
+    """
+    library = torch.library.Library(name.partition("::")[0], "IMPL")
+    library.impl(name, torch.library.fallthrough_kernel, "Lazy")
+    return library
 
 
 @lru_cache(maxsize=16)
