@@ -267,6 +267,12 @@ def test_pytorch_ops_that_do_work_are_steps_and_views_are_not():
     assert steps[0].flops == 2 * 8 * 32 * 62 * 62 * 16 * 9
 
 
+def test_attentions_backward_counts_its_matmuls():
+    x, lse = empty(2, 4, 512, 64, dtype=torch.bfloat16), empty(2, 4, 512)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    assert step_of(lambda: backward(x, x, x, x, x, lse, 0.0, False)).flops == 5 * 2 * 2 * 4 * 512 * 512 * 64
+
+
 def test_autocast_inside_the_op_applies():
     a = empty(4096, 4096)
 

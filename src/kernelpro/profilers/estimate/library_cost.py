@@ -180,6 +180,14 @@ def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     )
 
 
+def _attention_backward(call: LibraryCall, target: Target, precision: Precision) -> Cost:
+    """It has five matmuls where the forward has two."""
+    forward = _attention(call, target, precision)
+    busy_ms = 2.5 * forward.busy_ms
+    time_ms = overlapped(busy_ms, _memory_ms(forward.bytes_moved, target), order=2)
+    return replace(forward, time_ms=time_ms, busy_ms=busy_ms, flops=2.5 * forward.flops)
+
+
 def _recurrent(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     """cuDNN launches a matmul and a pointwise kernel for each step of each layer."""
     sequence, weights = call.arguments["input"], tensors_in(call.arguments["params"])
@@ -197,4 +205,7 @@ _MODELS: dict[str, Callable[[LibraryCall, Target, Precision], Cost]] = {
     **dict.fromkeys(("aten.convolution", "aten._convolution"), _convolution),
     **dict.fromkeys(RECURRENT, _recurrent),
     "aten.scaled_dot_product_attention": _attention,
+    # With gradients, a dry run has fake CPU tensors, and sees the ops that autograd has chosen for those.
+    "aten._scaled_dot_product_flash_attention_for_cpu": _attention,
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
 }
