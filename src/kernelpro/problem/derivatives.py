@@ -1,8 +1,9 @@
 """Derivatives in plain PyTorch, for the ops whose formula in torch's autograd would freeze a size or fuse badly.
 
 A rule gets the gradient of the result, the op's first argument, and those other arguments that it names (`result` is
-the op's own). It returns the gradient of each tensor argument by name, the first as "x", or None to leave the op to
-autograd. Gradients may be wider, in type or by broadcasting, than their arguments.
+the op's own, and `wanted` the names of those that need a gradient). It returns the gradient of each tensor argument by
+name, the first as "x", or None to leave the op to autograd. Gradients may be wider, in type or by broadcasting, than
+their arguments.
 """
 
 from __future__ import annotations
@@ -106,6 +107,12 @@ def mean(grad: Tensor, x: Tensor, dim: Any = None) -> Gradients:
     return {"x": (_kept(_wide(grad), x, dim) / _count(x, dim)).expand_as(x)}
 
 
+@derivative("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def global_average(grad: Tensor, x: Tensor, output_size: Sequence[Any]) -> Gradients:
+    dims = tuple(range(-len(output_size), 0))
+    return mean(grad, x, dims) if all(size == 1 for size in output_size) else None
+
+
 @derivative("var", "std")
 def variance(
     grad: Tensor, x: Tensor, name: str, result: Tensor, dim: Any = None, unbiased: bool = True, correction: Any = None
@@ -127,16 +134,32 @@ def log_softmax(grad: Tensor, x: Tensor, dim: int) -> Gradients:
     return {"x": grad - _wide(x).softmax(dim) * _wide(grad).sum(dim, keepdim=True)}
 
 
+def _target_scale(grad: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any) -> Tensor:
+    """The gradient of each target's own loss."""
+    is_counted = target != ignore_index
+    share = is_counted if weight is None else torch.where(is_counted, _wide(weight)[target.where(is_counted, 0)], 0)
+    scale = _wide(grad) / share.sum() if reduction == 1 else _wide(grad)
+    return torch.where(is_counted, scale if weight is None else scale * share, 0)
+
+
+@derivative("nll_loss", "nll_loss_nd")
+def negative_log_likelihood(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any
+) -> Gradients:
+    """CUDA's autocast splits a cross entropy into a log-softmax and this."""
+    if x.ndim < 2:
+        return None
+    scale = _target_scale(grad, target, weight, reduction, ignore_index)
+    return {"x": torch.where(_positions(x, 1) == target.unsqueeze(1), -scale.unsqueeze(1), 0)}
+
+
 @derivative("cross_entropy_loss")
 def cross_entropy(
     grad: Tensor, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: Any, label_smoothing: Any
 ) -> Gradients:
     if x.ndim < 2 or target.is_floating_point() or (weight is not None and label_smoothing):
         return None
-    is_counted = target != ignore_index
-    share = is_counted if weight is None else torch.where(is_counted, _wide(weight)[target.where(is_counted, 0)], 0)
-    scale = _wide(grad) / share.sum() if reduction == 1 else _wide(grad)
-    scale = torch.where(is_counted, scale if weight is None else scale * share, 0)
+    scale = _target_scale(grad, target, weight, reduction, ignore_index)
     wanted = (_positions(x, 1) == target.unsqueeze(1)).to(scale.dtype)
     if label_smoothing:
         wanted = wanted * (1 - label_smoothing) + x.shape[1] ** -1 * label_smoothing
@@ -166,6 +189,24 @@ def matmul(grad: Tensor, x: Tensor, other: Tensor) -> Gradients:
     if other.ndim == 2:
         return {"x": grad @ other.mT, "other": _rows(x).mT @ _rows(grad)}
     return {"x": grad @ other.mT, "other": x.mT @ grad} if x.ndim > 1 else None
+
+
+@derivative(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
+def convolution(
+    grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any, name: str,
+    wanted: set[str], output_padding: Any = (0,),
+) -> Gradients:  # fmt: skip
+    """The gradient of the bias is a sum, which fuses with what makes `grad`."""
+    if isinstance(padding, str) or x.ndim != weight.ndim:
+        return None
+    stride, padding, dilation, extra = (
+        tuple(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation, output_padding)
+    )
+    mask = ["input" in wanted, "weight" in wanted, False]
+    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+        grad, x, weight, None, stride, padding, dilation, "transpose" in name, extra, groups, mask
+    )
+    return {"x": grad_x, "weight": grad_weight, "bias": _wide(grad).sum([0, *range(2, x.ndim)])}
 
 
 @derivative("einsum")

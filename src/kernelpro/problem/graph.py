@@ -30,6 +30,7 @@ RESERVED = {
         "has_global_hooks",
     ),
     *("run_kernels", "guard", "warn_uncovered", "record_launches", "record_graph", "Call", "Kernels", "SETTINGS"),
+    *("with_tape", "gradients_from_tape", "autocasts", "rules"),
 }
 
 
@@ -49,6 +50,9 @@ def name_of(source: str) -> str:
     words = [word for word in path[:-1] if not word.isdigit()][-1:] if source.startswith("self.") else path[:-1]
     name = "_".join([*words, path[-1]])
     return name if name.isidentifier() else f"layer_{name}"
+
+
+AutocastState = tuple[str, torch.dtype] | None  # a device type and its autocast dtype; None if autocast is off
 
 
 class Uncapturable(Exception):
@@ -84,6 +88,9 @@ class Op:
     is_tracked: bool = True  # False under `no_grad`
     layer: str = field(default="", compare=False)  # how the forward reads the innermost layer in which it ran
     function: str = field(default="", compare=False)  # the user's function that ran it, or for a forward the class
+    absent: tuple[int, ...] = ()  # the places in the sequence that it returns which hold None
+    # If autograd itself gives its gradients: by which of `tensors()`. Its last result is then autograd's tape.
+    taped: tuple[int, ...] = ()
 
     def tensors(self) -> list[Value]:
         leaves = [x for value in self.arguments.values() for x in (value if isinstance(value, tuple) else [value])]
@@ -117,7 +124,9 @@ class Graph:
     names: dict[int, str] = field(default_factory=dict, compare=False)  # of values, from the user's variables
     gradients: dict[str, Value | None] = field(default_factory=dict)  # of inputs and weights, in a joint graph
     clauses: tuple[str, ...] = ()  # Python that must be true of its tensors: which are tied, say, or contiguous
-    asks_for_autocast: bool = False
+    autocasts: tuple[AutocastState, ...] = field(default=(None,), compare=False)  # those under which it is right
+    enters_autocast: bool = False
+    has_opened_ops: bool = False  # it has the parts of a composite op, since autocast changes one of them
     asks_for_types: bool = False  # it may treat an int otherwise than a float
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     layers: dict[str, str] = field(default_factory=dict, compare=False)  # the class of each that was called
@@ -163,7 +172,7 @@ def size_facts(name: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
         return (tensor.shape[plain["dim"]] % plain["chunks"] == 0,)
     if name == "split" and isinstance(plain["split_size"], int):
         return (tensor.shape[plain["dim"]] % plain["split_size"] == 0,)
-    if name.startswith("adaptive_"):
+    if name.startswith("adaptive_") and "output_size" in plain:
         wanted = plain["output_size"]
         return tuple(size % out == 0 for size, out in zip(tensor.shape[-len(wanted) :], wanted, strict=True))
     return ()

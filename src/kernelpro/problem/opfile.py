@@ -11,22 +11,24 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy
 import torch
+from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.intercept.cpu_as_cuda import call_layers_on_cpu, cuda_on_cpu
+from kernelpro.problem.autocast import DTYPES
 from kernelpro.problem.blame import blaming
 from kernelpro.problem.source import names_bound, needed_by, parse, with_model, with_values
 from kernelpro.problem.unallocated import as_fake, with_large_tensors_fake
 from kernelpro.problem.user_imports import Folder, LocalModule, read_python
-from kernelpro.records import InputError
+from kernelpro.records import Autocast, InputError
 
 _IMPORTED: dict[Path, list[LocalModule]] = {}  # by each op file that has been run
 
@@ -46,6 +48,11 @@ class Problem:
     source: str
     is_narrowed: bool = False  # sizes written inside `Model` were changed too, which a candidate's copy of it lacks
     backward: bool = False  # its gradients are part of the op
+    autocast: Autocast | None = None  # its forward is called under this
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return DTYPES[self.autocast] if self.autocast else None
 
     @property
     def name(self) -> str:
@@ -135,11 +142,13 @@ class Problem:
         return cuda_on_cpu() if device == "cpu" and _names_cuda(self.path, self.source) else nullcontext()
 
 
-def load_problem(path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False) -> Problem:
+def load_problem(
+    path: str | Path, sizes: Mapping[str, str] | None = None, backward: bool = False, autocast: Autocast | None = None
+) -> Problem:
     """Read and run an op file. `sizes` replaces top-level assignments, as `--set` does."""
     path = Path(path).absolute()
     source = with_model(with_values(read_python(path), sizes or {}, path.name), path.name)
-    problem = Problem(path, source, backward=backward)
+    problem = Problem(path, source, backward=backward, autocast=autocast)
     module = problem.module()
     if not (isinstance(getattr(module, "Model", None), type) and issubclass(module.Model, torch.nn.Module)):
         raise InputError(f"{path.name}: `Model` must be a subclass of torch.nn.Module")
@@ -175,6 +184,7 @@ def _run_file(path: Path, source: str) -> ModuleType:
         if loaded and not folder.is_relative(name) and not Path(loaded).is_relative_to(path.parent):
             del sys.modules[name]
     lacks_gpu = _names_cuda(path, source) and not torch.cuda.is_available()
+    custom_ops = set(OPDEFS)
     sys.path.insert(0, str(path.parent))
     try:
         placing = cuda_on_cpu() if lacks_gpu else nullcontext()
@@ -182,9 +192,22 @@ def _run_file(path: Path, source: str) -> ModuleType:
             exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     finally:
         sys.path.remove(str(path.parent))
+    for name in set(OPDEFS) - custom_ops:
+        _keep_registered(name)
     if lacks_gpu:
         call_layers_on_cpu([module, *filter(None, map(sys.modules.get, _sibling_names(path, source)))])
     return module
+
+
+@cache
+def _keep_registered(name: str) -> torch.library.Library:
+    """The file at other sizes, and each kernel file, define its custom op again.
+
+    PyTorch would then free the dispatcher's entry, to which earlier modules still point. Any other kernel keeps it.
+    """
+    library = torch.library.Library(name.partition("::")[0], "IMPL")
+    library.impl(name, torch.library.fallthrough_kernel, "Lazy")
+    return library
 
 
 @lru_cache(maxsize=16)

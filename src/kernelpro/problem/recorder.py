@@ -12,6 +12,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -29,6 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.intercept import cpu_as_cuda
+from kernelpro.problem.autocast import COMPOSITE, Opaque, autocasting, casts_inside, enabled_autocasts
 from kernelpro.problem.composites import COMPOSITES
 from kernelpro.problem.executed_lines import is_users
 from kernelpro.problem.graph import Op, Uncapturable, Value, size_facts
@@ -61,6 +63,8 @@ class Recorder(TorchDispatchMode):
         self.naming = UserNames()
         self.tracks_gradients = False
         self.is_tracking = True  # whether the torch function now running was called with gradients enabled
+        self.autocasts: dict[str, torch.dtype] = {}  # and under which autocasts
+        self.has_opened_ops = False  # the parts of a composite op were recorded, with sizes that C++ worked out
         self.guesses: list[str] = []  # lines where a value was needed, and made up so as to see the rest
         self.passed: list[Any] = []  # the numbers, and lists of them, given to the torch function now running
         self.placed: set[Term] = set()
@@ -114,6 +118,11 @@ class Recorder(TorchDispatchMode):
         if name in READS_VALUES:
             self.guesses.append(self.line())
             return True if name in ("is_nonzero", "equal", "allclose") else 1
+        device = next((x.device.type for x in tree_leaves(args) if isinstance(x, torch.Tensor)), "")
+        if (dtype := self.autocasts.get(device)) and self._casts_inside(name, func, args, kwargs, device, dtype):
+            self.has_opened_ops = True
+            with self, autocasting(device, dtype):
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
         arguments = {
             argument.name: self._argument(argument.name, given[argument.name])
@@ -134,7 +143,8 @@ class Recorder(TorchDispatchMode):
         shares = next((self.value(x).id for x in operands if results and _share_memory(x, results[0])), None)
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         writes = tuple(self.value(leaf).id for leaf in tree_leaves(written) if leaf is not None)
-        if len(results) != len(tree_leaves(result)) and result is not None:
+        absent = () if result is None else tuple(place for place, x in enumerate(tree_leaves(result)) if x is None)
+        if len(results) + len(absent) != len(tree_leaves(result)) and result is not None:
             raise Uncapturable(f"{self.line()}: {name} returns something other than tensors")
         if name in RETURN_THEIR_INPUT and not (value_of(arguments["train"]) and value_of(arguments["p"])):
             is_off = arguments["p" if value_of(arguments["train"]) else "train"]
@@ -149,8 +159,15 @@ class Recorder(TorchDispatchMode):
             self._users_frame(), lambda x: self.values[id(x)][1] if id(x) in self.values else None
         )
         op = Op(name, arguments, values, shares, writes, facts, func, sequence, line, self.is_tracking, *where)
-        self.ops.append(op)
+        self.ops.append(replace(op, absent=absent) if absent else op)
         return result
+
+    def _casts_inside(self, name: str, func: Any, args: Any, kwargs: Any, device: str, dtype: torch.dtype) -> bool:
+        try:
+            return casts_inside(func, args, kwargs, device, dtype)
+        except (Opaque, RuntimeError):
+            func(*args, **kwargs)  # raises if the fault is in its arguments
+            raise Uncapturable(f"{self.line()}: autocast may change what {name} does inside") from None
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
         with _disable_current_modes():
@@ -302,6 +319,7 @@ class _Formulas(TorchFunctionMode):
         ]
         recorder.passed = [loose, *lists, *(term_of(x) for x in given[len(args) - skip :] if isinstance(x, Number))]
         recorder.placed, recorder.is_tracking = set(), torch.is_grad_enabled()
+        recorder.autocasts = enabled_autocasts()
         terms: list[Term] = []
         result = func(*_untraced(args, terms), **{key: _untraced(value, terms) for key, value in kwargs.items()})
         for term in terms:
