@@ -6,7 +6,6 @@ Each kind of layer is searched once; the others of its kind come from the cache,
 """
 
 import argparse
-import warnings
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -36,7 +35,6 @@ def main():
     parser.add_argument("--budget", type=int, default=12)
     options = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    warnings.filterwarnings("ignore", "There is no GPU")  # said once below, and not for each layer
     original, model = (
         AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16).to(device) for _ in range(2)
     )

@@ -176,14 +176,19 @@ class Stack(nn.Sequential):  # Dynamo starts no graph in PyTorch's own modules
         return x
 
 
-model = Stack(*(Stack(nn.Linear(16, 16, bias=False), nn.Tanh()) for _ in range(8)))
+class Block(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+model = Stack(*(Block(16, 16, bias=False) for _ in range(8)))
 batches = torch.randn(2, 9, 16)
 expected = torch.autograd.grad(model(batches).square().sum() / 2, list(model.parameters()))
 options = {"budget": 1, "knowledge": "off", "cache_dir": cache}
 
 
 def optimized(module):
-    return kernelpro.optimize(module, batches[rank], backward=True, **options)
+    return kernelpro.optimize(module, batches[rank], regions=True, backward=True, **options)
 
 
 def sharded(module):

@@ -82,7 +82,8 @@ def _picking_by_shape(module: Any, variants: Sequence[Variant], models: Sequence
     forwards = [model.forward if isinstance(model, torch.nn.Module) else None for model in models]
     for model in (model for model in models if isinstance(model, torch.nn.Module)):
         object.__setattr__(model, "__dict__", vars(fast))
-    own, original = type(fast).forward, super(type(fast).__bases__[0], fast).forward
+    kind: Any = type(fast)
+    own, original = kind.forward, super(kind.__bases__[0], fast).forward
     guard_caches: dict[int, Any] = {}
 
     @functools.lru_cache(maxsize=256)
@@ -105,5 +106,5 @@ def _picking_by_shape(module: Any, variants: Sequence[Variant], models: Sequence
         finally:
             guard_caches[place] = vars(self)[GUARD_CACHE]
 
-    type(fast).forward = forward
+    kind.forward = forward
     return fast

@@ -140,14 +140,16 @@ def _as_one_op(module: Any, calls: list[_Call], options: Options) -> torch.nn.Mo
         raise InputError("with frozen_weights and regions=False, give one example")
     calls = calls if options.frozen_weights else [*calls, *_with_larger_batch(module, calls)]
     results, variants = [_result(call, options) for call in calls], []
+    worth_a_warning = {*WORTH_A_WARNING, *["fixed-size"] * (len(calls) == 1)}
     for call, result in zip(calls, results, strict=True):
         if reason := result.why_original:
             warnings.warn(f"{call.op.name} keeps its original forward: {reason} See {result.folder}.", stacklevel=3)
-        for finding in (x for x in result.findings if x.rule in WORTH_A_WARNING and not reason):
+        for finding in (x for x in result.findings if x.rule in worth_a_warning and not reason):
             warnings.warn(f"{finding.message} {finding.fix}".strip(), stacklevel=3)
         path = result.folder / result.kernel_file
         variants.append(Variant(_shapes(call.inputs), path, None if reason else path.read_text()))
-    result = replace(results[0], others=tuple(results[1:]))
+    findings = tuple(x for x in results[0].findings if x.rule != "fixed-size" or len(results) == 1)
+    result = replace(results[0], findings=findings, others=tuple(results[1:]))
     return (
         drop_in(module, variants, result) if any(x.source for x in variants) else with_original_forward(module, result)
     )

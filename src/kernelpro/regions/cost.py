@@ -19,7 +19,7 @@ from kernelpro.records import Precision
 from kernelpro.regions import nodes
 
 UNKNOWN_SIZE = 64  # stands in for one that depends on values
-SHARE_OF_PEAK = 0.5  # that the matmuls reach which the estimate has no model of, such as attention's gradient
+SHARE_OF_PEAK = 0.5  # that the matmuls reach which the estimate has no model of, such as a convolution's gradient
 
 
 def eager_ms(node: Node, target: Target, precision: Precision) -> float:
@@ -28,20 +28,20 @@ def eager_ms(node: Node, target: Target, precision: Precision) -> float:
     given: Any = map_arg(nodes.arguments_of(node), _example)
     name = "scaled_dot_product_attention" if nodes.name_of(node) == nodes.ATTENTION else nodes.name_of(node)
     call = LibraryCall(f"aten.{name}", dict(given), _example(node))
-    cost = library_cost(call, target, precision)
+    try:
+        cost = library_cost(call, target, precision)
+        flops = 0 if cost.flops else _flops(node, call)
+    except Exception:  # it only ranks regions, and an odd op must not cost the graph its kernels
+        return GAP_US / 1e3
     time_ms = cost.time_ms
-    if not cost.flops and (flops := _flops(node, call)):
+    if flops:
         operands = "tf32" if call.inputs[0].dtype == torch.float32 else "bf16"
         time_ms = max(time_ms, flops / tflops(target, operands) / SHARE_OF_PEAK / 1e9)
     return time_ms + GAP_US * cost.kernels / 1e3
 
 
 def _flops(node: Node, call: LibraryCall) -> float:
-    """By PyTorch's own formulas. It has none for the CPU's attention, which does the work of the GPU's."""
-    name, given = nodes.name_of(node), call.arguments
-    if "attention" in name and {"query", "key"} <= given.keys():
-        matmuls = (5 if "backward" in name else 2) / (2 if given.get("is_causal") else 1)
-        return 2 * matmuls * given["query"].numel() * given["key"].shape[-2]
+    """By PyTorch's own formulas."""
     formula = flop_registry.get(node.target.overloadpacket)  # type: ignore[union-attr]
     return formula(*map_arg(node.args, _example), out_val=call.result) if formula else 0
 
