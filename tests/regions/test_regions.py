@@ -178,3 +178,13 @@ def test_a_region_may_return_another_layout(backend):
     (one,) = backend.traces[0].passes
     one.use({one.groups[0]: lambda x: [(x + 1).t().contiguous().t()]})
     assert compiled(x).equal(expected)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_equal_casts_are_merged_but_not_random_draws_or_outputs(backend, requires_grad):
+    def function(x):
+        return (torch.randn_like(x) - torch.randn_like(x)) * x.double().sin() * x.double(), x + 1, x + 1
+
+    noise, first, second = torch.compile(function, backend=backend)(torch.rand(9, 16, requires_grad=requires_grad) + 1)
+    assert noise.any() and first.data_ptr() != second.data_ptr()
+    assert str(backend.traces[0].passes[0].module.graph).count("aten._to_copy") == 1

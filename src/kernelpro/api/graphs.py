@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.compile_utils import fx_graph_cse
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
@@ -27,7 +26,7 @@ from kernelpro.regions.cost import eager_ms
 from kernelpro.regions.cut import Region, Replacement, cut, shared_outside, with_calls
 from kernelpro.regions.decompositions import FOR_TRAINING, is_inner_part
 from kernelpro.regions.op_file import OpFile, op_file, signature
-from kernelpro.regions.tidy import tidy
+from kernelpro.regions.tidy import merge_repeats, tidy
 from kernelpro.report.model_result import Phase
 
 
@@ -62,8 +61,8 @@ class Pass:
     def __init__(
         self, phase: Phase, module: GraphModule, names: Sequence[str], time_of: Callable[[Node], float]
     ) -> None:
-        if phase == "inference":  # the partitioner has done it for the others
-            module.graph = fx_graph_cse(module.graph)
+        if phase == "inference":  # the others were merged as one graph
+            merge_repeats(module.graph)
         tidy(module.graph)
         self.module, self._boxed_call = module, True  # AOTAutograd's wrappers copy only an instance's attributes
         regions, left = cut(module.graph)
@@ -135,6 +134,7 @@ def trace(module: GraphModule, example_inputs: Sequence[Any], target: Target, pr
 
     def partition(joint: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
         joint_ms.append(sum(time_of(node) for node in joint.graph.nodes if not is_inner_part(node)))
+        merge_repeats(joint.graph)
         return min_cut_rematerialization_partition(joint, inputs, **options)
 
     rewrite_attention(module := copy_of(module))
@@ -148,7 +148,7 @@ def trace(module: GraphModule, example_inputs: Sequence[Any], target: Target, pr
         keep_inference_input_mutations=True,
     )
     # One search then covers both passes, and shares its budget between them.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, cse=False):
         function = compiler(module, example_inputs)
     return Trace(function, passes, sum(joint_ms or (group.eager_ms for one in passes for group in one.groups)))
 

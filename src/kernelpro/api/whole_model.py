@@ -83,7 +83,7 @@ class CompiledForward:
             self.backend.warn_of_no_gpu()
             return self.__wrapped__(*args, **kwargs)
         try:
-            with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+            with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, suppress_errors=True):
                 return self.compiled(self.__wrapped__, *args, **kwargs)
         finally:
             self.show_result()

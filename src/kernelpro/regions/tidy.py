@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from kernelpro.regions.nodes import base_of, is_empty, is_view, name_of, value_of, why_left
+from kernelpro.regions.nodes import base_of, is_empty, is_item, is_view, name_of, value_of, why_left
 
 aten = torch.ops.aten
 SCATTERS: dict[object, torch._ops.OpOverload] = {
@@ -20,6 +20,22 @@ def tidy(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         _write_early(node)
     graph.eliminate_dead_code()
+
+
+def merge_repeats(graph: Graph) -> None:
+    """Such as autocast's cast of one input for each matmul. PyTorch's own pass would merge two `randn_like` too."""
+    returned = {base_of(node) for node in graph.output_node().all_input_nodes}
+    returned |= {node.all_input_nodes[0] for node in returned if is_item(node)}
+    seen: dict[object, Node] = {}
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            seen.clear()
+        if node.op != "call_function" or node.is_impure() or why_left(node) or base_of(node) in returned:
+            continue
+        first = seen.setdefault((node.target, repr((node.args, node.kwargs)), node.meta.get("ac_graph_id")), node)
+        if first is not node:
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)
 
 
 def _drop_empty_parts(cat: Node) -> None:
