@@ -188,3 +188,30 @@ def test_equal_casts_are_merged_but_not_random_draws_or_outputs(backend, require
     noise, first, second = torch.compile(function, backend=backend)(torch.rand(9, 16, requires_grad=requires_grad) + 1)
     assert noise.any() and first.data_ptr() != second.data_ptr()
     assert str(backend.traces[0].passes[0].module.graph).count("aten._to_copy") == 1
+
+
+def in_place(x):
+    y = x.clone()
+    y[:, 1:3] = 0
+    y[0] += 1
+    return y.mul_(2).sin()
+
+
+ODD_SIZES = {
+    "sizes as numbers": lambda x: x * x.shape[0] / x.shape[1] ** 0.5 + x.new_ones(len(x), 1) * (x.shape[0] + 3),
+    "uneven parts": lambda x: torch.cat([a * b for a, b in zip(x.chunk(3, 1), x.split([6, 6, 4], 1), strict=True)], 1)[
+        1:-1, ::2
+    ],
+    "windows": lambda x: (x.t() * 2).as_strided((3, 3), (1, 2)).cos() + x.sin().unfold(1, 4, 2).sum(),
+    "views as outputs": lambda x: ((y := x + 1).t(), y[0], y.view(-1), y.half().view(torch.int16) + 1),
+    "empty parts": lambda x: x[:0].sum() + torch.cat([x[:0], x]).mean(),
+    "writes": in_place,
+}
+
+
+@pytest.mark.parametrize("function", ODD_SIZES.values(), ids=ODD_SIZES)
+def test_sizes_keep_their_values_in_static_and_dynamic_graphs(backend, function):
+    compiled = torch.compile(function, backend=backend)
+    for rows in (8, 12, 21):
+        torch.testing.assert_close(compiled(x := torch.randn(rows, 16)), function(x), atol=0, rtol=0)
+    assert any(group.op and group.op.is_dynamic for group in backend.groups())

@@ -101,7 +101,8 @@ def why_left(node: Node) -> str | None:
         return "it advances an index, which the verifier's repeated calls would take out of range"
     is_known = name in RULES or node.target in COMPOSITES or name in VIEWS | MATMULS | DECOMPOSED | IN_PLACE
     needs_indices = name.endswith("_with_indices") and any(user.args[1] for user in node.users)
-    if needs_indices or not (is_known or (is_pointwise(node) and not node.target._schema.is_mutable)):
+    is_bit_cast = node.target is torch.ops.aten.view.dtype
+    if needs_indices or is_bit_cast or not (is_known or (is_pointwise(node) and not node.target._schema.is_mutable)):
         return "the compiler has no kernel for it"
     made = [x for x in node.users if is_item(x)] or [node]  # an unused result may be empty
     values = tree_leaves([value_of(x) for x in (*made, *node.all_input_nodes)])

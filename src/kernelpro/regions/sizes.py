@@ -154,7 +154,19 @@ class Sizes:
         found = rule(self, given, operands, results) or {}
         for key in given.keys() & {"size", "shape", "input_sizes"}:
             found[key] = results[0]
-        return {key: found[key] if key in found else self._number(value) for key, value in given.items()}
+        if name == "embedding":  # it changes only the gradient, and might lie outside a smaller table
+            given["padding_idx"] = -1
+        return {
+            key: found[key] if key in found and self._stands_for(found[key], value) else self._number(value)
+            for key, value in given.items()
+        }
+
+    def _stands_for(self, formula: Any, given: Any) -> bool:
+        """Whether it has the argument's value in the graph. In a list of sizes, -1 is whatever size fits."""
+        if isinstance(formula, list) and isinstance(given, list | tuple) and len(formula) == len(given):
+            return all(size == -1 or self._stands_for(part, size) for part, size in zip(formula, given, strict=True))
+        is_integer = type(given) is int or (isinstance(given, Node) and isinstance(value_of(given), torch.SymInt))
+        return is_integer and isinstance(formula, Expr) and self.actual(formula) == actual_of(given)
 
     def _number(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
@@ -233,9 +245,8 @@ def _matmul(s: Sizes, given: Arguments, operands: list[Shape], results: list[Sha
 
 
 @_relates("embedding")
-def _embedding(s: Sizes, given: Arguments, operands: list[Shape], results: list[Shape]) -> Arguments:
+def _embedding(s: Sizes, given: Arguments, operands: list[Shape], results: list[Shape]) -> None:
     s.alike(results[0], [*operands[1], operands[0][-1]])
-    return {"padding_idx": -1}  # it changes only the gradient, and might lie outside a smaller table
 
 
 @_relates(nodes.ATTENTION)
