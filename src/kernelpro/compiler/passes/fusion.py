@@ -38,13 +38,26 @@ def fuse(program: Program, structure: Structure, fusions: Fusions, cores: int) -
     stored = {tensor for tensor in (needed | program.stored) if tensor.body is not None}
     stored |= _saved_for_backward(program, tensors, stored)
     tiles: dict[tuple[Tensor, Expr], Kernel | None] = {}
+    for_loops: set[Tensor] = set()
+    retried: set[Tensor] = set()
     while True:
         attempt = _Attempt(program, structure, fusions, cores, set(stored), tiles)
         kernels = attempt.run(tensors)
         cuts = attempt.stored.intersection(tensors)
-        if (cuts := cuts | checked_apart(tensors, cuts)) <= stored:
+        for_loops |= attempt.cut_for_loops
+        if not (cuts := cuts | checked_apart(tensors, cuts)) <= stored:
+            stored |= cuts
+        elif outdated := _between_pointwise(for_loops - retried, kernels):
+            stored -= outdated  # the matmul or reduction that did not fit has since been stored itself
+            retried |= outdated
+        else:
             return kernels
-        stored |= cuts
+
+
+def _between_pointwise(tensors: set[Tensor], kernels: list[Kernel]) -> set[Tensor]:
+    """Those that no kernel with a loop writes or reads. Inlined into a loop, they might be worked out many times."""
+    looping = [kernel for kernel in kernels if any(store.value.has_loop for store in kernel.stores)]
+    return tensors.difference(*((*kernel.inputs, *kernel.outputs) for kernel in looping))
 
 
 def _saved_for_backward(program: Program, tensors: list[Tensor], stored: set[Tensor]) -> set[Tensor]:
@@ -107,6 +120,7 @@ class _Attempt:
         self.epilogue_reductions: dict[Tensor, frozenset[int]] = {}
         self.owner: dict[Tensor, Tensor] = {}  # for a first stage: the kernel in which its operands are worked out
         self.overwritten: set[Tensor] = set()
+        self.cut_for_loops: set[Tensor] = set()  # stored because a reader could not take in their matmul or reduction
         self.outputs = {tensor.base for tensor in returned(program)}
 
     def run(self, tensors: list[Tensor]) -> list[Kernel]:
@@ -148,6 +162,7 @@ class _Attempt:
             fresh = set(cut) - self.stored
             self.stored |= fresh
             if kernel := self._fitted(tensor, value := self._inlined(tensor.body)):
+                self.cut_for_loops |= fresh.intersection(loops)
                 break
             self.stored -= fresh
         else:
