@@ -20,7 +20,7 @@ TF32 = 3e-3
     ("name", "count"),
     [
         ("residual_rmsnorm", 1),
-        ("rope_position_ids", 2),
+        ("rope_position_ids", 1),
         ("adamw_step_inplace", 1),
         ("per_token_fp8_quant", 1),
         ("cross_entropy_ignore_index", 2),

@@ -68,6 +68,7 @@ class Kernel:
     phases: tuple[Axis, ...] = ()  # like batch axes, but their programs write interleaved, so they run side by side
     row_tile: tuple[Axis, Symbol] | None = None  # for reductions down the rows: which tile this is, and its height
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
+    parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -104,6 +105,15 @@ class Kernel:
     @property
     def scatters(self) -> bool:
         return isinstance(self.stores[0].value, Put)
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [part.row for part in self.parts or [self]]
+
+    @property
+    def loops_over_rows(self) -> bool:
+        """Whether a program takes rows of every part in turn, and not one tile of one part."""
+        return bool(self.parts and self.batch)
 
     @property
     def spans_columns(self) -> bool:
@@ -147,10 +157,11 @@ class Kernel:
     def key(self) -> str:
         """The same for kernels with the same ops and sizes, which share a schedule: a repeated block is tuned once."""
         axes = (*self.batch, *self.phases, self.row, *filter(None, [self.col]), *(dot.inner for dot in self.dots))
+        sizes = ["+".join(str(x.extent.hint) for x in (self.rows if axis is self.row else [axis])) for axis in axes]
         form = (
             " shared" if self.row_group else "" if not self.across else " resident" if self.must_reside else " across"
         )
-        return f"{self.ops} {'x'.join(str(axis.extent.hint) for axis in axes)}{form}{' matmul' * bool(self.dots)}"
+        return f"{self.ops} {'x'.join(sizes)}{form}{' matmul' * bool(self.dots)}"
 
     def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
         return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))

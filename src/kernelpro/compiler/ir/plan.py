@@ -43,6 +43,7 @@ class Fusions:
     attention: bool = True
     deep_epilogues: bool = True
     reductions_in_windows: bool = True
+    horizontal: bool = True  # independent pointwise kernels of different shapes
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.expr import (
     Tensor,
 )
 from kernelpro.compiler.ir.index import Atom, Poly
+from kernelpro.compiler.ir.plan import Fusions
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import tensors_read
 from kernelpro.hardware.features import Features
@@ -27,6 +28,7 @@ class Program:
     graph: Graph
     sizes: Sizes
     features: Features
+    fusions: Fusions
     lacking: set[str] = field(default_factory=set)  # the features for want of which an op was left to PyTorch
     tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
     stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kernelpro.compiler.ir.expr import Load, Lookup, Tensor
-from kernelpro.compiler.ir.index import Div, Mod, Poly, total, unnamed
+from kernelpro.compiler.ir.index import Atom, Div, Mod, Poly, total, unnamed
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.passes.ordering import Steps
 
@@ -36,6 +36,11 @@ def largest_integers(kernel: Kernel, steps: Steps, extents: list[Poly]) -> list[
     return kept
 
 
+def is_narrow(atom: Atom, kernel: Kernel) -> bool:
+    """Whether it is an index that may have 32 bits although the program id, from which rows come, has 64."""
+    return bool(atom.axes) and (isinstance(atom, Lookup) or kernel.loops_over_rows or atom.axes.isdisjoint(kernel.rows))
+
+
 def has_literal_products(kernel: Kernel, steps: Steps) -> bool:
     """Whether an offset has a 32-bit index times a literal, which could wrap however wide the sizes are."""
     accesses = [(x.tensor, x.index) for x in kernel.exprs if isinstance(x, Load)]
@@ -45,6 +50,6 @@ def has_literal_products(kernel: Kernel, steps: Steps) -> bool:
             if len(atoms) == 1 and isinstance(atom := atoms[0], Lookup):
                 if abs(factor) > 1 and atom.value.dtype.itemsize < 8:
                     return True
-            elif len(atoms) == 1 and atoms[0].axes and kernel.row not in atoms[0].axes and abs(factor) >= LONGEST_TILE:
+            elif len(atoms) == 1 and is_narrow(atoms[0], kernel) and abs(factor) >= LONGEST_TILE:
                 return True
     return False

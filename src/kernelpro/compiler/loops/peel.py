@@ -45,7 +45,7 @@ def row_start(kernel: Kernel) -> Poly | None:
 
 def pays_to_peel(kernel: Kernel, is_looped: bool) -> bool:
     if kernel.col is None:
-        is_plain = not (kernel.windows or kernel.scatters)
+        is_plain = not (kernel.windows or kernel.scatters or kernel.parts)
         return is_plain and kernel.row.extent.hint % 16 > 0 and kernel.row.extent.hint >= WORTH_PEELING
     is_large = kernel.row.extent.hint * kernel.col.extent.hint >= WORTH_PEELING
     return is_looped and is_large and kernel.col.extent.hint % 4 > 0 and row_start(kernel) is not None

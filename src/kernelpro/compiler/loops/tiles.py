@@ -6,7 +6,7 @@ from functools import reduce
 
 from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Reduce, Scan
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import ONE, Axis
+from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.attention import lower_attention
@@ -19,6 +19,7 @@ from kernelpro.compiler.loops.ir import (
     Barrier,
     Binding,
     Block,
+    Branch,
     Final,
     Full,
     Lanes,
@@ -73,6 +74,8 @@ class _TileLowering(KernelLowering):
         kernel, task = self.kernel, Axis("task", ONE)
         if kernel.row_group:
             return self._column_sums(kernel.row_group)
+        if kernel.parts:
+            return self._parts()
         tasks = self._place_tile(integer(task) if self.schedule.persistent_programs else PROGRAM_ID)
         if self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)
@@ -130,6 +133,48 @@ class _TileLowering(KernelLowering):
             bind(col_tile, op("quot", place, height)),
             bind(row_tile, op("add", first, op("rem", place, height))),
         ]
+
+    def _parts(self) -> Block:
+        """The parts share the batch and the columns, so what they all load is hoisted out of their blocks."""
+        kernel, row_tile, col_tile = self.kernel, Axis("row_tile", ONE), Axis("col_tile", ONE)
+        counts = {axis: integer(axis.extent) for axis in (*kernel.batch, *kernel.phases)}
+        if kernel.loops_over_rows:
+            blocks: list[Block] = list(map(self._loop_over_rows, kernel.parts))
+        else:
+            blocks, counts[row_tile] = self._branches(row_tile)
+        if kernel.col:
+            counts[col_tile] = named("col_tiles", op("cdiv", kernel.col.extent, BLOCK_N))
+        self._bind_digits(PROGRAM_ID, counts)
+        if kernel.col:
+            self.bindings.append(bind(kernel.col, Lanes(op("mul", col_tile, BLOCK_N), BLOCK_N, 1), masked=True))
+        return Block(new_scope(), tuple(self.bindings), (), tuple(blocks))
+
+    def _loop_over_rows(self, part: Kernel) -> Block:
+        """The programs of one point of the batch take its row tiles in turn. All do, if the part has no batch."""
+        kernel, row_tile = self.kernel, Axis("row_tile", ONE)
+        axes = kernel.phases if part.batch else (*kernel.batch, *kernel.phases)
+        extents = [axis.extent for axis in axes]
+        first, tiles = flatten((axis.poly for axis in axes), extents), op("cdiv", part.row.extent, BLOCK_M)
+        rows = bind(part.row, Lanes(op("mul", row_tile, BLOCK_M), BLOCK_M, 0), masked=True)
+        step = product(extents) if axes else 1
+        return loop_over(row_tile, first, tiles, step, bindings=[rows], effects=map(self.store, part.stores))
+
+    def _branches(self, row_tile: Axis) -> tuple[list[Block], Expr]:
+        """One for each part, whose row tiles follow those of the part before, and the number of all their tiles."""
+        kernel, start = self.kernel, None
+        block_m, dim = (BLOCK_M, 0) if kernel.col else (BLOCK, None)
+        branches: list[Block] = []
+        for part in kernel.parts:
+            tiles = integer(1) if part.row.extent is ONE else op("cdiv", part.row.extent, block_m)
+            end = named(f"{part.outputs[0].name}_end", op("add", start, tiles) if start else tiles)
+            tests = [op("ge", row_tile, start)] if start else []
+            tests += [op("lt", row_tile, end)] if part is not kernel.parts[-1] else []
+            first_row = op("mul", op("sub", row_tile, start) if start else row_tile, block_m)
+            rows = bind(part.row, Lanes(first_row, block_m, dim), masked=True)
+            is_taken = reduce(lambda a, b: op("and", a, b), tests)
+            branches.append(Branch(new_scope(), (rows,), (), tuple(map(self.store, part.stores)), is_taken))
+            start = end
+        return branches, end
 
     def _column_sums(self, group: Axis) -> Block:
         """Each program loops over its group of rows, and keeps the sums down its columns."""

@@ -69,7 +69,7 @@ def lower(
 ) -> Program:
     while True:
         sizes.restart()
-        program = _Lowering(Program(graph, sizes, features), terms, structure, fusions).run()
+        program = _Lowering(Program(graph, sizes, features, fusions), terms, structure).run()
         if not sizes.learnt:
             round_before_steps(program)
             return program
@@ -261,7 +261,7 @@ class _Lowering(Context):
         parts = expand(op)
         if parts is None or parts != expand(op, scale=2) or any(part.name == op.name for part in parts.ops):
             raise Unsupported
-        inner = _Lowering(self.program, self.terms, self.structure, self.fusions)
+        inner = _Lowering(self.program, self.terms, self.structure)
         inner.viewing, inner.made_from, inner.external = {}, {}, {}
         inner.current = {value.id: self.current[int(outer)] for outer, value in parts.inputs.items()}
         count = len(self.program.tensors)

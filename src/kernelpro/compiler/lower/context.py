@@ -22,7 +22,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Poly, named, poly
-from kernelpro.compiler.ir.plan import Fusions, Structure
+from kernelpro.compiler.ir.plan import Structure
 from kernelpro.compiler.ir.program import Program
 from kernelpro.problem.graph import SMALLEST_SIZE, Op, Value
 from kernelpro.problem.scalars import Term, value_of
@@ -63,9 +63,9 @@ def memory_order(value: Value) -> tuple[int, ...]:
 class Context:
     op: Op
 
-    def __init__(self, program: Program, terms: Terms, structure: Structure, fusions: Fusions) -> None:
+    def __init__(self, program: Program, terms: Terms, structure: Structure) -> None:
         self.program, self.sizes, self.terms, self.structure = program, program.sizes, terms, structure
-        self.fusions = fusions
+        self.fusions = program.fusions
         self.current: dict[int, Tensor] = {}  # by captured value
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}

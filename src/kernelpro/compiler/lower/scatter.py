@@ -94,6 +94,7 @@ def _call(c: Context, x: Tensor, writes: Writes) -> Call:
     body = Put(memory, target.index, cast(writes.value(point).expr, memory.dtype), writes.adds)
     label = c.op.name.strip("_")
     new = Tensor(memory.name, memory.shape, memory.dtype, memory.order, axes, body, strides=memory.strides, label=label)
+    new.layer = c.op.layer
     supported(memory is x.base and tile(new, body))
     return Call("copy_", "{}.copy_({})", (memory, c.add(new)), has_effect=True)
 

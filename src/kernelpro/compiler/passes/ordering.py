@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -15,6 +15,7 @@ from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned
 from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
 from kernelpro.compiler.ir.traversal import find, rewrite
+from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops
 from kernelpro.records import Terms
 
 Step = Kernel | Call
@@ -90,6 +91,8 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
             kernel = merged
     graph.prune()
     in_place = graph.write_in_place()
+    for join in (in_loops, in_branches) if program.fusions.horizontal else ():
+        graph.fuse_horizontally(join, in_place)
     order = graph.ordered()
     used = {tensor for step in (*order, *precomputed) for tensor in reads(step)}
     backward = [step for step in order if graph.is_backward(step)]
@@ -230,6 +233,35 @@ class _Dependencies:
         self.counters += [kernel] if _is_counter(kernel) else []
         return None
 
+    def fuse_horizontally(
+        self, join: Callable[[Sequence[Kernel]], Kernel | None], in_place: dict[Tensor, Tensor]
+    ) -> None:
+        """Join each kernel to an independent one of the same layer that shares an input, or that runs just before."""
+        members: dict[Kernel, list[Kernel]] = {}
+        previous: Step | None = None
+        for step in self.ordered():
+            if isinstance(step, Kernel) and can_be_part(step) and not _checks_what_it_overwrites(step, in_place):
+                members[step] = [step]
+                sharing = [x for tensor in step.inputs for x in self.readers[tensor][-MOST_STORES:]]
+                for other in dict.fromkeys([*sharing, previous]):
+                    if not (isinstance(other, Kernel) and other in members and self._may_share_launch(other, step)):
+                        continue
+                    if (joined := join([*members[other], step])) and not self._are_ordered(other, step):
+                        members[joined] = members.pop(other) + members.pop(step)
+                        self._replace([other, step], step := joined)
+                        break
+            if isinstance(step, Kernel) or in_place.keys().isdisjoint(step.tensors):
+                previous = step
+
+    def _may_share_launch(self, first: Kernel, second: Kernel) -> bool:
+        """A kernel that spanned two layers would keep them from being calls of one function."""
+        is_near = self.is_backward(first) == self.is_backward(second) and _layer(first) == _layer(second)
+        fits = len(first.stores + second.stores) <= MOST_STORES and len(first.loads + second.loads) <= MOST_LOADS
+        return first is not second and is_near and fits
+
+    def _are_ordered(self, first: Step, second: Step) -> bool:
+        return nx.has_path(self.edges, first, second) or nx.has_path(self.edges, second, first)
+
     def _has_detour(self, first: Step, second: Step) -> bool:
         onward = (step for step in self.edges.successors(first) if step is not second)
         return nx.has_path(self.edges, second, first) or any(nx.has_path(self.edges, step, second) for step in onward)
@@ -259,6 +291,15 @@ class _Dependencies:
 def _is_counter(kernel: Kernel) -> bool:
     """It updates single numbers of the model's, as each batch norm does, and so can share a launch with any other."""
     return kernel.row.extent is ONE and kernel.col is None and all(x.text for x in kernel.inputs)
+
+
+def _layer(kernel: Kernel) -> str:
+    return kernel.outputs[0].layer
+
+
+def _checks_what_it_overwrites(kernel: Kernel, in_place: dict[Tensor, Tensor]) -> bool:
+    """An assertion that is hoisted out of its part runs in other programs too, and there could see the new value."""
+    return kernel.asserts and any(in_place.get(tensor) in kernel.inputs for tensor in kernel.outputs)
 
 
 def _may_overwrite(kernel: Kernel, memory: Tensor, new: Tensor) -> bool:

@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
 from kernelpro.compiler.loops.peel import pays_to_peel
+from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.hardware import Target
 
@@ -37,13 +38,14 @@ def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
     """`kernel` with the rows and columns that `schedule` is for."""
     if schedule.paired:
         return with_paired_phases(kernel) or kernel
-    return kernel if kernel.col or schedule.flat else with_columns(kernel) or kernel
+    return kernel if kernel.col or kernel.parts or schedule.flat else with_columns(kernel) or kernel
 
 
 def programs(kernel: Kernel, schedule: Schedule) -> int:
     kernel = shaped(kernel, schedule)
     across = -(-kernel.col.extent.hint // schedule.block_n) if kernel.col and not kernel.across else 1
-    return kernel.points * -(-kernel.row.extent.hint // schedule.block_m) * across
+    down = 1 if kernel.loops_over_rows else sum(-(-row.extent.hint // schedule.block_m) for row in kernel.rows)
+    return kernel.points * down * across
 
 
 def first_schedule(kernel: Kernel, target: Target) -> Schedule:
@@ -51,6 +53,8 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
         return attention_schedule(kernel, target)
     if kernel.dots:
         return _for_matmul(kernel, target)
+    if kernel.loops_over_rows:
+        return _for_row_loops(kernel, target)
     return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
 
 
@@ -62,7 +66,7 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
         elements = 512  # past 4 a thread, loads and wider stores get different layouts and meet in shared memory
     while elements > 256 and count < elements * target.cores:
         elements //= 2
-    tiled = kernel if kernel.col else with_columns(kernel)
+    tiled = kernel if kernel.col or kernel.parts else with_columns(kernel)
     if tiled and tiled.col and not flat:
         rows, cols = tiled.row.extent.hint, tiled.col.extent.hint
         if not runs_along(tiled.loads, (tiled.col,)) and runs_along(tiled.loads, (tiled.row,)):  # a transpose
@@ -77,6 +81,18 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
                 min(power_of_two(rows), elements // width, 2 if is_strided else elements), width, num_warps=4
             )
     return Schedule(min(elements, power_of_two(count)), 0, num_warps=4, flat=True, peeled=pays_to_peel(kernel, False))
+
+
+def _for_row_loops(kernel: Kernel, target: Target) -> Schedule:
+    """A tile that the parts' rows mostly fill; but where programs are few, a taller one, for fewer steps."""
+    assert kernel.col
+    cols, rows = kernel.col.extent.hint, [part.row.extent.hint for part in kernel.parts if part.batch]
+    width = power_of_two(cols) if cols <= TILE else _fitting(cols, TILE)
+    has_few_programs = kernel.points < 8 * target.cores
+    height = min(power_of_two(max(rows)), TILE * (1 + has_few_programs) // width)
+    while not has_few_programs and height * width > 256 and sum(-n % height for n in rows) > sum(rows) // 2:
+        height //= 2
+    return Schedule(height, width, num_warps=max(1, height * width // 512))
 
 
 def is_read_again(kernel: Kernel) -> bool:
@@ -234,5 +250,5 @@ def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[
         yield replace(schedule, peeled=False)
     if kernel.across and not kernel.must_reside:
         yield _for_reduction(kernel, target, resident=not schedule.resident)
-    elif kernel.col is None:
+    elif kernel.col is None and not kernel.parts:
         yield _for_pointwise(kernel, target, flat=not schedule.flat)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kernelpro.compiler.ir.expr import (
     Alias,
@@ -24,7 +24,7 @@ from kernelpro.compiler.ir.expr import (
     Within,
 )
 from kernelpro.compiler.ir.index import Atom
-from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
 from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
 
@@ -35,15 +35,15 @@ SPELLED_OUT = CONVOLUTIONS | ARITHMETIC | CHOICES
 WORDS = {"m2": "squared_deviations"}
 
 
-def _part(load: Load, kernel: Kernel) -> str:
-    """A subscript, at the example's sizes, if the kernel reads several parts of the tensor."""
+def _subscript(access: Load | Store, among: Sequence[Load | Store]) -> str:
+    """At the example's sizes, if the accesses are to several parts of the tensor."""
 
-    def starts(other: Load) -> list[int]:
+    def starts(other: Load | Store) -> list[int]:
         return [place.evaluate({}) for place in other.index]
 
-    reads = [starts(x) for x in kernel.exprs if isinstance(x, Load) and x.tensor is load.tensor]
-    differs = [len(set(column)) > 1 for column in zip(*reads, strict=True)]
-    places = zip(load.index, starts(load), differs, strict=True)
+    all_starts = [starts(x) for x in among if x.tensor is access.tensor]
+    differs = [len(set(column)) > 1 for column in zip(*all_starts, strict=True)]
+    places = zip(access.index, starts(access), differs, strict=True)
     shown = [f"{start}{':' * bool(place.axes)}" if is_shown else ":" for place, start, is_shown in places]
     return f"[{', '.join(shown)}]" if any(differs) else ""
 
@@ -78,7 +78,7 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         if isinstance(expr, Alias):
             return call(expr.label, expr.value)
         if isinstance(expr, Load):
-            return names.of(expr.tensor, name_of(expr.tensor)) + _part(expr, kernel)
+            return names.of(expr.tensor, name_of(expr.tensor)) + _subscript(expr, kernel.loads)
         if isinstance(expr, Scalar | Constant):
             return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
         if isinstance(expr, Checked):
@@ -116,5 +116,6 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
         if known.get(store.value) != store.tensor.name or f"{store.tensor.name} = {text}" not in lines:
             known[store.value] = names.of(store.tensor.replaces or store.tensor, name_of(store.tensor))
+            known[store.value] += _subscript(store, kernel.stores) if kernel.parts else ""
             lines.append(f"{known[store.value]} = {text}")
     return [part for line in dict.fromkeys(lines) for part in textwrap.wrap(line, 110, subsequent_indent="    ")]

@@ -110,6 +110,8 @@ class KernelNames:
         assert isinstance(thing, Atom)
         if thing in self._strides:
             return [self._strides[thing]]
+        if self.kernel.parts and any(thing is axis.extent.atom for axis in self.kernel.phases):
+            return ["splits"]
         if (
             isinstance(thing, Named)
             and thing not in self.meaning.names
@@ -127,10 +129,8 @@ class KernelNames:
             return atom.name
         size = atom.bottom if isinstance(atom, Mod) else (atom.largest() or atom.poly) + 1
         factors = [x for monomial, _ in size.terms[:1] for x in monomial if isinstance(x, Symbol | Named)]
-        words = (
-            [self(x).lower().removesuffix("s") for x in factors] if len(size.terms) == 1 and len(factors) <= 2 else []
-        )
-        return "_".join([*words, "idx"])
+        words = [self(x).lower() for x in factors] if len(size.terms) == 1 and len(factors) <= 2 else []
+        return "_".join([*(word.removesuffix("s") or word for word in words), "idx"])
 
 
 def _atoms(tensors: list[Tensor]) -> set[Atom]:

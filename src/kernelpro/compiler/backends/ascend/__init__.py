@@ -8,7 +8,7 @@ from kernelpro.compiler.backends.triton.launch import TritonForward
 from kernelpro.compiler.backends.triton.ops import FUNCTIONS
 from kernelpro.compiler.backends.triton.printer import TritonPrinter
 from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.ir.plan import Schedule, Structure
+from kernelpro.compiler.ir.plan import Fusions, Schedule, Structure
 from kernelpro.compiler.wrapper.functions import Functions
 from kernelpro.compiler.wrapper.imports import Import
 
@@ -36,6 +36,7 @@ class AscendForward(TritonForward):
 
 class AscendBackend(TritonBackend):
     forward = AscendForward
+    fusions = Fusions(horizontal=False)
     moves, repairs, repairs_by_kernel = moves.MOVES, moves.REPAIRS, True
     first_structure = Structure(exact_matmuls=True, programs_per_core=1)
     has_library = False  # nothing is known of its times

@@ -40,7 +40,7 @@ class CudaBackend(Backend):
     language: ClassVar[Language] = "cuda"
     title = "CUDA"
     forward = CudaForward
-    fusions = Fusions(attention=False, deep_epilogues=False, reductions_in_windows=False)
+    fusions = Fusions(attention=False, deep_epilogues=False, reductions_in_windows=False, horizontal=False)
     moves = tuple(replace(x, on_schedule=schedules.other_forms) if x.name == "other-form" else x for x in MOVES)
     repairs = REPAIRS
     library_by_default = True

@@ -22,7 +22,7 @@ class TritonBackend(Backend):
     repairs: ClassVar[Sequence[str]] = REPAIRS
     replays_launches = True
     globals = tuple(HELPERS)
-    reserved = (*HELPERS, "grid", "block_m", "block_n", "wide")
+    reserved = (*HELPERS, "grid", "block_m", "block_n", "row_tiles", "wide")
 
     def first_schedule(self, kernel: Kernel) -> Schedule:
         return schedules.first_schedule(kernel, self.target)

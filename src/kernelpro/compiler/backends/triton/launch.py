@@ -9,14 +9,15 @@ import torch
 
 from kernelpro.compiler.backends.triton.ops import HELPERS
 from kernelpro.compiler.backends.triton.printer import TritonPrinter
-from kernelpro.compiler.ir.expr import Expr, Lookup, Scalar
-from kernelpro.compiler.ir.index import ONE, Atom
+from kernelpro.compiler.ir.expr import Expr, Scalar
+from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
 from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, PROGRAM_ID, Builtin
 from kernelpro.compiler.loops.merge import merge_loops
+from kernelpro.compiler.loops.offsets import is_narrow
 from kernelpro.compiler.loops.peel import pays_to_peel, peel_edges
 from kernelpro.compiler.loops.statements import Statement
 from kernelpro.compiler.loops.tiles import tile_program
@@ -39,7 +40,7 @@ class TritonForward(Forward):
     def print_kernel(self, given: Kernel, names: KernelNames) -> Printed:
         schedule = self._unlimited(given, self.schedule_of(given))
         kernel = shaped(given, schedule)
-        is_wide, growing = self.index_width(kernel, [axis.extent for axis in (kernel.row, kernel.col) if axis])
+        is_wide, growing = self.index_width(kernel, [axis.extent for axis in (*kernel.rows, kernel.col) if axis])
         statements = self._statements(kernel, schedule, names, is_wide)
         numbered = self.printer_type(Numbered(), lambda _: "")  # it learns the parameters, and their order
 
@@ -93,16 +94,12 @@ class TritonForward(Forward):
         return Printed(source, write_launch)
 
     def _statements(self, kernel: Kernel, schedule: Schedule, names: KernelNames, is_wide: bool) -> list[Statement]:
-        def is_narrow(atom: Atom) -> bool:
-            """Rows come from a 64-bit program id."""
-            return is_wide and bool(atom.axes) and (isinstance(atom, Lookup) or kernel.row not in atom.axes)
-
         program = merge_loops(tile_program(kernel, schedule, self.steps))
         if schedule.tma and not is_wide:
             program = use_tma(program)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)
-        return hoist(lower_indices(program, names, is_narrow), names)
+        return hoist(lower_indices(program, names, lambda atom: is_wide and is_narrow(atom, kernel)), names)
 
     def _numbers(self, printer: TritonPrinter, kernel: Kernel) -> list[Atom | Scalar]:
         return sorted(printer.numbers, key=lambda number: self._is_constexpr(number, kernel))
@@ -150,10 +147,20 @@ class TritonForward(Forward):
 def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str:
     if kernel.row_group:
         return text.size(kernel.row_group.extent)
-    spans = [(axis.extent, "1") for axis in (*kernel.batch, *kernel.phases)] + [(kernel.row.extent, block_m)]
-    spans += [(kernel.col.extent, block_n)] if kernel.col and not kernel.spans_columns else []
-    shown = [(text.size(size), block) for size, block in spans if size is not ONE]
-    return " * ".join(bracketed(size) if block == "1" else f"cdiv({size}, {block})" for size, block in shown) or "1"
+
+    def tiles(axis: Axis, block: str) -> str:
+        size = text.size(axis.extent)
+        return bracketed(size) if block == "1" or axis.extent is ONE else f"cdiv({size}, {block})"
+
+    counts = [tiles(axis, "1") for axis in (*kernel.batch, *kernel.phases)]
+    if not kernel.parts:
+        counts.append(tiles(kernel.row, block_m))
+    elif not kernel.loops_over_rows:
+        each = [tiles(row, block_m) for row in kernel.rows]
+        text.lines += [f"row_tiles {'+=' if number else '='} {count}" for number, count in enumerate(each)]
+        counts.append("row_tiles")
+    counts += [tiles(kernel.col, block_n)] if kernel.col and not kernel.spans_columns else []
+    return " * ".join(count for count in counts if count != "1") or "1"
 
 
 def _blocks(kernel: Kernel) -> tuple[Builtin, ...]:
