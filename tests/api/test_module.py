@@ -34,6 +34,7 @@ class ScaledNorm(nn.Module):
 
 
 def test_a_module_stands_in_and_trains(tmp_path, monkeypatch):
+    torch.manual_seed(0)
     module, x = ScaledNorm(48), torch.randn(8, 9, 48)
     options = {"backward": True, "budget": 1, "knowledge": "off", "cache_dir": tmp_path}
     generator = torch.get_rng_state()
@@ -89,7 +90,7 @@ def test_each_call_takes_the_kernels_of_the_nearest_example(tmp_path):
                 torch.testing.assert_close(model(x), module(x))
             assert files == [str(folders[batch] / "kernel.py")]
     with kernelpro.interpreted() as ran:
-        torch.testing.assert_close(torch.compile(fast, fullgraph=True, backend="eager")(x), module(x))
+        torch.testing.assert_close(torch.compile(fast, fullgraph=True, backend="aot_eager")(x), module(x))
     assert ran.launches
 
 

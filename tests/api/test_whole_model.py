@@ -9,15 +9,14 @@ import subprocess
 import sys
 import warnings
 
-import peft
 import pytest
 import torch
 from torch import nn
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import kernelpro
 from kernelpro.api import region_search, whole_model
 
+peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
 pytestmark = [
     pytest.mark.filterwarnings("error:The kernels do not cover"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="the searches would time the kernels, and drop the slow ones"),
@@ -34,7 +33,8 @@ def options(tmp_path_factory, worker_id):
 def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=40, initializer_range=0.2)).eval()
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, vocab_size=40, initializer_range=0.2)
+    return transformers.LlamaForCausalLM(config).eval()
 
 
 def blocks():

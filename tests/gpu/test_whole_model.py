@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import kernelpro
-from kernelpro.api import region_search, whole_graph
+from kernelpro.api import backend, region_search, whole_graph
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:The kernels do not cover")]
 
@@ -61,7 +61,7 @@ def test_kernels_that_are_joined_wrongly_are_not_used(options, monkeypatch):
 @pytest.mark.real_gpu
 def test_the_backend_agrees_with_eager_whichever_wins(options):
     model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256), nn.LayerNorm(256)).cuda()
-    compiled = torch.compile(model, backend="kernelpro", options=options)
+    compiled = torch.compile(model, backend=backend.backend, options=options)
     for rows in (4096, 1000):
         x = torch.randn(rows, 256, device="cuda")
         ours, theirs = (torch.autograd.grad(m(x).sin().sum(), list(model.parameters())) for m in (compiled, model))

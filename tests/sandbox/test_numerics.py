@@ -237,7 +237,7 @@ def test_the_first_layer_of_a_deep_network_counts(case):
 
 
 def test_top_k_of_nothing_but_nans_may_take_any_indices(case):
-    op = case("return (x * y.sum()).topk(2).indices", "torch.randn(64, 60), torch.randn(9)")
+    op = case("return (x * y.sum()).topk(2).indices", "torch.randn(64, 60), torch.randn(9)", arguments="x, y")
     assert op.outcome("return 59 - (x * y.sum()).flip(1).topk(2).indices") == "accept"
     assert op.outcome("return (x * y.sum()).topk(3).indices[:, 1:]").startswith("reject")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 from kernelpro.intercept.hooks import LAUNCH, Onward
 from kernelpro.sandbox import interpreter
@@ -25,5 +26,7 @@ def interpreted() -> Iterator[Interpreted]:
         ran.launches += not kwargs["warmup"]
         return onward(*args, **kwargs)
 
-    with interpreter.install(), LAUNCH.listening(count):
+    # Without a GPU, Dynamo would not know a launch for one, and would trace into the interpreter.
+    sees_launches = patch("torch.utils._triton.has_triton", lambda: True)
+    with interpreter.install(in_batches=True), LAUNCH.listening(count), sees_launches:
         yield ran

@@ -104,7 +104,8 @@ def _positional(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _call(module: Any, inputs: list[Any]) -> _Call:
-    return _Call(inputs, live_op(module, inputs), Snapshot.dumps(module, inputs))
+    snapshot = Snapshot.dumps(module, inputs)
+    return _Call(inputs, live_op(module, inputs), snapshot)
 
 
 def _calls_of_one_op(module: Any, examples: Sequence[Any], options: Options) -> list[_Call] | None:

@@ -29,6 +29,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kernelpro.intercept.hooks import AUTOTUNE_TRIAL, LAUNCH, Onward
 from kernelpro.intercept.patching import patch
 from kernelpro.problem.blame import first_line
+from kernelpro.sandbox.interpreter.batches import run_in_batches
 from kernelpro.sandbox.interpreter.builder import (
     BUILDER,
     SEMANTIC,
@@ -64,11 +65,11 @@ class Report:
     branches: tuple[tuple[int, int, bool], ...] = ()  # the lines under each run-time `if`, and whether they were run
 
 
-def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
+def install(compile_only: Callable[..., object] | None = None, in_batches: bool = False) -> ExitStack:
     """From now on, interpret launches on CPU tensors. `with install():` undoes it at the end of the block.
 
     `compile_only` takes a kernel and a launch's arguments. If that passes where the interpreter raises, the fault is
-    the interpreter's.
+    the interpreter's. `in_batches` is faster, and looks for no races.
     """
 
     def run(onward: Onward, kernel: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -76,7 +77,7 @@ def install(compile_only: Callable[..., object] | None = None) -> ExitStack:
         if warmup or any(tensor.untyped_storage().device.type != "cpu" for tensor in tensors):
             return onward(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         try:
-            return _launch(kernel, grid, args, kwargs, tensors)
+            return _launch(kernel, grid, args, kwargs, tensors, in_batches)
         except (AssertionError, MemoryError):  # such as a device-side assertion
             raise
         except Exception as error:
@@ -143,7 +144,14 @@ def _tensors_in(arguments: Any) -> list[torch.Tensor]:
     return [base for base in bases if isinstance(base, torch.Tensor)]
 
 
-def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> None:
+def _launch(
+    kernel: JITFunction,
+    grid: Any,
+    args: Any,
+    kwargs: dict[str, Any],
+    tensors: list[torch.Tensor],
+    in_batches: bool = False,
+) -> None:
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
@@ -153,7 +161,7 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
     BUILDER.spend(STEPS_PER_LAUNCH)
     has_while, synchronises = _waits(kernel)
     BUILDER.accesses = accesses = None
-    if math.prod(sizes) > 1 and not synchronises:
+    if math.prod(sizes) > 1 and not synchronises and not in_batches:
         named = [(name, tensor) for name, value in bound.arguments.items() for tensor in _tensors_in(value)]
         BUILDER.accesses = accesses = Accesses(named, concurrent=BUILDER.order == "concurrently")
     step = -1 if BUILDER.order == "backwards" and not (has_while and synchronises) else 1
@@ -165,7 +173,9 @@ def _launch(kernel: JITFunction, grid: Any, args: Any, kwargs: dict[str, Any], t
         numpy.errstate(all="ignore"),
     ):
         values = [_argument(parameter, bound.arguments[parameter.name]) for parameter in kernel.params]
-        for z, y, x in itertools.product(*(range(size)[::step] for size in reversed(sizes))):
+        done = run_in_batches(lambda: function(*values), sizes) if in_batches and not has_while else 0
+        programs = itertools.product(*(range(size)[::step] for size in reversed(sizes)))
+        for z, y, x in itertools.islice(programs, done, None):
             BUILDER.grid_idx, before = (x, y, z), BUILDER.steps
             try:
                 function(*values)

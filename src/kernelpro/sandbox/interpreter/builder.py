@@ -60,6 +60,14 @@ def handle(data: np.ndarray, dtype: tl.dtype) -> TensorHandle:
     return made
 
 
+def scalar_of(operand: TensorHandle) -> Any:
+    """In a batch of programs, a branch or a loop needs the same value in all of them."""
+    first = operand.data.flat[0]
+    if operand.data.size > 1 and (operand.data != first).any():
+        raise ValueError("a scalar is needed")
+    return first.item()
+
+
 def unpack(operand: TensorHandle) -> np.ndarray:
     name = operand.dtype.name
     if name == "bf16":
@@ -89,6 +97,8 @@ FP8_VALUES = {
 
 
 class NumpyBuilder(stock.InterpreterBuilder):
+    leading_axes = 0  # that a block's array has before the block's own
+
     def __init__(self) -> None:
         super().__init__()
         precisions = ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
@@ -115,21 +125,23 @@ class NumpyBuilder(stock.InterpreterBuilder):
         spans = sorted({(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages})
         self._starts, self._ends = [0] + [span[0] for span in spans], [0] + [span[1] for span in spans]
 
-    def _check(self, pointers: TensorHandle, mask: TensorHandle | None, access: Kind) -> None:
+    def _check(self, pointers: TensorHandle, mask: TensorHandle | None, access: Kind) -> tuple[int, int] | None:
+        """Returns the lowest and the highest address, unless every lane is masked."""
         active = np.asarray(True if mask is None else mask.data)  # a descriptor's mask is a bare array
         used = pointers.data if active.all() else pointers.data[active]
         self.spend(pointers.data.size // LANES_PER_STEP)
         if not used.size:
-            return
+            return None
         span = int(used.min()), int(used.max())
         owner = bisect.bisect_right(self._starts, span[0]) - 1
         if span[1] < self._ends[owner]:
             if self.accesses:
                 self.accesses.note(access, self._starts[owner], used, span, numpy_type(pointers.get_element_ty()))
-            return
+            return span
         owners = np.searchsorted(np.array(self._starts, np.uint64), used, side="right") - 1
         if outside := int((used >= np.array(self._ends, np.uint64)[owners]).sum()):
             raise IllegalAccess(f"program {self.grid_idx} {access} {outside} elements outside the kernel's tensors")
+        return span
 
     def create_int_to_ptr(self, source: TensorHandle, dtype: tl.dtype) -> TensorHandle:
         self._starts, self._ends = [0], [2**64 - 1]  # a table of addresses may point at any tensor

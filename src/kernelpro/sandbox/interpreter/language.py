@@ -21,7 +21,7 @@ from triton.runtime.jit import JITFunction
 
 from kernelpro.intercept.patching import patch
 from kernelpro.sandbox.interpreter import blocks
-from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, NotInterpretable
+from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, NotInterpretable, scalar_of
 from kernelpro.sandbox.interpreter.replay import replaying
 
 RUNTIME = "_kernelpro"  # the name under which a rewritten kernel sees this module
@@ -120,9 +120,9 @@ def truth(value: Any, if_true: Any, if_false: Any) -> bool:
     value = core._unwrap_if_constexpr(value)
     if not isinstance(value, tl.tensor):
         return bool(value)
-    if value.handle.data.size != 1:
+    if value.handle.data[(0,) * BUILDER.leading_axes].size != 1:
         raise blocks.BranchOnBlock("the condition of an `if` or a `while` must be a scalar; use tl.where on a block")
-    holds = bool(value.handle.data.item())
+    holds = bool(scalar_of(value.handle))
     for lines, is_run in ((if_true, holds), (if_false, not holds)):
         if lines and not BUILDER.branches.get(lines):
             BUILDER.branches[lines] = is_run
@@ -215,7 +215,11 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *((owner, name, method) for (owner, name), method in methods.items()),
         *((dtype, "to_ir", lambda self, builder: self) for dtype in (tl.dtype, tl.block_type, tl.pointer_type)),
         (tl.tensor, "__init__", blocks.fast_constructor(tl.tensor.__init__)),
-        (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
+        (
+            tl.tensor,
+            "__index__",
+            lambda self: int(scalar_of(self.handle) if BUILDER.leading_axes else self.handle.data.item()),
+        ),
         (tl.tensor, "__str__", lambda self: str(self.handle.data)),
         (tl.tensor, "T", property(lambda self: callee(tl.permute)(self, (1, 0)))),
         (InterpretedFunction, "__call__", lambda self, *args, **kwargs: as_python(self)(*args, **kwargs)),

@@ -82,7 +82,7 @@ def replaying(builtin: Callable[..., Any]) -> Callable[..., Any]:
         BUILDER.spend(1)
         handles: list[TensorHandle] = []
         try:
-            key = _signature((*args, *kwargs.items()), handles)
+            key: Any = BUILDER.leading_axes, _signature((*args, *kwargs.items()), handles)
         except _NotReplayable:
             return builtin(*args, _semantic=SEMANTIC, **kwargs)
         if replay := recordings.get(key):
