@@ -254,7 +254,7 @@ def test_the_time_limit_goes_to_the_largest_region(options, tmp_path):
     fast = kernelpro.optimize(two_regions, torch.randn(900, 1600), regions=True, **options)
     reasons = {region.ops: region.reason for region in fast.result.regions}
     assert reasons[("sin",)] == "the time limit came before its turn" and fast.result.ending == "time-limit"
-    assert reasons[("exp", "sum")] != reasons[("sin",)]
+    assert reasons[("exp", "sum")] is None
 
 
 def test_a_branch_on_values_and_an_error_are_as_in_pytorch(options):

@@ -142,7 +142,7 @@ class Backend:
         self, graph: Traced, functions: Mapping[str, Function], arguments: Sequence[Any], written: set[int]
     ) -> str:
         try:
-            measurement, reason = whole_graph.compare(functions, arguments, written)
+            measurement, reason = whole_graph.compare(functions, arguments, written, self.options.precision)
         except (Exception, KeyboardInterrupt) as error:  # such as running out of memory
             self._settle(graph, "torch.compile", f"it could not be checked as a whole, because of {first_line(error)}")
             return "compile"

@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,10 @@ class Tuned:
     shapes: Shapes
     result: ModuleResult | None = None
     failure: str | None = None
+    source: str = field(init=False, repr=False, default="")  # as it was when it was found to be the verified text
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", self.kernel_file.read_text() if self.kernel_file else "")
 
     @property
     def reason(self) -> str | None:
@@ -61,7 +65,7 @@ class Tuned:
     @cached_property
     def kernels(self) -> Any:
         assert self.kernel_file
-        return cache.imported(self.kernel_file).ModelNew()
+        return cache.imported(self.kernel_file, self.source).ModelNew()
 
 
 def search_file(path: Path, options: Options, limits: Limits) -> str | None:
@@ -141,7 +145,7 @@ class RegionSearch:
         try:
             if op.is_dynamic and (near := self._near(op)):
                 return near
-            tuned = self._searched(op, group.name, budget, time_share, progress)
+            tuned = self._searched(group, op, budget, time_share, progress)
         except KeyboardInterrupt:
             self.is_interrupted = True
             say("interrupted. The regions that have kernels keep them, and the others run as before.")
@@ -169,10 +173,10 @@ class RegionSearch:
         near = [x for x in self.families[op.family] if distance(x.shapes, op.shapes) <= NEAR]
         return min(near, key=lambda tuned: distance(tuned.shapes, op.shapes), default=None)
 
-    def _searched(self, op: OpFile, name: str, budget: int, time_share: float, progress: str) -> Tuned:
+    def _searched(self, group: Group, op: OpFile, budget: int, time_share: float, progress: str) -> Tuned:
         parent, ending = self.options.cache / "regions", f"{self._family_key(op)}-{self.options.key(op.sizes)[:8]}"
         with cache.waiting_for(parent / ".locks" / ending):
-            folder = next(parent.glob(f"*-{ending}"), parent / f"{name}-{ending}")
+            folder = next(parent.glob(f"*-{ending}"), parent / f"{group.name}-{ending}")
             left_s = (self.options.time_limit or math.inf) - self.seconds
             may_search = budget and left_s > 0 and not self.is_interrupted
             is_any_enough = self.options.time_limit or not may_search
@@ -181,8 +185,13 @@ class RegionSearch:
             if not may_search:
                 return Tuned(op.shapes, failure=self._why_not_searched(budget))
             say(f"searching {progress}")
-            limits = Limits(budget, None if left_s == math.inf else left_s * time_share)
-            failure = self._search(op, folder, limits)
+            if left_s == math.inf:
+                failure = self._search(op, folder, Limits(budget))
+            else:  # a share of the time may be too short for even one candidate
+                until, least = self.seconds + left_s * time_share, min(budget, self._least_budget(group))
+                failure = self._search(op, folder, Limits(least))
+                if not failure and budget > least and self.seconds < until:
+                    failure = self._search(op, folder, Limits(budget, until - self.seconds))
             tuned = Tuned(op.shapes, None if failure else cache.finished(folder, 0, None), failure)
         if not (tuned.result or failure):
             return Tuned(op.shapes, failure="its search did not finish")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelpro.records import Measurement
+from kernelpro.records import Measurement, Precision
 from kernelpro.report.result import status_of
 
 Function = Callable[..., Any]
@@ -20,7 +21,7 @@ TF32_EPSILON = 2.0**-10
 
 
 def compare(
-    functions: Mapping[str, Function], arguments: Sequence[Any], written: Collection[int]
+    functions: Mapping[str, Function], arguments: Sequence[Any], written: Collection[int], precision: Precision
 ) -> tuple[Measurement, str | None]:
     """`functions` are "kernels", "eager" and "compile". Returns their times, and why not to use the kernels.
 
@@ -32,7 +33,7 @@ def compare(
     with torch.cuda.device(device), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
         for number in range(-2, ROUNDS):  # the first call compiles, and the second records its launches
             for name, function in functions.items():
-                with torch.random.fork_rng([device]):
+                with torch.random.fork_rng([device]), _allowing_tf32(name != "kernels" and precision != "match"):
                     results, time_ms = _timed_step(function, arguments, written)
                 samples[name] = [_sample(x) for x in results] if number == -1 else samples.get(name, [])
                 times[name] += [time_ms] * (number >= 0)
@@ -44,6 +45,16 @@ def compare(
         return measurement, "as a whole it is further from eager PyTorch with the kernels than torch.compile is"
     is_gain = status_of(measurement) == "improved"
     return measurement, None if is_gain else "as a whole it was not measured to be faster with the kernels"
+
+
+@contextmanager
+def _allowing_tf32(is_allowed: bool) -> Iterator[None]:
+    """Where the kernels may use it, so may the baselines."""
+    with ExitStack() as undo:
+        if is_allowed:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")
+        yield
 
 
 def _timed_step(function: Function, arguments: Sequence[Any], written: Collection[int]) -> tuple[list[Any], float]:
