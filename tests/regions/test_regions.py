@@ -6,10 +6,13 @@ import pytest
 import torch
 from torch import nn
 
+import kernelpro
 from kernelpro.api import cache, graphs
+from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
 from kernelpro.problem import load_problem, reduced_problems
 from kernelpro.problem.shrink import cost
+from kernelpro.records import Terms
 
 transformers = pytest.importorskip("transformers")
 DECODER = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 96, "num_attention_heads": 4}
@@ -215,3 +218,18 @@ def test_sizes_keep_their_values_in_static_and_dynamic_graphs(backend, function)
     for rows in (8, 12, 21):
         torch.testing.assert_close(compiled(x := torch.randn(rows, 16)), function(x), atol=0, rtol=0)
     assert any(group.op and group.op.is_dynamic for group in backend.groups())
+
+
+def test_the_kernels_of_a_region_with_flattened_inputs_serve_other_batches(backend):
+    def function(*rows):
+        heads = (x.view(3, 17, 4, 16).transpose(1, 2) for x in rows)
+        return nn.functional.scaled_dot_product_attention(*heads)
+
+    torch.compile(function, backend=backend)(*(torch.randn(3 * 17, 64) for _ in range(3)))
+    (problem,) = map(load_problem, backend.paths.values())
+    source = Compiler(problem, (problem,), load_target("h100"), Terms()).first().source
+    inputs = *(torch.randn(5 * 9, 32) for _ in range(3)), 5, 2
+    with kernelpro.interpreted() as ran:
+        ours = cache.imported(backend.folder / "kernel.py", source).ModelNew()(*inputs)
+    torch.testing.assert_close(ours, problem.model()(*inputs))
+    assert ran.launches == 1

@@ -126,7 +126,9 @@ class _Writer:
         self.parameters: dict[Symbol, str] = {}
         self.free: dict[Symbol, str] = {}
         self.tensors = list(map(self._define, region.inputs))
-        self.lines = [self._statement(node, set(region.body)) for node in region.body if not nodes.is_item(node)]
+        reshapes = any(name_of(node) in ("view", "_unsafe_view") for node in region.body)
+        self.lines = [line for node in region.inputs if reshapes and (line := self._ties(node))]
+        self.lines += [self._statement(node, set(region.body)) for node in region.body if not nodes.is_item(node)]
         self.lines.append(f"return [{', '.join(map(self.names.__getitem__, region.outputs))}]")
         self.inputs = [drawing(x, region, sizes, self._in_example) for x in region.inputs]
         self.inputs += map(self._in_example, self.parameters)
@@ -151,6 +153,14 @@ class _Writer:
         for dim, size in enumerate(self.sizes.shape(node)):
             self.dimensions.setdefault(size, f"{name}.shape[{dim}]")
         return name
+
+    def _ties(self, node: Node) -> str:
+        """A reshape tells the compiler only that two products are equal, which would leave it to pin their factors."""
+        readings = {
+            f"{self.names[node]}.shape[{dim}]": x for dim, x in enumerate(self.sizes.shape(node)) if not x.is_number
+        }
+        ties = [f"{own} == {self.dimensions[x]}" for own, x in readings.items() if self.dimensions[x] != own]
+        return f"assert {' and '.join(ties)}" if ties else ""
 
     def _statement(self, node: Node, body: set[Node]) -> str:
         schema, given = node.target._schema.arguments, self.sizes.arguments(node)  # type: ignore[union-attr]
