@@ -1,5 +1,6 @@
 """What a forward read at capture is an argument of the kernels or is checked, and capture leaves no trace."""
 
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -223,7 +224,7 @@ def test_outputs_past_two_billion_elements_get_wide_offsets(compile_op, monkeypa
     """The memory is hardly touched: of each grid, only the last program runs. A store out of bounds would raise."""
     _, new = compile_op(forward, inputs).models()
     is_wide, launch = [], interpreter._launch
-    last_only = SimpleNamespace(product=lambda *ranges: [tuple(x[-1] for x in ranges)])
+    last_only = SimpleNamespace(product=lambda *ranges: [tuple(x[-1] for x in ranges)], islice=itertools.islice)
     monkeypatch.setattr(interpreter, "itertools", last_only)
     monkeypatch.setattr(interpreter, "_launch", lambda *call: is_wide.append(call[3]["WIDE"]) or launch(*call))
     result, ran_kernels = outcome(new, *(torch.ones(shape, dtype=torch.half) for shape in large))
