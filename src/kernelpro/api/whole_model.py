@@ -27,9 +27,11 @@ from kernelpro.api.drop_in import twin_or_function
 from kernelpro.api.folder import RESULT
 from kernelpro.api.options import Options
 from kernelpro.api.region_search import say
+from kernelpro.intercept.torch_calls import tensors_in
 from kernelpro.problem.blame import first_line
 from kernelpro.problem.capture import MOST_REAL_ELEMENTS
 from kernelpro.problem.live import file_name_for, kind_of
+from kernelpro.problem.tracer import is_weight_hook
 from kernelpro.problem.unallocated import as_fake
 from kernelpro.records import InputError
 from kernelpro.report.model_result import ModelResult
@@ -78,7 +80,7 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.__wrapped__(*args, **kwargs)
-        tensors = itertools.chain(self.module.parameters(), _tensors_in((args, kwargs)))
+        tensors = itertools.chain(self.module.parameters(), tensors_in((args, kwargs)))
         if not (triton.knobs.runtime.interpret or (torch.cuda.is_available() and any(x.is_cuda for x in tensors))):
             self.backend.warn_of_no_gpu()
             return self.__wrapped__(*args, **kwargs)
@@ -108,7 +110,7 @@ def in_regions(module: Any, examples: Sequence[Example], options: Options) -> to
         forward = CompiledForward(fast, options, stored or blank)
         if untouched is not None:
             _search(forward.backend, untouched, examples)
-    if untouched is not None and any(x.is_cuda for x in (*fast.parameters(), *_tensors_in(examples))):
+    if untouched is not None and any(x.is_cuda for x in (*fast.parameters(), *tensors_in(examples))):
         # Whatever keeps this from running is met again, or not, in the user's own first call.
         with suppress(Exception, KeyboardInterrupt), torch.set_grad_enabled(options.backward), torch.random.fork_rng():
             for example in examples:  # the first call of each graph checks it and times it as a whole
@@ -144,7 +146,7 @@ def _search(backend: Backend, module: torch.nn.Module, examples: Sequence[Exampl
 
 def _refuse_if_wrong(module: torch.nn.Module, example: Example) -> None:
     """Tells a fault of the example from a limit of fake tensors, where the model is small enough to try."""
-    tensors = [*module.state_dict().values(), *_tensors_in(example)]
+    tensors = [*module.state_dict().values(), *tensors_in(example)]
     has_hooks = any(layer._forward_pre_hooks or layer._forward_hooks for layer in module.modules())
     if has_hooks or any(x.is_meta for x in tensors) or sum(x.numel() for x in tensors) > MOST_REAL_ELEMENTS:
         return
@@ -192,20 +194,11 @@ def _copied(
         for layer in module.modules():
             for name, value in vars(layer).items():
                 if name.startswith("_") and name.endswith("_hooks") and isinstance(value, dict):
-                    value = type(value)((key, x) for key, x in value.items() if _is_torchs(x))
+                    value = type(value)((key, x) for key, x in value.items() if is_weight_hook(x))
                 with suppress(Exception):
                     value = copy.deepcopy(value, copies)
                 vars(twins[id(layer)])[name] = value
         return twins[id(module)], copy.deepcopy(example, copies)
-
-
-def _is_torchs(hook: Any) -> bool:
-    """Weight norm and pruning are hooks that only compute a weight."""
-    return type(hook).__module__.startswith("torch.nn.utils.")
-
-
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _outline(module: torch.nn.Module, examples: Sequence[Example]) -> Iterator[Any]:

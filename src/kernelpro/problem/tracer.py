@@ -382,7 +382,7 @@ class Tracer:
             if reads:
                 reads.is_called = True
                 self.calls.setdefault(reads.path, tree_map_only(Traced, lambda x: x.term.value, (args, kwargs)))
-            if not all(map(_is_torchs, part_of(layer, "hooks()"))):
+            if not all(map(is_weight_hook, part_of(layer, "hooks()"))):
                 where = attribute_text(self.module, reads.path) if reads else f"a {type(layer).__name__}"
                 self.failures.append(f"{self.recorder.line()}: {where} has a hook, which must run in every call")
                 return layer.forward(*args, **kwargs)
@@ -459,7 +459,7 @@ def is_configuration(value: Any) -> bool:
 _IMMUTABLE_TYPE = 1 << 8  # of classes that are written in C
 
 
-def _is_torchs(hook: Any) -> bool:
+def is_weight_hook(hook: Any) -> bool:
     """Weight norm and pruning are hooks that only compute a weight, and are part of the op."""
     return type(hook).__module__.startswith("torch.nn.utils.")
 
