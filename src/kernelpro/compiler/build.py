@@ -18,6 +18,8 @@ from kernelpro.compiler.lower.convolution import share_steps
 from kernelpro.compiler.passes.algebra import simplify
 from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.ordering import Steps, arrange
+from kernelpro.compiler.passes.packed_weights import round_dequantised, with_whole_words
+from kernelpro.compiler.passes.scales import move_scales
 from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.problem import Problem
 from kernelpro.problem.autocast_coverage import with_autocasts
@@ -76,8 +78,11 @@ class Builder:
         program = lower(graph, sizes, self.terms, structure, self.backend.fusions, self.target.features)
         if structure.rewrites:
             simplify(program)
+            move_scales(program)
+            round_dequantised(program)
         share_steps(program)
-        return arrange(program, fuse(program, structure, self.backend.fusions, self.target.cores), self.terms)
+        kernels = fuse(program, structure, self.backend.fusions, self.target.cores)
+        return arrange(program, [with_whole_words(kernel, sizes) for kernel in kernels], self.terms)
 
     def _unwritable(self, steps: Steps) -> list[Kernel]:
         return [kernel for kernel in steps.kernels if not self.backend.can_write(kernel, steps)]

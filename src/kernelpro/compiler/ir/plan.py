@@ -21,6 +21,9 @@ class Schedule:
     peeled: bool = False  # blocks away from the edges of an odd size go unmasked
     paired: bool = False  # one program does both phases of a stride-2 transposed convolution along its width
     transposed_loads: bool = False  # a matmul's operands are loaded with their contiguous axis last, then transposed
+    swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
+    unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers
+    chained: bool = False  # of two matmuls that are added, one starts its accumulator at the other's result
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,8 @@ def _around_matmuls(
             across.add(loop.over)
         elif loop.kind not in ("sum", "max", "min") or _width(loop.over).hint > LONGEST_WINDOW:
             return None
-    if not width or not rows or (across and width.hint > WIDEST_MATMUL) or down.intersection(cols):
+    is_vector = not (down or across) and all(dot.size == prod(x.extent.hint for x in dot.axes) for dot in dots)
+    if not width or not (rows or is_vector) or (across and width.hint > WIDEST_MATMUL) or down.intersection(cols):
         return None
     kernel = _arranged(_with_loops(store, across, TileAxis("col", width)), rows, cols, width)
     others = [axis for axis in axes if axis not in (*rows, *cols)]

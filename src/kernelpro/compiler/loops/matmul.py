@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import torch
 
-from kernelpro.compiler.ir.expr import Dot, Expr, Within, cast, constant, substitute
-from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, total
-from kernelpro.compiler.ir.traversal import find, lies_crosswise, rewrite, uncast
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Within, cast, constant, substitute
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, poly, product, total
+from kernelpro.compiler.ir.runs import coefficients, is_dequantised, run_sizes
+from kernelpro.compiler.ir.scaling import BLOCK_SCALED, LONGEST_FP8_SUM, PROMOTED, block_scale, is_fp8
+from kernelpro.compiler.ir.traversal import find, lies_crosswise, rewrite, uncast, walk
+from kernelpro.compiler.loops.divisors import Divisor, IsEven, essential
 from kernelpro.compiler.loops.ir import (
-    BLOCK_K,
     BLOCK_M,
     BLOCK_N,
     Binding,
+    Builtin,
     Carried,
     Carry,
     Final,
@@ -23,6 +27,7 @@ from kernelpro.compiler.loops.ir import (
     Loop,
     TileDot,
     TileLoad,
+    TileReduce,
     Variable,
     bind,
     integer,
@@ -32,46 +37,132 @@ from kernelpro.compiler.loops.ir import (
     select,
     transpose,
 )
+from kernelpro.compiler.loops.k_steps import k_blocks
+from kernelpro.compiler.loops.repeats import Repeat
 from kernelpro.compiler.loops.values import KernelLowering
 
 Tile = Mapping[Axis, Lanes]  # the lanes of a program's rows and columns
+K_STEP = "K_STEP"
+
+
+@dataclass(frozen=True, eq=False)
+class PromotedDot(TileDot):
+    """Hopper sums fp8 products with about 14 bits. After so many, their sum is added to the accumulator in float32."""
+
+    every: Expr
 
 
 def dot_operand(c: KernelLowering, value: Expr, summed: Axis, dot: Dot, name: str) -> Expr:
     """Zero past the end of the axis that is summed."""
-    operand = cast(c.filled(value, [summed], (), constant(0, value.dtype)), dot.operand_type)
+    is_widened = is_fp8(uncast(value).dtype) and value.children == (uncast(value),)
+    value = uncast(value) if is_widened and dot.operand_type not in (torch.bfloat16, torch.float32) else value
+    dtype = value.dtype if is_fp8(value.dtype) and is_fp8(dot.operand_type) else dot.operand_type
+    operand = cast(c.filled(value, [summed], (), constant(0, value.dtype)), dtype)
     return operand if isinstance(uncast(operand), TileLoad) else named(name, operand)
 
 
 def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Axis, Axis]) -> Expr:
     """`transposed` has the rows as columns and the columns as rows, if operands may be loaded that way round."""
-    loop, k_start = _along_k(c, dot, tile)
+    block = k_blocks(c.kernel)[dot]
+    sides, ends = _without_padding(dot, tile)
+    sides, scales = zip(*(block_scale(dot, side) for side in sides), strict=True)
+    loop, k_start = _along_k(c, dot, tile, block)
+    loop, is_inside = _with_ends(loop, dot, ends, _step(dot, scales, block))
     across, down = Axis("k", dot.inner.extent), Axis("k_down", dot.inner.extent)
-    lanes = (bind(axis, Lanes(k_start, BLOCK_K, dim), masked=True) for axis, dim in ((across, 1), (down, 0)))
+    lanes = (Binding(x.poly, Lanes(k_start, block, dim), is_inside(x)) for x, dim in ((across, 1), (down, 0)))
     operands = []
-    for side, outer, is_left in ((dot.left, c.kernel.row, True), (dot.right, c.kernel.col, False)):
+    for side, outer, is_left in zip(sides, (c.kernel.row, c.kernel.col), (True, False), strict=True):
         assert outer
         is_transposed = outer in transposed and lies_crosswise(side, *(outer, dot.inner)[:: 1 if is_left else -1])
         k = across if is_left != is_transposed else down
         places = {dot.inner: k.poly} | ({outer: transposed[outer].poly} if is_transposed else {})
         operand = dot_operand(c, substitute(side, places), k, dot, "a" if is_left else "b")
+        if outer.extent is ONE:
+            operand = _as_matrix(operand, is_left)
         operands.append(transpose(operand) if is_transposed else operand)
     acc = Variable("acc", torch.float32)
     left, right = operands
-    summed = TileDot(left, right, Carried(acc, loop.scope), dot.precision)
+    so_far: Expr = Carried(acc, loop.scope)
+    if dot.precision == BLOCK_SCALED:
+        factors = [c.value(substitute(scale, {dot.inner: loop.counter})) for scale in scales if scale]
+        scaled = _times(TileDot(left, right, None, dot.precision), reduce(_times, factors))
+        summed: Expr = Apply("add", (so_far, scaled), torch.float32)
+    elif dot.precision == PROMOTED:
+        summed = PromotedDot(left, right, so_far, dot.precision, block)
+    else:
+        summed = TileDot(left, right, so_far, dot.precision)
     carry = Carry(acc, Full((BLOCK_M, BLOCK_N), constant(0, torch.float32)), summed)
-    return Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
+    result = Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
+    copied = [dim for dim, axis in enumerate((c.kernel.row, c.kernel.col)) if axis and axis.extent is ONE]
+    return named("product", TileReduce("max", result, copied[0])) if copied else result
 
 
-def _along_k(c: KernelLowering, dot: Dot, tile: Tile) -> tuple[Loop, Expr]:
+def _as_matrix(vector: Expr, is_left: bool) -> Expr:
+    """The tensor cores take no vector, so it fills every row or column of its tile."""
+    block, one = BLOCK_M if is_left else BLOCK_N, integer(1)
+    if not isinstance(vector, TileLoad):
+        return Repeat(vector, block, int(not is_left))
+    zeros = Full((block, one) if is_left else (one, block), integer(0))
+    return vector.replace(address=vector.address.replace(terms=(*vector.address.terms, zeros)))
+
+
+def _times(first: Expr, second: Expr) -> Expr:
+    return Apply("mul", (first, second), first.dtype)
+
+
+def _without_padding(dot: Dot, tile: Tile) -> tuple[tuple[Expr, ...], list[Poly]]:
+    """Where both operands are zero from some k on, as in the last part of a split sum: the operands, and those k."""
+    left, right = (
+        x.guards if isinstance(x, Within) and x.outside is constant(0, x.dtype) else () for x in dot.operands()
+    )
+    moving = {dot.inner, *tile}
+    ending = [x for x in left if x in right and moving.isdisjoint((x + dot.inner.poly).axes) and not dot.taps]
+
+    def unguarded(expr: Expr) -> Expr:
+        if isinstance(expr, Load | Within) and dot.inner in expr.axes:
+            kept = tuple(guard for guard in expr.guards if guard not in ending)
+            return (
+                Load(expr.tensor, expr.index, kept) if isinstance(expr, Load) else expr.rebuild(expr.operands(), kept)
+            )
+        return expr
+
+    sides = tuple(rewrite(x, unguarded) if ending else x for x in dot.operands())
+    return sides, [guard + dot.inner.poly + 1 for guard in ending]
+
+
+def _step(dot: Dot, scales: Sequence[Expr | None], block: Builtin) -> Builtin:
+    """A step lies within one block of scales, so it is shorter than the tile where those blocks are."""
+    runs = run_sizes([index for x in walk(*filter(None, scales)) for index in x.indices()], dot.inner)
+    sizes = [ONE] if runs is None else [size for size in runs if not size.divided(poly(LONGEST_FP8_SUM))]
+    return Divisor(K_STEP, block.name, essential(sizes)) if sizes else block
+
+
+def _with_ends(loop: Loop, dot: Dot, ends: list[Poly], step: Builtin) -> tuple[Loop, Callable[[Axis], Expr]]:
+    """The loop, stopping at the first of `ends`; and the mask for its lanes."""
+    end = integer(dot.inner.extent)
+    if ends:
+        end = named("k_end", reduce(partial(op, "minimum"), map(integer, ends), loop.stop))
+        loop = loop.replace(stop=end)
+    if isinstance(step, Divisor):
+        end = named("step_end", op("minimum", end, op("add", loop.counter, step)))
+        return loop.replace(step=step), lambda k: op("lt", k, end)
+    if dot.taps or not any(is_dequantised(dot, side) for side in dot.operands()):
+        return loop, lambda k: op("lt", k, end)
+    # Zeroing an operand after it is dequantised costs an instruction for each weight, unless the mask is a constant.
+    sizes = (size for limit in (dot.inner.extent, *ends) for size in coefficients(limit))
+    is_even = IsEven("EVEN_K", step.name, essential(sizes))
+    return loop, lambda k: op("or", op("lt", k, end), is_even)
+
+
+def _along_k(c: KernelLowering, dot: Dot, tile: Tile, block: Expr) -> tuple[Loop, Expr]:
     """One flat loop over the taps and K, since Triton pipelines only the innermost; and where its step starts in K."""
     pairs = zip(dot.taps, dot.counts, strict=True)
     taps = [(axis, count) for axis, count in pairs if count is not ONE or axis.extent is not ONE]
     if not taps:
         k_start = Axis("k_start", dot.inner.extent)
-        return loop_over(k_start, 0, _needed_length(c, dot, tile), BLOCK_K), integer(k_start)
+        return loop_over(k_start, 0, _needed_length(c, dot, tile), block), integer(k_start)
     counts = [named("taps", integer(count)) if count.axes else integer(count) for _, count in taps]
-    blocks = named("k_blocks", op("quot", op("sub", op("add", dot.inner.extent, BLOCK_K), 1), BLOCK_K))
+    blocks = named("k_blocks", op("quot", op("sub", op("add", dot.inner.extent, block), 1), block))
     step = Axis("step", ONE)
     rest, bindings = op("quot", step, blocks), list[Binding]()
     for (axis, _), count in reversed(list(zip(taps, counts, strict=True))):
@@ -82,7 +173,7 @@ def _along_k(c: KernelLowering, dot: Dot, tile: Tile) -> tuple[Loop, Expr]:
     fixed = product(count for _, count in taps if not count.axes)
     factors = [*(count for count in counts if count.axes), *[integer(fixed)] * (fixed is not ONE), blocks]
     steps = reduce(lambda a, b: op("mul", a, b), factors)
-    return loop_over(step, 0, steps, bindings=bindings), named("k_start", op("mul", op("rem", step, blocks), BLOCK_K))
+    return loop_over(step, 0, steps, bindings=bindings), named("k_start", op("mul", op("rem", step, blocks), block))
 
 
 def _needed_length(c: KernelLowering, dot: Dot, tile: Tile) -> Expr:

@@ -9,6 +9,7 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.loops.accumulators import chain_accumulators
 from kernelpro.compiler.loops.attention import lower_attention
 from kernelpro.compiler.loops.ir import (
     BLOCK,
@@ -77,6 +78,8 @@ class _TileLowering(KernelLowering):
         if kernel.parts:
             return self._parts()
         tasks = self._place_tile(integer(task) if self.schedule.persistent_programs else PROGRAM_ID)
+        if self.schedule.chained:
+            chain_accumulators(self)
         if self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)
         else:

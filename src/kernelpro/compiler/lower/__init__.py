@@ -27,6 +27,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     pointwise,
     reductions,
     scaled_attention,
+    scaled_matmul,
     scatter,
     selection,
     views,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ import torch
 from kernelpro.compiler.ir.expr import Dot, Expr, Index, Load, Tensor, cast, compute_type
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product, unflatten
+from kernelpro.compiler.ir.scaling import is_fp8
+from kernelpro.compiler.ir.traversal import tensors_read
 from kernelpro.compiler.lower.attention import after_softmax
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.library import library_call
@@ -45,6 +47,22 @@ def matmul_config(
 
 def is_weight(c: Context, x: Tensor) -> bool:
     return x.base.text in c.program.graph.weights
+
+
+def is_quantised(x: Tensor) -> bool:
+    """Whether it is worked out, element by element, from integers or fp8 values that take less memory."""
+    pending, seen = [x], {x}
+    while pending:
+        tensor = pending.pop()
+        if tensor.body is None or tensor.body.has_loop:
+            is_narrow = is_fp8(tensor.dtype) or not (tensor.dtype.is_floating_point or tensor.dtype == torch.bool)
+            if is_narrow and tensor.nbytes < x.nbytes:
+                return True
+        else:
+            large = [y for y in tensors_read(tensor.body) if y not in seen and y.nbytes >= x.nbytes // 16]
+            pending += large
+            seen.update(large)
+    return False
 
 
 def packed(c: Context, x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
@@ -132,6 +150,7 @@ def contract(
     inner = Axis("k", depth)
     digits = unflatten(inner.poly, (sizes[name] for name in summed))
 
+    @cache
     def on_tensor_cores() -> MatmulConfig:
         supported(left.dtype in (torch.float32, torch.float16, torch.bfloat16))
         return matmul_config(c, left, right, 2 * (product(shape) * depth).hint, may_use_tf32=False)
@@ -166,7 +185,10 @@ def contract(
     ):
         return finished(attended)
 
-    if min(rows, cols) == 1 or depth.hint == 1:  # each element is used once: a reduction reads it at full speed
+    # Unpacking a weight and multiplying it by FMA takes longer than reading it, even for one token.
+    is_unpacked = rows == 1 < cols and left.dtype.itemsize == 2 and is_quantised(right)
+    is_vector = min(rows, cols) == 1 and not (is_unpacked and not on_tensor_cores().in_library)
+    if is_vector or depth.hint == 1:  # each element is used once: a reduction reads it at full speed
         rank = len(shape)
         supported(compute_type(left.dtype).itemsize >= 4)
 

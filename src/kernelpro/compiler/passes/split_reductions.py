@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import prod
 
 from kernelpro.compiler.ir.expr import (
     Dot,
@@ -23,6 +24,7 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, Symbol, flatten, named, poly, product, unflatten
 from kernelpro.compiler.ir.kernel import Kernel, RowGroup, Store, TileAxis
 from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined
+from kernelpro.compiler.ir.runs import is_dequantised
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import find, guarded, rewrite, runs_along, within
 
@@ -30,6 +32,7 @@ WORTH_SPLITTING = 32768  # elements that one program would reduce
 SMALLEST_PART = 8192
 STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by side in memory
 WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
+THIN = 64  # rows of a matmul whose time is that of reading its weights
 LEAST_GROUP = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
@@ -125,12 +128,22 @@ def _only_windows(body: Expr) -> bool:
     return not find(Dot, body) and all(loop.how == "window" for loop in find(Reduce, body))
 
 
-def split_k(tensor: Tensor, dot: Dot, kernel: Kernel, cores: int) -> Partials | None:
-    """For a matmul with a long sum and too few tiles."""
+def _parts_of_sum(dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) -> int:
     assert kernel.col
-    tiles = kernel.points * -(-kernel.row.extent.hint // 128) * -(-kernel.col.extent.hint // 128)
-    count = min(cores // tiles, dot.inner.extent.hint // 1024)
-    if dot.taps or count < 3:
+    sides, depth = (kernel.row.extent.hint, kernel.col.extent.hint), dot.inner.extent.hint
+    if min(sides) <= THIN and any(is_dequantised(dot, side) for side in dot.operands()):
+        # Unpacking takes most of the time, and only several programs on a multiprocessor hide each other's waits.
+        wanted = -(-cores * programs_per_core // (kernel.points * -(-max(sides) // THIN)))
+        most = depth // max(512, 32 * min(sides))  # or the partial sums are much of the traffic
+        return min(1 << (wanted - 1).bit_length(), 1 << most.bit_length() >> 1)
+    tiles = kernel.points * prod(-(-side // 128) for side in sides)
+    count = min(cores // tiles, depth // 1024)
+    return count if count >= 3 else 1
+
+
+def split_k(tensor: Tensor, dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) -> Partials | None:
+    """For a matmul with a long sum and too few tiles."""
+    if dot.taps or (count := _parts_of_sum(dot, kernel, cores, programs_per_core)) < 2:
         return None
     each = named(dot.inner.extent.ceil_div(count * 128)) * 128
     part, inner = Axis("split", poly(count)), Axis("k", each)

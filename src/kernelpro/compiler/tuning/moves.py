@@ -8,6 +8,8 @@ from typing import Any
 
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule, Structure
+from kernelpro.compiler.loops.accumulators import chained_sum
+from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.schedules import other_forms, programs, shared_bytes
 from kernelpro.hardware import Target
 
@@ -59,6 +61,23 @@ def _persistent(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[
         )
         if schedule.persistent_programs or programs(kernel, schedule) > 2 * per_core * target.cores:
             yield replace(schedule, persistent_programs=0 if schedule.persistent_programs else per_core * target.cores)
+
+
+def _swap(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    is_thin = kernel.col and min(kernel.row.extent.hint, kernel.col.extent.hint) < 64
+    if swapped(kernel) and (is_thin or dequantises(kernel)):
+        yield replace(schedule, swapped=not schedule.swapped, block_m=schedule.block_n, block_n=schedule.block_m)
+
+
+def _unpack(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    if dequantises(kernel):
+        yield replace(schedule, unpacked=not schedule.unpacked)
+        yield replace(schedule, unpacked=not schedule.unpacked, block_k=schedule.block_k // 2)
+
+
+def _chain(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    if chained_sum(kernel):
+        yield replace(schedule, chained=not schedule.chained)
 
 
 def _groups(matmuls: list[str]) -> list[set[str]]:
@@ -156,6 +175,9 @@ MOVES = (
         _scaled({"block_k": 0.5}),
     ),
     Move("persistent", ("tail-wave", "tiny-programs"), "switch persistent matmul tiles", _persistent),
+    Move("swap-operands", ("no-wgmma",), "switch between a thin matmul and its transpose", _swap),
+    Move("unpack", (), "switch between loading packed weights once, and once for each value", _unpack),
+    Move("chain-matmuls", (), "switch between one accumulator and two for matmuls that are added", _chain),
     Move("deeper-pipeline", ("warp-stalls",), "load a matmul's operands one more step ahead", _stages(1)),
     Move(
         "shallower-pipeline",

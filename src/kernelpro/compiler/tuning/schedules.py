@@ -11,11 +11,16 @@ from kernelpro.compiler.ir.expr import Dot, Expr, Load, substitute
 from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.runs import is_dequantised, run_length
+from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, sums_by_step
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
+from kernelpro.compiler.loops.accumulators import chained_sum
+from kernelpro.compiler.loops.k_steps import k_step, main_dot, shortest_step
 from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
+from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
@@ -38,6 +43,8 @@ def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
     """`kernel` with the rows and columns that `schedule` is for."""
     if schedule.paired:
         return with_paired_phases(kernel) or kernel
+    if schedule.swapped:
+        return swapped(kernel) or kernel
     return kernel if kernel.col or kernel.parts or schedule.flat else with_columns(kernel) or kernel
 
 
@@ -52,7 +59,7 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
     if kernel.attention:
         return attention_schedule(kernel, target)
     if kernel.dots:
-        return _for_matmul(kernel, target)
+        return _for_quantised_weights(kernel, target) or _for_matmul(kernel, target)
     if kernel.loops_over_rows:
         return _for_row_loops(kernel, target)
     return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
@@ -118,7 +125,8 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
     while height > (32 if is_strided else 1) and rows < height * target.cores:
         height //= 2
     warps = min(16, max(4, height * width // 512))
-    return Schedule(height, width, warps, resident=resident, peeled=pays_to_peel(kernel, not resident))
+    peeled = pays_to_peel(kernel, not resident)
+    return Schedule(height, width, warps, resident=resident, peeled=peeled, unpacked=dequantises(kernel))
 
 
 def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
@@ -126,10 +134,15 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
 
     For wgmma, the split of tf32x3 keeps two more copies of the right operand.
     """
-    features = target.features
+    features, kernel = target.features, (swapped(kernel) if schedule.swapped else None) or kernel
 
-    def per_element(side: Expr, dot: Dot) -> int:
-        loaded = [load.dtype.itemsize for load in find(Load, side) if {dot.inner} < load.axes]
+    def per_element(side: Expr, dot: Dot) -> float:
+        loads = [load for load in find(Load, block_scale(dot, side)[0]) if {dot.inner} < load.axes]
+        if schedule.unpacked and is_dequantised(dot, side):
+            runs = [max(run_length(load, axis) for axis in load.axes) for load in loads]
+            packed = sum(load.dtype.itemsize / run for load, run in zip(loads, runs, strict=True))
+            return packed * features.buffers(schedule.num_stages) + dot.operand_type.itemsize
+        loaded = [load.dtype.itemsize for load in loads]
         computed = dot.operand_type.itemsize * (len(loaded) > 1)
         return max(sum(loaded), dot.operand_type.itemsize) * features.buffers(schedule.num_stages) + computed
 
@@ -138,11 +151,10 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
         lefts, rights = ({substitute(x.operands()[n], _steps_as(x, dots[0])): x for x in dots} for n in (0, 1))
         split = 2 * dots[0].operand_type.itemsize * (dots[0].is_tf32x3 and features.async_mma)
         left = sum(per_element(dot.left, dot) for dot in lefts.values())
-        return schedule.block_m * left + schedule.block_n * sum(
-            per_element(x.right, x) + split for x in rights.values()
-        )
+        right = sum(per_element(dot.right, dot) + split for dot in rights.values())
+        return int(k_step(kernel, dots[0], schedule.block_k) * (schedule.block_m * left + schedule.block_n * right))
 
-    return schedule.block_k * max(map(needed, _sharing_loops(kernel.dots)), default=0)
+    return max(map(needed, _sharing_loops(kernel.dots)), default=0)
 
 
 def _steps_as(dot: Dot, other: Dot) -> dict[Axis, Poly]:
@@ -167,24 +179,51 @@ def _sharing_loops(dots: list[Dot]) -> list[list[Dot]]:
     return groups
 
 
+def _for_quantised_weights(kernel: Kernel, target: Target) -> Schedule | None:
+    """For few tokens. The weights are the left operand, and each warp takes 16 of their rows."""
+    dot = main_dot(kernel)
+    assert kernel.col
+    is_thin = is_fp8(dot.operand_type) and kernel.row.extent.hint <= 32 < kernel.col.extent.hint
+    swaps = is_thin or (is_dequantised(dot, dot.right) and not is_dequantised(dot, dot.left))
+    turned = swapped(kernel)
+    if not turned or not (swaps or (is_dequantised(dot, dot.left) and not is_dequantised(dot, dot.right))):
+        return None
+    weights, tokens = (x.row.extent.hint for x in ((turned, kernel) if swaps else (kernel, turned)))
+    if tokens > 256:
+        return None
+    width = min(max(16, power_of_two(tokens)), 128 // len(kernel.dots[:2]))
+    height = min(max(16, power_of_two(weights)), 64 if width <= 32 else 128)
+    depth, step = dot.inner.extent.hint, 128 if dot.operand_type.itemsize <= 2 else 64
+    while step > shortest_step(dot) and (step >= 2 * depth or (depth % step and depth % 32 == 0)):
+        step //= 2
+    schedule = Schedule(height, width, max(4, height // 16), block_k=step, num_stages=4)
+    schedule = replace(schedule, swapped=swaps, unpacked=dequantises(kernel))
+    while shared_bytes(kernel, schedule, target) > target.shared_bytes // 2 and schedule.block_k > 32:
+        schedule = replace(schedule, block_k=schedule.block_k // 2)
+    return schedule
+
+
 def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     assert kernel.col
-    rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, kernel.dots[0]
+    rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, main_dot(kernel)
     is_fp32, depth = dot.operand_type == torch.float32, dot.inner.extent.hint
     # A second accumulator, statistics, tf32x3 or a short sum leave no room, or no need, for 128 x 256.
     paired = cols <= 128 and with_paired_phases(kernel) is not None
-    holds_two = len(kernel.dots) > 1 or kernel.windows or paired
+    chained = chained_sum(kernel) is not None and len(_sharing_loops(kernel.dots)) == len(kernel.dots) == 2
+    chained = chained and (not is_fp32 or dot.precision == "tf32")  # a large start costs a float32 sum its last bits
+    holds_two = (len(kernel.dots) > 1 and not chained) or kernel.windows or paired or sums_by_step(dot)
     is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024
     is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
     width = max(16, power_of_two(cols)) if kernel.across else _fitting(cols, 128 if is_crowded else 256, 16)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
     if paired and kernel.across and width >= 128 and any(kernel.col in store.axes for store in kernel.stores):
         height = min(height, 64)  # both tiles outlive their reductions, and at 128 x 128 a softmax spills 400 bytes
-    step = min(32 if is_fp32 else 64, max(16, power_of_two(depth)))
+    step = min(128 // dot.operand_type.itemsize, max(shortest_step(dot), power_of_two(depth)))
     step = 16 if dot.is_tf32x3 and not target.features.async_mma else step  # at 32 the split spills 400 bytes
-    while step > 16 and -(-depth // step) * step > 1.2 * depth:
+    while step > shortest_step(dot) and -(-depth // step) * step > 1.2 * depth:
         step //= 2
     schedule = Schedule(height, width, 4, resident=bool(kernel.across), block_k=step, num_stages=3, paired=paired)
+    schedule = replace(schedule, chained=chained, unpacked=dequantises(kernel))
     while (
         programs(kernel, schedule) < 0.9 * target.cores
         and max(schedule.block_m, schedule.block_n * (not kernel.across)) > 64
@@ -203,7 +242,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     deeper = replace(schedule, num_stages=4)
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
-    while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.block_k > 16:
+    while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.block_k > shortest_step(dot):
         schedule = replace(schedule, block_k=schedule.block_k // 2)
     return schedule
 
@@ -223,7 +262,10 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
     if not kernel.dots:
         return per_thread <= 128 and (per_thread >= 1 or schedule.num_warps <= 4)
-    deepest = max(16, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
+    shortest = shortest_step(main_dot(kernel))
+    deepest = max(shortest, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
+    if any(sums_by_step(dot) and k_step(kernel, dot, schedule.block_k) > LONGEST_FP8_SUM for dot in kernel.dots):
+        return False
     fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes and per_thread <= 128
     held = sum(schedule.block_n + (schedule.block_n + 2 * schedule.block_k) * dot.is_tf32x3 for dot in kernel.dots)
     fits = fits and target.features.fits_tensor_memory(schedule.block_m, held)
@@ -234,7 +276,7 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         )
     return (
         fits
-        and 16 <= schedule.block_k <= deepest
+        and shortest <= schedule.block_k <= deepest
         and 1 <= schedule.num_stages <= 6
         and schedule.num_warps in (4, 8, 16)
     )

@@ -13,15 +13,21 @@ from kernelpro.compiler.ir.expr import Expr, Scalar
 from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.loops.conversions import cheaper_conversions
+from kernelpro.compiler.loops.divisors import Divisor, IsEven
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
 from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, PROGRAM_ID, Builtin
+from kernelpro.compiler.loops.k_steps import k_blocks, k_step
+from kernelpro.compiler.loops.matmul import K_STEP
 from kernelpro.compiler.loops.merge import merge_loops
 from kernelpro.compiler.loops.offsets import is_narrow
 from kernelpro.compiler.loops.peel import pays_to_peel, peel_edges
+from kernelpro.compiler.loops.repeats import load_once
 from kernelpro.compiler.loops.statements import Statement
 from kernelpro.compiler.loops.tiles import tile_program
 from kernelpro.compiler.loops.tma import use_tma
+from kernelpro.compiler.passes.ordering import MOST_LOADS
 from kernelpro.compiler.tuning.schedules import is_read_again, shaped
 from kernelpro.compiler.wrapper.docstrings import docstring, formula
 from kernelpro.compiler.wrapper.forward import Forward
@@ -32,6 +38,7 @@ from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lin
 
 LAUNCH_OPTIONS = ("grid", "warmup", "debug", "num_warps", "num_stages", "sanitize_overflow")  # no parameter may be one
 RESERVED = (*HELPERS, *LAUNCH_OPTIONS, "WIDE", *(x.name for x in (PROGRAM_ID, BLOCK, BLOCK_M, BLOCK_N, BLOCK_K)))
+RESERVED += tuple(x + f"_{n}" * (n > 1) for x in (BLOCK_K.name, K_STEP, "EVEN_K", "RUN") for n in range(1, MOST_LOADS))
 
 
 class TritonForward(Forward):
@@ -48,13 +55,14 @@ class TritonForward(Forward):
 
         def source(name: str, name_of: NameOf | None) -> str:
             printer = self.printer_type(Names(RESERVED), name_of) if name_of else numbered
+            printer.stages = schedule.num_stages
             body = printer.lines(statements)
             self.functions.called |= printer.called
             parameters = [*(printer.pointer(x) for x in memories), *printer.descriptors.values()]
             parameters += [
                 printer.numbers[x] + self._annotation(x, given, is_wide) for x in self._numbers(printer, given)
             ]
-            constants = [block.name for block in _blocks(kernel)] + ["WIDE"] * bool(growing)
+            constants = [*(x.name for x in _blocks(kernel)), *printer.divisors.values(), *["WIDE"] * bool(growing)]
             # `debug` would turn it on; it is a parameter too so that torch.compile takes the launch.
             constants += ["sanitize_overflow"] * kernel.asserts
             header = call_lines(f"def {name}(", [*parameters, *(f"{x}: tl.constexpr" for x in constants)], "):", 0)
@@ -72,18 +80,25 @@ class TritonForward(Forward):
                 BLOCK_M: block_m,
                 BLOCK_N: block_n,
                 BLOCK_K: str(schedule.block_k),
+                **{block: str(k_step(kernel, dot, schedule.block_k)) for dot, block in k_blocks(kernel).items()},
             }
+            divisors = {x: _divisor(text, x, sizes[Builtin(x.block)]) for x in numbered.divisors}
+            # TMA's indices have 32 bits, and it masks no step that ends before its block does.
+            by_pointer = ["wide"] * bool(growing)
+            by_pointer += [f"{size} < {sizes[Builtin(x.block)]}" for x, size in divisors.items() if x.name == K_STEP]
             arguments = list(map(text.pointer, memories))
             for tiles in numbered.descriptors:
                 block = ", ".join(map(sizes.__getitem__, tiles.block))
                 described = f"tma_descriptor({text.pointer(tiles.tensor)}, {text.size(tiles.width)}, [{block}])"
-                arguments.append(f"None if wide else {described}" if growing else described)  # its indices have 32 bits
+                arguments.append(f"None if {' or '.join(by_pointer)} else {described}" if by_pointer else described)
             for x in self._numbers(numbered, given):
                 is_float = isinstance(x, Scalar) and x.type.is_floating_point
                 arguments.append(
                     f"{'float' if is_float else 'int'}({text.scalar(x)})" if isinstance(x, Scalar) else text.atom(x)
                 )
-            arguments += [f"{block.name}={sizes[block]}" for block in _blocks(kernel)] + ["WIDE=wide"] * bool(growing)
+            arguments += [f"{block.name}={sizes[block]}" for block in _blocks(kernel)]
+            arguments += [f"{numbered.divisors[x]}={size}" for x, size in divisors.items()]
+            arguments += ["WIDE=wide"] * bool(growing)
             arguments += [f"num_warps={schedule.num_warps}", *[f"num_stages={schedule.num_stages}"] * bool(kernel.dots)]
             arguments += ["sanitize_overflow=False"] * kernel.asserts
             programs, most = _programs(text, kernel, block_m, block_n), schedule.persistent_programs
@@ -99,6 +114,8 @@ class TritonForward(Forward):
             program = use_tma(program)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)
+        elif schedule.unpacked:
+            program = load_once(cheaper_conversions(program))
         return hoist(lower_indices(program, names, lambda atom: is_wide and is_narrow(atom, kernel)), names)
 
     def _numbers(self, printer: TritonPrinter, kernel: Kernel) -> list[Atom | Scalar]:
@@ -164,7 +181,15 @@ def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str
 
 
 def _blocks(kernel: Kernel) -> tuple[Builtin, ...]:
-    return (BLOCK_M, BLOCK_N, BLOCK_K)[: 3 if kernel.dots else 2] if kernel.col else (BLOCK,)
+    steps = sorted(set(k_blocks(kernel).values()), key=lambda block: block.name)
+    return (BLOCK_M, BLOCK_N, *steps) if kernel.col else (BLOCK,)
+
+
+def _divisor(text: Launcher, divisor: Divisor, block: str) -> str:
+    sizes = list(map(text.size, divisor.sizes))
+    if isinstance(divisor, IsEven):
+        return " and ".join(f"{bracketed(size)} % {block} == 0" for size in sizes)
+    return f"common_divisor({block}, {', '.join(sizes)})"
 
 
 def _prologue(printer: TritonPrinter, is_wide: bool, may_widen: bool) -> list[str]:

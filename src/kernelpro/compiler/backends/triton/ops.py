@@ -26,6 +26,7 @@ FUNCTIONS = {
     **{name: f"tl.{name}" for name in TL.split()},
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
+    **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
     "fast_exp": "tl.exp",
     "exact_div": "libdevice.div_rn",
     "exact_sqrt": "libdevice.sqrt_rn",
@@ -57,6 +58,41 @@ def from_ordered_bits(bits):
 def softmax_exp(x):
     """One instruction, to which tl.exp adds three for subnormal results. Beside a weight of 1, those are nothing."""
     return tl.exp2(x * 1.4426950408889634)''',
+    "biased_fp16": '''@triton.jit
+def biased_fp16(n):
+    """1536 + n for |n| <= 512, by adding to its bits: a conversion takes eight times as long."""
+    return (n.to(tl.int16) + 0x6600).to(tl.float16, bitcast=True)''',
+    "biased_bf16": '''@triton.jit
+def biased_bf16(n):
+    """192 + n for |n| <= 64, by adding to its bits: a conversion takes eight times as long."""
+    return (n.to(tl.int16) + 0x4340).to(tl.bfloat16, bitcast=True)''',
+    "biased_fp32": '''@triton.jit
+def biased_fp32(n):
+    """3 * 2**22 + n for |n| <= 2**22, by adding to its bits, which is faster than a conversion."""
+    return (n.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True)''',
+    "places_in_word": '''@triton.jit
+def places_in_word(any_ptr, SIZE: tl.constexpr, LENGTH: tl.constexpr):
+    """arange(SIZE) % LENGTH, from a load that reads nothing.
+
+    Triton works a matmul's operand out in the tensor cores' own registers only if it comes from loads and constants.
+    An arange would send every unpacked tile through shared memory.
+    """
+    if LENGTH == 2:
+        word = tl.join(tl.zeros([1], tl.int32), tl.full([1], 1, tl.int32))
+    else:
+        place = tl.arange(0, LENGTH)
+        word = tl.load(any_ptr.to(tl.pointer_type(tl.int32)) + place, mask=place < 0, other=place)[None, :]
+    return word.broadcast_to(SIZE // LENGTH, LENGTH).reshape(SIZE)''',
+    "repeat_rows": '''@triton.jit
+def repeat_rows(tile, TIMES: tl.constexpr):
+    """tile.repeat_interleave(TIMES, 0)"""
+    copies = tile[:, None, :].broadcast_to(tile.shape[0], TIMES, tile.shape[1])
+    return copies.reshape(tile.shape[0] * TIMES, tile.shape[1])''',
+    "repeat_cols": '''@triton.jit
+def repeat_cols(tile, TIMES: tl.constexpr):
+    """tile.repeat_interleave(TIMES, 1)"""
+    copies = tile[:, :, None].broadcast_to(tile.shape[0], tile.shape[1], TIMES)
+    return copies.reshape(tile.shape[0], tile.shape[1] * TIMES)''',
     "multiply": """@triton.jit
 def multiply(a, b):
     return a * b""",

@@ -12,6 +12,9 @@ from kernelpro.compiler.backends.printer import Printer, Term
 from kernelpro.compiler.backends.triton.ops import COMBINERS, FUNCTIONS, INTEGER_REDUCTIONS, REDUCTIONS, TYPES
 from kernelpro.compiler.ir.expr import Apply, Constant, Expr, Scalar, Tensor
 from kernelpro.compiler.ir.index import Atom
+from kernelpro.compiler.ir.scaling import BLOCK_SCALED
+from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.ir import (
     NUM_PROGRAMS,
     TRUE,
@@ -30,12 +33,19 @@ from kernelpro.compiler.loops.ir import (
     TileStore,
     integer,
 )
+from kernelpro.compiler.loops.matmul import PromotedDot
+from kernelpro.compiler.loops.repeats import Places, Repeat
 from kernelpro.compiler.loops.statements import Assign, For, If, Let, Statement
 from kernelpro.compiler.wrapper import text as python
 from kernelpro.compiler.wrapper.text import COMPARE, OPERATORS, PREFIXES, UNARY, Names, call_lines, indented
 
 SHAPES = {0: "[:, None]", 1: "[None, :]", None: ""}  # of lanes along each dimension
 CallText = tuple[str, list[str]]  # a function and its arguments
+
+
+def _scales_a_product(statement: Statement) -> bool:
+    dots = find(TileDot, statement.value) if isinstance(statement, Let | Assign) else []
+    return any(dot.precision == BLOCK_SCALED for dot in dots)
 
 
 class TritonPrinter(Printer):
@@ -46,6 +56,9 @@ class TritonPrinter(Printer):
         super().__init__(names, name_of)
         self.descriptors: dict[Descriptor, str] = {}
         self.builtins: set[Builtin] = set()
+        self.divisors: dict[Divisor, str] = {}
+        self.stages = 0  # of the kernel's pipeline
+        self._constants = Names()  # apart from the others, since a launcher passes them by name
 
     def lines(self, statements: Sequence[Statement], depth: int = 1) -> list[str]:
         return [line for statement in statements for line in self._statement(statement, depth)]
@@ -72,6 +85,8 @@ class TritonPrinter(Printer):
                     (start, stop, step) if step is not integer(1) else (stop,) if start is integer(0) else (start, stop)
                 )
                 steps = f"{'tl.static_range' if unroll is True else 'range'}({', '.join(map(self.text, limits))})"
+                if any(map(_scales_a_product, body)):  # by itself Triton loads only the operands ahead
+                    steps = f"tl.{steps[:-1]}, num_stages={self.stages})"
                 with nullcontext() if unroll is True else self.names.scope():  # an unrolled loop's variables outlive it
                     header = [f"# {comment}"] * bool(comment) + [f"for {self.text(counter)} in {steps}:"]
                     return [*header, *indented(self.lines(body, depth + 1))]
@@ -113,6 +128,12 @@ class TritonPrinter(Printer):
         """For an expression that is one call, and so can be broken over several lines."""
         if isinstance(expr, TileLoad):
             return self._load(expr)
+        if isinstance(expr, Repeat):
+            self.called.add(function := ("repeat_rows", "repeat_cols")[expr.dim])
+            return function, [self.text(expr.value), self.text(expr.times)]
+        if isinstance(expr, PromotedDot):
+            *operands, every = map(self.text, expr.operands())
+            return "tl.dot", [*operands, f"max_num_imprecise_acc={every}"]
         if isinstance(expr, TileDot):
             precision = [f'input_precision="{expr.precision}"'] * (expr.left.dtype == torch.float32)
             return "tl.dot", [*map(self.text, expr.operands()), *precision]
@@ -144,12 +165,18 @@ class TritonPrinter(Printer):
                 return f'float("{expr.text}")', self.ATOM
             case Constant(text=text):
                 return text, UNARY if text.startswith("-") else self.ATOM
+            case Divisor(name=name):
+                return self.divisors.setdefault(expr, self._constants.of(expr, name)), self.ATOM
             case Builtin(name=name):
                 self.builtins.add(expr)
                 return "tl.num_programs(0)" if expr is NUM_PROGRAMS else name, self.ATOM
             case Lanes(start=start, size=size, dim=dim):
                 lanes = f"tl.arange(0, {self.text(size)}){SHAPES[dim]}"
                 return (f"{self.operand(start, self.ADD)} + {lanes}", self.ADD) if start else (lanes, self.ATOM)
+            case Places(size=size, length=length, dim=dim, memory=memory):
+                self.called.add("places_in_word")
+                arguments = f"{self.pointer(memory)}, {self.text(size)}, {self.text(length)}"
+                return f"places_in_word({arguments}){SHAPES[dim]}", self.ATOM
             case Full(shape=shape, value=value):
                 sizes, dtype = f"[{', '.join(map(self.text, shape))}]", TYPES[value.dtype]
                 is_zero = isinstance(value, Constant) and value.text in ("0", "0.0")
