@@ -15,6 +15,7 @@ Bound = Literal["memory", "compute", "latency", "mixed"]
 CANDIDATE_FILE = "candidate.py"  # under which a worker imports a candidate, and by which its frames are told
 MOVE_JOINER = "+"  # between the names of moves that are applied together
 NO_FLOAT64 = "no-float64"  # the rule of a check that had to do without its float64 reference
+PARTIAL_ESTIMATE, ROOFLINE_ONLY_ESTIMATE = "partial-estimate", "roofline-only"  # the rules of a time that is guessed
 
 
 class InputError(Exception):
@@ -115,6 +116,7 @@ class Step:
     syncs: int = 0  # times the host waits for its result
     handed_bytes: int = 0  # read from what an earlier step of the call wrote
     host_bytes: int = 0  # copied between the host and the GPU
+    guessed_lines: tuple[int, ...] = ()  # of loops and branches that depend on values which the estimate lacks
 
 
 @dataclass(frozen=True)
@@ -185,3 +187,8 @@ class Node:
     elapsed_s: float = 0.0
     direction: str = ""  # what a model critic would try next, in words
     critic_exchange: int | None = None
+
+    @property
+    def has_guessed_time(self) -> bool:
+        is_estimated = self.measurement is not None and self.measurement.timing == "estimated"
+        return is_estimated and any(x.rule in (PARTIAL_ESTIMATE, ROOFLINE_ONLY_ESTIMATE) for x in self.verdict.findings)

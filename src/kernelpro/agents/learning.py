@@ -105,7 +105,7 @@ class Learning:
         uses = [
             (entry, _effect(by_id[node.parent], node))
             for node in nodes
-            if node.parent and node.id not in self._recorded
+            if node.parent and node.id not in self._recorded and not _rests_on_a_guess(by_id[node.parent], node)
             for entry in self._followed(node.parent, node.candidate)
         ]
         self._recorded.update(by_id)
@@ -132,6 +132,12 @@ class Learning:
 def _can_be_a_check(problem: Problem) -> bool:
     """An entry's check is a forward, with nothing but its source. A live module's op file reads a file beside it."""
     return not (problem.backward or problem.autocast) and "__file__" not in problem.source
+
+
+def _rests_on_a_guess(parent: Node, node: Node) -> bool:
+    """Whether a kernel is right does not depend on its time."""
+    both_run = "reject" not in (parent.verdict.verdict, node.verdict.verdict)
+    return both_run and (parent.has_guessed_time or node.has_guessed_time)
 
 
 def _effect(parent: Node, node: Node) -> Effect:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable
 
 from kernelpro.agents.settings import Objective
-from kernelpro.records import Node
+from kernelpro.records import PARTIAL_ESTIMATE, ROOFLINE_ONLY_ESTIMATE, Node
 from kernelpro.search.lessons import NOTICEABLE
 from kernelpro.search.tree import Outcome
 
 OUTDATED = "outdated"  # the rule of a kernel that an older compiler wrote
 NEAR_FLOOR = 1.05
-DOUBTS_ON_FLOOR = ("partial-estimate", "roofline-only", "below-floor")
+DOUBTS_ON_FLOOR = (PARTIAL_ESTIMATE, ROOFLINE_ONLY_ESTIMATE, "below-floor")
 
 
 def time_ms(node: Node) -> float:

@@ -21,6 +21,7 @@ from kernelpro.problem.blame import blaming
 from kernelpro.profilers import observe
 from kernelpro.profilers.ceilings import with_measured_ceilings
 from kernelpro.profilers.estimate.dry_run import record
+from kernelpro.profilers.estimate.given_values import given_values
 from kernelpro.records import Finding, InputError, Precision, Step
 from kernelpro.sandbox.timing.clock import start_device
 from kernelpro.tools.prediction import predict
@@ -105,13 +106,15 @@ def _estimate(job: ProfileJob) -> Answer:
     model_class = _model_class(job)
     with fake_cuda_tensors(), _blaming(job, "the constructor"):
         instance = job.problem.unallocated("cuda", model_class)
+    values = given_values(job.problem, instance)
 
     def call() -> Any:
         return instance.model(*instance.inputs)
 
     with instance.fake_mode or nullcontext(), _blaming(job, "forward(), on tensors without values,"):
-        record(call, job.target, binaries=False)  # what only a first call does, such as filling a cache, is left out
-        return Answer(*predict(call, job.target, job.precision)[1:])
+        # What only a first call does, such as filling a cache, is left out.
+        record(call, job.target, binaries=False, values=values)
+        return Answer(*predict(call, job.target, job.precision, values)[1:])
 
 
 def _new_call(job: ProfileJob, model_class: type | None) -> Callable[[], Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensor
@@ -14,13 +16,22 @@ from torch.utils._pytree import tree_leaves
 RECURRENT = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
 # PyTorch would take these apart on fake tensors, although a GPU has fused kernels for them.
 _FUSED = (*RECURRENT, "aten.scaled_dot_product_attention", "aten.rms_norm")
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _NO_WORK = {
-    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided", "resize_", "set_"),
+    *(*ALLOCATIONS, "resize_", "set_"),
     *("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh", "record_stream", "is_pinned"),
     *("_assert_tensor_metadata", "is_same_size"),
 }
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SAME_GUESSES = 200  # then the other answer, so that a `while` on a tensor's value ends
+_STORAGE_IDS = itertools.count(1)
+
+Effort = Literal["little", "much", "assume"]  # to spend on working a value out; the last may assume costly floats
+Contents = Callable[[torch.Tensor, Effort], torch.Tensor | None]  # an operand's values on the CPU, if they are known
+
+
+def unknown_contents(tensor: torch.Tensor, effort: Effort) -> None:
+    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +41,13 @@ class LibraryCall:
     result: Any
     pointwise: bool = False
     waits: bool = False  # the host needs a value from the GPU before it can go on
+    contents: Contents = unknown_contents
 
-    @property
+    @cached_property
     def inputs(self) -> list[torch.Tensor]:
         return tensors_in([value for name, value in self.arguments.items() if name != "out"])
 
-    @property
+    @cached_property
     def outputs(self) -> list[torch.Tensor]:
         return tensors_in(self.result)
 
@@ -45,7 +57,14 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    """Unlike its address, this is not given to another storage after it is freed."""
+    if tensor.layout != torch.strided:
+        return id(tensor)
+    return vars(tensor.untyped_storage()).setdefault("storage_id", next(_STORAGE_IDS))
+
+
+def share_storage_id(storage: torch.UntypedStorage, tensor: torch.Tensor) -> None:
+    vars(storage)["storage_id"] = storage_id(tensor)
 
 
 class CallRecorder(TorchDispatchMode):

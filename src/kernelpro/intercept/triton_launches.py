@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import threading
 import weakref
@@ -15,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 import triton
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
 from triton._C.libtriton import ir
 from triton._utils import type_canonicalisation_dict
 from triton.backends.nvidia.driver import CudaLauncher
@@ -27,6 +29,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from kernelpro.hardware import Target
 from kernelpro.intercept.fake_gpu import gpu_target
 from kernelpro.intercept.hooks import AUTOTUNE, AUTOTUNE_TRIAL, COMPILED_LAUNCH, LAUNCH, Onward
+from kernelpro.intercept.torch_calls import Contents, unknown_contents
 
 FIRST_VALUE = 9  # of a launcher's arguments: after the grid, the stream, the function, two of metadata and two hooks
 AUTOTUNE_TRIALS = 6  # configurations compiled for one autotuned launch; each costs about a second
@@ -45,6 +48,8 @@ class Launch:
     shared_bytes: int
     ttgir: str = ""
     tensor_memory_columns: int = 0
+    kernel: Any = None
+    contents: Contents = unknown_contents
 
     @property
     def programs(self) -> int:
@@ -55,6 +60,20 @@ def tensor_of(value: Any) -> torch.Tensor | None:
     """The tensor that a launch's argument is, or that it describes or reinterprets."""
     tensor = getattr(value, "base", value)
     return tensor if isinstance(tensor, torch.Tensor) else None
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any, kind: type = torch.Tensor) -> Any:
+    """`tree` with `function` applied to each tensor, also to one that an argument describes or reinterprets."""
+
+    def mapped(leaf: Any) -> Any:
+        if isinstance(leaf, kind):
+            return function(leaf)
+        if isinstance(getattr(leaf, "base", None), kind):
+            leaf = copy.copy(leaf)
+            leaf.base = function(leaf.base)
+        return leaf
+
+    return tree_map(mapped, tree)
 
 
 @dataclass(frozen=True)
@@ -248,7 +267,7 @@ def _launch(kernel: JITFunction, grid: Any, bound: dict[str, Any], specializatio
     name = code.compiled.name if code.compiled else kernel.__name__
     facts = (code.ttir, code.cubin, code.warps, code.stages, code.shared_bytes, code.ttgir)
     columns = getattr(code.compiled.metadata, "tmem_size", 0) if code.compiled else 0
-    return Launch(name, (x, y, z), bound, values, *facts, columns or 0)
+    return Launch(name, (x, y, z), bound, values, *facts, columns or 0, kernel)
 
 
 def _run_time_values(value: Any, kind: Any, lowered: bool) -> Iterator[Any]:

@@ -77,8 +77,8 @@ def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms)
 
 
 def _gain(before: Node, after: Node) -> float:
-    """Beyond the noise of both measurements."""
-    if not (before.measurement and after.measurement):
+    """Beyond the noise of both measurements. A guessed time shows none."""
+    if not (before.measurement and after.measurement) or before.has_guessed_time or after.has_guessed_time:
         return 0.0
     slowest_after = after.measurement.time_ms + after.measurement.spread_ms
     return (before.measurement.time_ms - before.measurement.spread_ms) / max(slowest_after, 1e-9)

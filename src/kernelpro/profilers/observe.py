@@ -16,11 +16,12 @@ import torch
 
 from kernelpro.hardware import Target
 from kernelpro.intercept.internals import below_autograd
-from kernelpro.intercept.torch_calls import CallRecorder
+from kernelpro.intercept.torch_calls import CallRecorder, Effort
 from kernelpro.intercept.triton_launches import watching
 from kernelpro.profilers.estimate.call_cost import Tally, Timed, Work, summed
 from kernelpro.profilers.estimate.cost import Cost
-from kernelpro.profilers.estimate.cuda_cost import costing
+from kernelpro.profilers.estimate.cuda_cost import CudaWork, costing
+from kernelpro.profilers.estimate.values import MOST_WORK, on_real_tensors
 from kernelpro.profilers.readers.evidence import bare_name
 from kernelpro.profilers.readers.timeline import Activity, Issued, Span, Timeline
 from kernelpro.profilers.readers.torch_trace import read_trace
@@ -91,6 +92,7 @@ class _Counter:
         begin, replay, captured = graph_class.capture_begin, graph_class.replay, list[Work]()
 
         def add(work: Work) -> None:
+            work = work if isinstance(work, CudaWork) else replace(work, contents=_from_card)
             (captured.append if torch.cuda.is_current_stream_capturing() else tally.add)(work)
 
         def begin_and_note(graph: Any, *args: Any, **kwargs: Any) -> None:
@@ -113,6 +115,16 @@ class _Counter:
         ):
             call()
         return tally.pieces
+
+
+def _from_card(tensor: torch.Tensor, effort: Effort) -> torch.Tensor | None:
+    """What it holds just after the launch that took it."""
+    storage = tensor.untyped_storage()
+    if storage.device.type == "meta" or storage.nbytes() > MOST_WORK["little"]:
+        return None
+    with on_real_tensors():
+        whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0).cpu()
+        return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def attributed(timeline: Timeline, counted: Sequence[Timed], target: Target) -> tuple[Step, ...]:

@@ -29,21 +29,24 @@ def tflops(target: Target, operands: str, datasheet: bool = False) -> float:
     return rates.get(operands) or 2 * rates["fp16"]  # fp8 and int8
 
 
+def least_seconds(
+    flops: float, operands: str, target: Target, precision: Precision = "match", datasheet: bool = False
+) -> float:
+    if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower matmuls
+        thirds = tflops(target, "tf32" if target.simulated else "fp16", datasheet) / 3
+        full = max(tflops(target, "fp32", datasheet), thirds)
+        allowed = tflops(target, "fp16" if precision == "half" else "tf32", datasheet)
+        rate = full if precision == "match" and operands == "fp32" else allowed
+    else:
+        rate = tflops(target, operands or "fp16", datasheet)
+    return flops / (rate * 1e12)
+
+
 def floor_ms(
     bytes_moved: int, steps: Iterable[Step], target: Target, precision: Precision = "match", datasheet: bool = False
 ) -> float:
     """The largest of: the bytes moved once, the steps' matmuls at the best rate that is allowed, and one launch."""
-    seconds = 0.0
-    for step in steps:
-        operands = step.operands
-        if operands in ("fp32", "tf32"):  # even `match` may use the tensor cores, for three narrower matmuls
-            thirds = tflops(target, "tf32" if target.simulated else "fp16", datasheet) / 3
-            full = max(tflops(target, "fp32", datasheet), thirds)
-            allowed = tflops(target, "fp16" if precision == "half" else "tf32", datasheet)
-            rate = full if precision == "match" and operands == "fp32" else allowed
-        else:
-            rate = tflops(target, operands or "fp16", datasheet)
-        seconds += step.flops / (rate * 1e12)
+    seconds = sum(least_seconds(step.flops, step.operands, target, precision, datasheet) for step in steps)
     memory = bytes_moved / ((target.datasheet_tbps if datasheet else target.copy_tbps) * 1e12)
     return 1e3 * max(memory, seconds, 0 if datasheet else target.launch_us / 1e6)
 

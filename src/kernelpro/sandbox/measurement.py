@@ -15,6 +15,8 @@ from functools import partial
 
 from kernelpro.hardware import Target
 from kernelpro.profilers import energy, roofline
+from kernelpro.profilers.estimate import floor
+from kernelpro.profilers.estimate.least_work import LeastWork
 from kernelpro.records import Candidate, Finding, Measurement, Precision, Step
 from kernelpro.sandbox import sanitizer
 from kernelpro.sandbox.checklist import finding
@@ -44,10 +46,11 @@ EARLIER_BASELINES = Finding(
 )
 
 
-def _floor_ms(essential_bytes: int, steps: Sequence[Step], target: Target, precision: Precision) -> float:
-    """An op that gathers rows, or folds frozen weights, does not have to move all of its inputs."""
-    moved = min(essential_bytes, sum(step.bytes_moved for step in steps) or essential_bytes)
-    return roofline.floor_ms(moved, steps, target, precision)
+def _least_work(pool: WorkerPool) -> LeastWork | None:
+    try:
+        return pool.dry_run(pool.setup.terms.precision).result().least
+    except Failure:
+        return None
 
 
 def below_floor(
@@ -74,13 +77,14 @@ def estimated(pool: WorkerPool, candidate: Candidate, start: Candidate | None) -
         if failure.cause == "compile":
             return None, (stop_for(failure, "At full size").finding,)
         return None, (Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"),)
-    baselines = {}
+    baselines, least = {}, _least_work(pool)
     for name, job in jobs.items():
         with suppress(Failure):
-            baselines[name] = sum(step.time_ms for step in job.result().steps)
-    steps = dry.steps
-    floor_ms = _floor_ms(dry.essential_bytes, steps, setup.target, precision)
+            steps = floor.with_uncounted_work(job.result().steps, least, setup.target, precision)
+            baselines[name] = sum(step.time_ms for step in steps)
+    steps = floor.with_uncounted_work(dry.steps, least, setup.target, precision)
     time_ms = max(sum(step.time_ms for step in steps), setup.target.launch_us / 1e3)
+    floor_ms = floor.floor_ms(least, dry.essential_bytes, steps, time_ms, setup.target, precision)
     joules = energy.proxy_joules(steps)
     measurement = Measurement("estimated", time_ms, 0, baselines, floor_ms=floor_ms, steps=steps, proxy_joules=joules)
     return measurement, dry.findings
@@ -124,7 +128,7 @@ def measured(
 class _Timing:
     def __init__(self, session: ProbeSession, with_energy: bool) -> None:
         self.session, self.pool, self.setup, self.with_energy = session, session.pool, session.pool.setup, with_energy
-        self.size = self.setup.full
+        self.size, self.least = self.setup.full, _least_work(self.pool)  # before the card is taken
         self.probe = Probe("timed calls", seed=self.setup.terms.seed)
         self.unseen = replace(self.probe, seed=self.probe.seed + UNSEEN_SEED)
         self.varied = varied_probe(self.probe.seed, session.facts.values, session.facts.weights)
@@ -201,13 +205,14 @@ class _Timing:
     def _measurement(self, times: Sequence[float], profile: CallProfile) -> Measurement:
         time_ms, steps = statistics.median(times), profile.steps
         target, precision = self.setup.target, self.setup.terms.precision
-        for found in below_floor(time_ms, profile.essential_bytes, steps, target, precision):
+        counted = [replace(step, flops=0, bytes_moved=0) if step.guessed_lines else step for step in steps]
+        for found in below_floor(time_ms, profile.essential_bytes, counted, target, precision):
             self.session.note(found)
         return Measurement(
             "measured",
             time_ms,
             _spread(times),
-            floor_ms=_floor_ms(profile.essential_bytes, steps, target, precision),
+            floor_ms=floor.floor_ms(self.least, profile.essential_bytes, steps, time_ms, target, precision),
             steps=steps,
             peak_bytes=profile.peak_bytes,
             joules=profile.joules,

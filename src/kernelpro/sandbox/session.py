@@ -106,6 +106,7 @@ class Sandbox:
             return Verdict("undecided", (failure,))
         if self._pool.on_gpu:
             self._pool.dry_run(candidate)  # compiles for the clock meanwhile
+            self._pool.dry_run(self._pool.setup.terms.precision)  # for the floor
         return verification.verify(self._pool, self._costs, candidate, complete)
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> measurement.Timed:

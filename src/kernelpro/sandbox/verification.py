@@ -342,7 +342,7 @@ class _Verification:
         dry = self._dry()
         if self.full in self.launched_at or (dry and not dry.switches and not self.session.kernels):
             return
-        if dry and not dry.switches and not dry.findings:
+        if dry and not dry.switches and not dry.findings and not dry.host_reads:
             raise self._never_launched()
         if not (doubt := self._doubt_at_full_size(dry)):
             return

@@ -23,7 +23,7 @@ LIBRARY_HOST_US = 14.0
 EXTRA_KERNEL_HOST_US = 5.0
 HEAD_START_US = 60.0  # the host runs ahead while the GPU flushes L2 for the timer
 GAP_US = 1.5  # between two kernels on the GPU
-MOST_COSTED = 64  # launches told apart by their numbers; after that, a loop's counter makes no new one
+MOST_COSTED = 64  # launches told apart by their integers; after that, a loop's counter makes no new one
 SYNC_US = 12.0
 
 Work = Launch | CudaWork | LibraryCall
@@ -34,6 +34,9 @@ class Recording:
     work: tuple[Work, ...]
     output: Any = None
     findings: tuple[Finding, ...] = ()
+    host_reads: bool = False  # other values might have led to other work
+    peak_bytes: int = 0
+    temporaries: frozenset[int] = frozenset()  # the storages that the call made
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -79,9 +82,11 @@ class Tally:
     def _launch_cost(self, launch: Launch) -> Cost:
         """Launches that a Python loop repeats are worked out once."""
         known = self._launch_costs
-        sizes = tuple((t.shape, t.stride()) for t in map(tensor_of, launch.values) if t is not None)
-        numbers = [value for value in launch.values if isinstance(value, int)] if len(known) < MOST_COSTED else []
-        key = (launch.ttgir, launch.ttir, launch.grid, sizes, *numbers)
+        tensors = [tensor for tensor in map(tensor_of, launch.values) if tensor is not None]
+        numbers: list[Any] = [value for value in launch.values if isinstance(value, int)]
+        numbers += [(storage_id(t), t.storage_offset()) for t in tensors if not t.is_floating_point()]
+        sizes = tuple((tensor.shape, tensor.stride()) for tensor in tensors)
+        key = (launch.ttgir, launch.ttir, launch.grid, sizes, *(numbers if len(known) < MOST_COSTED else ()))
         if key not in known:
             known[key] = kernel_cost(launch, self._target)
         return known[key]
@@ -130,6 +135,7 @@ def summed(timed: Sequence[Timed], target: Target) -> tuple[Step, ...]:
             syncs=sum(entry.cost.waits for entry in group),
             handed_bytes=int(sum(entry.handed_bytes for entry in group)),
             host_bytes=int(sum(entry.cost.host_bytes for entry in group)),
+            guessed_lines=tuple(sorted({line for entry in group for line in entry.cost.guessed_lines})),
         )
         steps.append(step)
     return tuple(steps)

@@ -20,6 +20,7 @@ class Cost:
     waits: bool = False
     host_bytes: float = 0.0
     stored: tuple[int, ...] = ()  # which of a launch's values it writes to
+    guessed_lines: tuple[int, ...] = ()  # of loops and branches that depend on values which are not known
 
 
 def overlapped(*times: float, order: float = 4) -> float:

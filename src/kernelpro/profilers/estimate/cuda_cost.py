@@ -20,10 +20,10 @@ from kernelpro.profilers.estimate.cost import Cost, overlapped
 from kernelpro.profilers.readers import sass
 from kernelpro.profilers.readers.nvrtc import Compiled, compiled
 from kernelpro.profilers.roofline import distinct_bytes, tflops
-from kernelpro.records import Binary, Finding
+from kernelpro.records import ROOFLINE_ONLY_ESTIMATE, Binary, Finding
 
 ROOFLINE_ONLY = Finding(
-    "roofline-only",
+    ROOFLINE_ONLY_ESTIMATE,
     "info",
     "A CUDA kernel's estimate is the roofline of the tensors that it is given. Its addresses and loops are not read.",
     "Run on a GPU to tell one such kernel from another.",

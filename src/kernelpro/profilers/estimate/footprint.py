@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy
@@ -15,11 +15,15 @@ import torch
 
 from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
+from kernelpro.profilers.estimate import program_work
+from kernelpro.profilers.estimate.program_work import Counts, Executions, Part, part_of
 from kernelpro.profilers.estimate.sample_points import ARGUMENT_SHIFT, Integers, Place, Points, places
+from kernelpro.profilers.estimate.valued_points import ValuedPoints, dependence
 from kernelpro.profilers.readers import ttir
 
 SECTOR = 32
 SAMPLES = 8
+MOST_SAMPLES, SAMPLED_LANES = 512, 1 << 20  # of an access whose mask is read from memory
 _MOST_PROGRAMS = 1 << 17  # looked at to see which of them read the same tiles
 
 Kind = Literal["load", "store", "atomic"]
@@ -62,6 +66,7 @@ class Access:
     first_address: int  # in the first program
     span: float  # from the lowest address to the highest, in the programs sampled
     request: MemoryRequest | None  # none for a tensor descriptor, whose copies bypass the threads
+    depends_on_memory: bool = False  # in its address, its mask or how often it runs
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,8 @@ class Footprint:
     accesses: tuple[Access, ...]
     dots: tuple[DotWork, ...]
     executions: dict[ttir.TtirOp, float]  # by one program
+    by_program: dict[Part, Counts]  # executions in each of the programs sampled; empty if all do the same
+    guessed_lines: tuple[int, ...]
 
 
 def footprint(launch: Launch) -> Footprint:
@@ -95,19 +102,56 @@ def footprint(launch: Launch) -> Footprint:
     spread = (numpy.arange(SAMPLES) + 0.5) / SAMPLES
     jittered = (numpy.arange(SAMPLES) + numpy.random.default_rng(0).random(SAMPLES)) / SAMPLES
     progress = numpy.stack([numpy.random.default_rng(depth).permutation(spread) for depth in range(4)])
-    points = Points(launch, function, (jittered * launch.programs).astype(numpy.int64), progress)
-    start = Points(launch, function, numpy.zeros(1, numpy.int64), numpy.zeros((1, 1)), first_lane=True)
-    regions = {place.inside: place for place in places(function.body)}
-    counts = {inside: points.executions(place) for inside, place in regions.items()}
+    points = ValuedPoints(launch, function, (jittered * launch.programs).astype(numpy.int64), progress)
+    start = ValuedPoints(launch, function, numpy.zeros(1, numpy.int64), numpy.zeros((1, 1)), first_lane=True)
+    runs = program_work.executions(launch, function)
+    means = {part: float(counts.mean()) for part, counts in runs.counts.items()}
+    samples: dict[tuple[Part, int], ValuedPoints] = {}
     accesses, dots, executions, layouts = [], [], {}, ttir.layouts(launch.ttgir)
     for place in places(function.body):
-        executions[place.op] = float(counts[place.inside].mean())
+        executions[place.op] = means[part := part_of(place)]
         if place.op.name in ACCESSES and executions[place.op]:
             on_line = layouts.get((place.op.name == "tt.load", place.op.line, place.op.operands[0].type), set())
-            accesses.append(_access(place, points, start, counts[place.inside], on_line))
+            size = _samples_for(place, function)
+            if (part, size) not in samples:
+                is_plain = size == SAMPLES and runs.is_even(part)
+                samples[part, size] = points if is_plain else ValuedPoints(launch, function, *runs.sample(part, size))
+            accesses.append(_access(place, samples[part, size], start, runs, on_line))
         elif place.op.name in ("tt.dot", "tt.dot_scaled"):
             dots.append(_dot(place, executions[place.op], points.origin))
-    return Footprint(function, tuple(accesses), tuple(dots), executions)
+    by_program = {} if all(map(runs.is_even, means)) else {part: runs.by_program(part) for part in means}
+    return Footprint(function, tuple(accesses), tuple(dots), executions, by_program, runs.guessed_lines)
+
+
+def _samples_for(place: Place, function: ttir.TtirFunction) -> int:
+    """A mask that compares with a loaded length holds in some tiles and not in others, so it takes more of them."""
+    op, position = place.op, ACCESSES[place.op.name][1]
+    masks = op.operands[position : position + 1] if position else ()
+    if dependence(function).loaded.isdisjoint(masks):
+        return SAMPLES
+    most = min(MOST_SAMPLES, program_work.most_points(function))
+    return max(SAMPLES, min(most, SAMPLED_LANES // op.operands[0].type.elements))
+
+
+@lru_cache(maxsize=64)
+def stored_positions(text: str) -> tuple[int, ...] | None:
+    """Which of a kernel's run-time arguments it writes through. None if it is not known, or an address is loaded."""
+    try:
+        function = ttir.parse(text)
+        inputs = dependence(function).inputs
+    except (LookupError, ValueError, TypeError):
+        return None
+    loads = {value for op in function.walk() if op.name == "tt.load" for value in op.results}
+    pending = [op.operands[0] for op in function.walk() if op.name in ACCESSES and ACCESSES[op.name][0] != "load"]
+    found: set[ttir.TtirValue] = set()
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pointers = [x for x in inputs.get(value, ()) if x.type.pointer or x.type.descriptor]
+            if value in loads or not (pointers or value in function.arguments):
+                return None
+            pending += pointers
+    return tuple(at for at, argument in enumerate(function.arguments) if argument in found)
 
 
 def _at_corners(launch: Launch, function: ttir.TtirFunction) -> Callable[..., Points]:
@@ -182,11 +226,32 @@ def _wraps_at_a_loaded_index(place: Place, points: Callable[..., Points], tensor
 
 def sharing(access: Access, launch: Launch, function: ttir.TtirFunction, together: int) -> tuple[float, float]:
     """How many programs start on the same tile: among those that run `together`, and in the whole grid."""
-    programs = numpy.arange(min(launch.programs, _MOST_PROGRAMS))
-    points = Points(launch, function, programs, numpy.zeros((1, 1)), first_lane=True)
-    starts = numpy.broadcast_to(tile_start(access.place.op, points), programs.shape)
+    points = _by_program(launch, function, 0)
+    starts, executions = _starts(access, points), points.executions(access.place)
+    starts = starts[executions > 0] if executions.any() else starts
     near = starts[:together]
     return len(near) / len(numpy.unique(near)), len(starts) / len(numpy.unique(starts))
+
+
+def distinct_share(access: Access, launch: Launch, function: ttir.TtirFunction) -> float:
+    """Of its executions, those that remain if programs that are on the same tiles, early and late, count once."""
+    early, late = (_by_program(launch, function, progress) for progress in (0, 0.75))
+    starts, executions = numpy.stack([_starts(access, early), _starts(access, late)]), early.executions(access.place)
+    if not early.guessed.isdisjoint(access.place.op.operands[: None if access.tile.descriptor else 1]):
+        return 1
+    _, streams = numpy.unique(starts, axis=1, return_inverse=True)
+    longest = numpy.zeros(len(executions))
+    numpy.maximum.at(longest, streams.ravel(), executions)
+    return float(longest.sum() / executions.sum()) if executions.any() else 1
+
+
+def _by_program(launch: Launch, function: ttir.TtirFunction, progress: float) -> ValuedPoints:
+    programs = numpy.arange(min(launch.programs, _MOST_PROGRAMS, program_work.most_points(function)))
+    return ValuedPoints(launch, function, programs, numpy.full((1, 1), progress), first_lane=True)
+
+
+def _starts(access: Access, points: Points) -> Integers:
+    return numpy.broadcast_to(tile_start(access.place.op, points), points.programs.shape)
 
 
 def by_storage(accesses: tuple[Access, ...], *kinds: Kind) -> list[list[Access]]:
@@ -219,26 +284,30 @@ def tile_start(op: ttir.TtirOp, points: Points) -> Integers:
     return start
 
 
-def _access(
-    place: Place, points: Points, start: Points, executions: numpy.ndarray, layouts: set[ttir.Layout]
-) -> Access:
-    op = place.op
+def _access(place: Place, points: ValuedPoints, start: Points, runs: Executions, layouts: set[ttir.Layout]) -> Access:
+    op, loaded = place.op, dependence(points.function).loaded
+    tests = [value for outer, _ in place.inside for value in outer.operands[: 3 if outer.name == "scf.for" else 1]]
+    from_memory = not loaded.isdisjoint([*tests, *op.operands[: 2 if op.name == "tt.load" else 1]])
     kind, tile = ACCESSES[op.name][0], op.operands[0].type
     addresses, size = points[op.operands[0]], tile.element_bytes
-    tensor, first, mean = points.tensor(addresses), int(tile_start(op, start)[0]), float(executions.mean())
+    tensor, first = points.tensor(addresses), int(tile_start(op, start)[0])
+    mean = float(runs.counts[part_of(place)].mean())
     if tile.descriptor:
         moved = mean * tile.elements * size
-        return Access(kind, place, tensor, tile, mean, moved, moved, moved, first, math.inf, None)
+        from_memory |= not loaded.isdisjoint(op.operands)
+        return Access(kind, place, tensor, tile, mean, moved, moved, moved, first, math.inf, None, from_memory)
     active = numpy.where(active_lanes(op, points), addresses, -1)
     ordered = numpy.sort(active.reshape(len(active), -1), axis=1)
-    unmasked = float(((ordered >= 0).sum(axis=1) * executions).mean()) * size * tile.elements / ordered.shape[1]
-    asked = float((_distinct(ordered) * executions).mean()) * size
-    fetched = float((_distinct(ordered // SECTOR) * executions).mean()) * SECTOR
-    span = math.inf if op.operands[0] in points.guessed else float(numpy.ptp(addresses)) + size
+    unmasked = float((ordered >= 0).sum(axis=1).mean()) * mean * size * tile.elements / ordered.shape[1]
+    asked = float(_distinct(ordered).mean()) * mean * size
+    fetched = float(_distinct(ordered // SECTOR).mean()) * mean * SECTOR
+    span = (
+        math.inf if op.operands[0] in points.guessed or op.operands[0] in loaded else float(numpy.ptp(addresses)) + size
+    )
     # Several accesses may share a source line; Triton gave each the layout that suits it best.
     requests = [_request(addresses, tile, layout) for layout in layouts] or [_request(addresses, tile, None)]
     request = min(requests, key=lambda request: (request.lines / request.vector, request.axis, request.prefetched))
-    return Access(kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request)
+    return Access(kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request, from_memory)
 
 
 def _distinct(ordered: Integers) -> Integers:

@@ -9,19 +9,33 @@ import math
 import warnings
 from collections import defaultdict
 
+import numpy
+
 from kernelpro.hardware import Target
 from kernelpro.intercept.triton_launches import Launch, tensor_of
 from kernelpro.profilers.estimate.cost import Cost, overlapped
-from kernelpro.profilers.estimate.footprint import SECTOR, Access, DotWork, Footprint, by_storage, footprint, sharing
+from kernelpro.profilers.estimate.footprint import (
+    SECTOR,
+    Access,
+    DotWork,
+    Footprint,
+    by_storage,
+    distinct_share,
+    footprint,
+    sharing,
+)
 from kernelpro.profilers.estimate.instructions import threads_across, warp_instructions
+from kernelpro.profilers.estimate.program_work import Counts, Part, busiest_load, part_of
+from kernelpro.profilers.estimate.sample_points import places
 from kernelpro.profilers.readers import sass, ttir
-from kernelpro.profilers.roofline import distinct_bytes, tflops
+from kernelpro.profilers.roofline import distinct_bytes, least_seconds, tflops
 from kernelpro.records import Binary
 
 # Clocks are those of one multiprocessor.
 START_CLOCKS = 157  # to start a program
 ISSUE_PER_CLOCK = 4
 L2_BYTES_PER_CLOCK = 50
+SHARED_BYTES_PER_CLOCK = 128
 LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
 SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
 TRANSPOSE_CLOCKS = 0.16  # for each element that enters shared memory across its banks, times those a thread holds
@@ -43,7 +57,7 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     except (LookupError, ValueError, TypeError) as error:  # a later Triton may print IR that this does not know
         warnings.warn(f"the IR of {launch.name} was not understood ({error!r}); its cost is a guess", stacklevel=2)
         moved = sum(distinct_bytes(tensor) for tensor in map(tensor_of, launch.values) if tensor is not None)
-        return Cost(2 * moved / target.copy_tbps / 1e9, moved)
+        return Cost(2 * moved / target.copy_tbps / 1e9, moved, guessed_lines=(0,))
     code = sass.read_cubin(launch.cubin) if launch.cubin else sass.Code(launch.name)
     threads, rounds = launch.warps * 32, math.ceil(launch.programs / target.cores)
     resident = max(1, min(rounds, *target.core.residents(threads, code.registers or 32, launch.shared_bytes).values()))
@@ -59,17 +73,25 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
     waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
     clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
+    longest = clocks * rounds
+    if work.by_program:
+        shares = _shares(work, target)
+        busiest = busiest_load(shares, launch.programs, target.cores, resident)
+        longest = max(clocks * busiest, (busy + waiting) * float(shares.max()))
 
     clock_ms, queue = 1e-6 / target.clock_ghz, _atomics_per_sector(work, launch)
     dram_ms = (once + again + spilled) / target.copy_tbps / 1e9
     written = {id(a.tensor) for a in work.accesses if a.kind != "load" and a.tensor is not None}
     main = max(work.dots, key=lambda dot: dot.flops, default=None)
+    # The card's power limit holds a long run of matmuls to the rate that cuBLAS reaches, whatever the schedule.
+    least_ms = sum(least_seconds(dot.flops, _operands(dot), target) for dot in work.dots) * launch.programs * 1e3
     return Cost(
-        overlapped(dram_ms, clocks * rounds * clock_ms, queue * SAME_SECTOR_NS / 1e6, order=5),
+        max(least_ms, overlapped(dram_ms, longest * clock_ms, queue * SAME_SECTOR_NS / 1e6, order=5)),
         bytes_moved=once + again,
         busy_ms=(busy if dots else issue) * launch.programs / target.cores * clock_ms,
         flops=sum(dot.flops for dot in work.dots) * launch.programs,
-        operands=("fp32" if main.passes > 1 else main.operands) if main else "",
+        operands=_operands(main) if main else "",
+        guessed_lines=work.guessed_lines,
         instructions=instructions * launch.programs,
         stored=tuple(at for at, value in enumerate(launch.values) if id(tensor_of(value)) in written),
         binary=Binary(
@@ -87,6 +109,23 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     )
 
 
+def _operands(dot: DotWork) -> str:
+    return "fp32" if dot.passes > 1 else dot.operands
+
+
+def _shares(work: Footprint, target: Target) -> Counts:
+    """The work of each program that was sampled, over that of the mean one. Only the ratio matters, so it is rough."""
+    clocks = {op: count * op.results[0].type.elements / 128 for op, count in work.executions.items() if op.results}
+    clocks |= {access.place.op: access.sector_bytes / L2_BYTES_PER_CLOCK for access in work.accesses}
+    for dot in work.dots:
+        clocks[dot.place.op] = least_seconds(dot.flops, _operands(dot), target) * target.cores * target.clock_ghz * 1e9
+    by_part: dict[Part, float] = defaultdict(float)
+    for place in places(work.function.body):
+        by_part[part_of(place)] += clocks.get(place.op, 0) / (work.executions[place.op] or 1)
+    totals = START_CLOCKS + numpy.sum([work.by_program[part] * each for part, each in by_part.items()], axis=0)
+    return totals / totals.mean()
+
+
 def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) -> tuple[float, float]:
     """What must cross the memory bus, and what crosses it again because L2 has dropped it."""
     once = again = 0.0
@@ -97,7 +136,10 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
             passes[access.first_address].append(access)
         widest = [max(same, key=lambda access: access.sector_bytes) for same in passes.values()]
         fetched = sum(access.sector_bytes for access in widest) * launch.programs
-        size = min(fetched, _extent(group))
+        # Where lengths or indices are loaded, the tensor's size says little about how much of it the programs share.
+        shares = [distinct_share(x, launch, work.function) if x.depends_on_memory else 1 for x in widest]
+        distinct = sum(access.sector_bytes * share for access, share in zip(widest, shares, strict=True))
+        size = min(distinct * launch.programs, _extent(group))
         once += size
         if size > cache:
             loops = max(
@@ -149,6 +191,8 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
             )
             if _enters_transposed(access, work.dots, code):
                 clocks += access.executions * access.tile.elements * request.vector * TRANSPOSE_CLOCKS
+    stored = (access for access in work.accesses if access.kind != "load" and not access.request)
+    clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
     clocks += sum(dot.computed * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
     # Spills sit partly in the main loop and partly after it.
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))

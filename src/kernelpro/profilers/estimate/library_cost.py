@@ -14,6 +14,7 @@ import torch
 from kernelpro.hardware import Target
 from kernelpro.intercept.torch_calls import RECURRENT, LibraryCall, tensors_in
 from kernelpro.profilers.estimate.cost import Cost, overlapped, round_up
+from kernelpro.profilers.estimate.values import on_real_tensors
 from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import Precision
 
@@ -22,7 +23,11 @@ STRIDED_CLOCKS = 0.75  # of one multiprocessor, for each element of a kernel tha
 POOL_CLOCKS = (2.0, 0.22)  # for each output, and for each tap of its window
 DEPTHWISE_CLOCKS = (1.5, 0.13)
 RECURRENT_STEP_US = 10.0
-_OPERANDS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+GROUP_TILE = 128  # each group of a grouped matmul is padded to whole tiles
+OPERANDS = {
+    **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
+    **dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "fp8"),
+}
 _SIZE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_")
 _GATHERS = ("embedding", "index", "index_select", "gather", "take", "nll_loss_forward")
 _SCATTERS = ("index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_", "scatter_reduce_")
@@ -53,6 +58,43 @@ _KERNELS = {
 
 def library_cost(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     return replace(_MODELS.get(call.name, _traffic)(call, target, precision), waits=call.waits)
+
+
+def factors(call: LibraryCall) -> list[torch.Tensor]:
+    """The two operands of a matmul; none for another op."""
+    name = call.name.removeprefix("aten.")
+    return call.inputs[:2] if name in (*_SCALED, *_GROUPED) else call.inputs[-2:] if name in _PRODUCTS else []
+
+
+def operands_read(call: LibraryCall) -> list[torch.Tensor]:
+    name = call.name.removeprefix("aten.")
+    return call.inputs[1:] if name.endswith(_SIZE_ONLY) or name in ("copy_", *_SCATTERS) else call.inputs
+
+
+def bytes_written(call: LibraryCall, result: torch.Tensor) -> int:
+    is_scatter = call.name.removeprefix("aten.") in _SCATTERS
+    return min(distinct_bytes(result), distinct_bytes(call.inputs[-1])) if is_scatter else distinct_bytes(result)
+
+
+def gathers_from(call: LibraryCall, tensor: torch.Tensor) -> bool:
+    return call.name.removeprefix("aten.") in _GATHERS and tensor is call.inputs[0]
+
+
+def groups_used(call: LibraryCall) -> float:
+    """The share of a grouped matmul's stacked matrices that have any rows to multiply."""
+    is_stacked = call.name.removeprefix("aten.") in _GROUPED and sum(x.dim() for x in factors(call)) == 5
+    sizes = _group_sizes(call) if is_stacked else []
+    return sum(map(bool, sizes)) / len(sizes) if sizes else 1
+
+
+def _group_sizes(call: LibraryCall) -> list[int]:
+    """Equal, if the offsets are not known."""
+    (left, right), offsets = factors(call), call.arguments["offs"]
+    if (ends := call.contents(offsets, "assume")) is None:
+        total = right.shape[-1] if left.dim() == 3 else left.shape[0 if right.dim() == 3 else 1]
+        return [total // len(offsets)] * len(offsets)
+    with on_real_tensors():
+        return ends.diff(prepend=ends.new_zeros(1)).clamp(min=0).tolist()
 
 
 def _memory_ms(moved: float, target: Target) -> float:
@@ -111,7 +153,7 @@ def _rows(call: LibraryCall, source: torch.Tensor) -> int:
 
 
 def _operands(tensor: torch.Tensor, precision: Precision, by_default: str = "fp32") -> str:
-    kind = _OPERANDS.get(tensor.dtype, "int8")
+    kind = OPERANDS.get(tensor.dtype, "int8")
     return {"match": by_default, "tf32": "tf32", "half": "fp16"}[precision] if kind == "fp32" else kind
 
 
@@ -127,13 +169,29 @@ def _matmul_ms(batch: int, m: int, n: int, k: int, rate: float) -> float:
 
 
 def _matmul(call: LibraryCall, target: Target, precision: Precision) -> Cost:
-    left, right = call.inputs[:2] if call.name == "aten._scaled_mm" else call.inputs[-2:]
+    left, right = factors(call)
     *batch, m, k = left.shape if left.dim() > 1 else (1, *left.shape)
     n = right.shape[-1] if right.dim() > 1 else 1
     operands, moved = _operands(left, precision), _bytes(call) + _cast_bytes(call, precision)
     busy_ms = _matmul_ms(math.prod(batch), m, n, k, tflops(target, operands))
     time_ms = overlapped(busy_ms, _memory_ms(moved, target), order=3)
     return Cost(time_ms, moved, busy_ms, 2 * math.prod(batch) * m * n * k, operands)
+
+
+def _grouped_matmul(call: LibraryCall, target: Target, precision: Precision) -> Cost:
+    """The offsets cut the rows, the columns or the sum, whichever belongs to no stack of matrices."""
+    left, right = factors(call)
+    if call.arguments["offs"] is None:
+        return _matmul(call, target, precision)
+    (m, k), n, sizes = left.shape[-2:], right.shape[-1], _group_sizes(call)
+    per_line = 2 * (m * k if left.dim() == 3 else k * n if right.dim() == 3 else m * n)
+    tile = GROUP_TILE if 3 in (left.dim(), right.dim()) else GROUP_TILE // 2
+    operands = _operands(left, precision)
+    unused = (1 - groups_used(call)) * distinct_bytes(right if right.dim() == 3 else left)
+    busy_ms = per_line * sum(round_up(size, tile) for size in sizes) / tflops(target, operands) / 1e9
+    moved = _bytes(call) - unused
+    time_ms = overlapped(busy_ms, _memory_ms(moved, target), order=3)
+    return Cost(time_ms, moved, busy_ms, per_line * sum(sizes), operands, kernels=2)  # the first works out addresses
 
 
 def _convolution(call: LibraryCall, target: Target, precision: Precision) -> Cost:
@@ -166,8 +224,10 @@ def _convolution(call: LibraryCall, target: Target, precision: Precision) -> Cos
 
 def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     query, key, value = (call.arguments[name] for name in ("query", "key", "value"))
-    per_row = 2 * key.shape[-2] * (query.shape[-1] + value.shape[-1]) / (2 if call.arguments["is_causal"] else 1)
-    heads, rows = math.prod(query.shape[:-2]), query.shape[-2]
+    heads, rows, keys = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
+    square = min(rows, keys)  # the causal mask starts in the top left corner
+    seen = keys * (1 - square / rows) + square * square / rows / 2 if call.arguments["is_causal"] and rows else keys
+    per_row = 2 * seen * (query.shape[-1] + value.shape[-1])
     operands = _operands(query, "half" if precision == "half" else "match")
     # Flash attention reaches half of cuBLAS's rate; the fp32 kernel, three TF32 matmuls by mma.sync, two thirds.
     rate = tflops(target, operands) * (0.66 if operands == "fp32" else 0.5)
@@ -199,9 +259,24 @@ def _recurrent(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     return Cost(busy_ms + waiting_ms + _memory_ms(_bytes(call), target), _bytes(call), busy_ms, flops, operands)
 
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_int_mm", "_scaled_mm", "_addmm_activation")
+_PRODUCTS = (
+    "mm",
+    "addmm",
+    "addmm_",
+    "bmm",
+    "baddbmm",
+    "baddbmm_",
+    "mv",
+    "addmv",
+    "dot",
+    "_int_mm",
+    "_addmm_activation",
+)
+_SCALED = ("_scaled_mm", "_scaled_mm_v2")
+_GROUPED = ("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 _MODELS: dict[str, Callable[[LibraryCall, Target, Precision], Cost]] = {
-    **{f"aten.{name}": _matmul for name in (*_PRODUCTS, "addmm_", "baddbmm_")},
+    **{f"aten.{name}": _matmul for name in (*_PRODUCTS, *_SCALED)},
+    **{f"aten.{name}": _grouped_matmul for name in _GROUPED},
     **dict.fromkeys(("aten.convolution", "aten._convolution"), _convolution),
     **dict.fromkeys(RECURRENT, _recurrent),
     "aten.scaled_dot_product_attention": _attention,

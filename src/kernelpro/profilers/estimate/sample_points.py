@@ -31,7 +31,7 @@ def _remainder(left: Integers, right: Integers) -> Integers:
     return numpy.fmod(left, numpy.where(right == 0, 1, right))
 
 
-_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "addi": numpy.add,
     "subi": numpy.subtract,
     "muli": numpy.multiply,
@@ -114,7 +114,7 @@ class Points:
         pending = [value]  # unrolled kernels make chains deeper than Python's stack
         while pending:
             place = None if pending[-1] in self.known else self.origin.get(pending[-1])
-            inputs = place.op.operands if place and _is_arithmetic(place.op) else ()
+            inputs = place.op.operands if place and is_arithmetic(place.op) else ()
             if missing := [operand for operand in inputs if operand not in self.known]:
                 pending += missing
             elif (current := pending.pop()) not in self.known:
@@ -140,8 +140,8 @@ class Points:
             if op.name == "scf.if":
                 pending += [op.operands[0], *(x.ops[-1].operands[op.results.index(current)] for x in op.regions)]
             elif op.name == "scf.for":
-                pending += [*op.operands[:3], *_first_and_following(op, current)]
-            elif _is_arithmetic(op) or op.name == "scf.while":
+                pending += [*op.operands[:3], *first_and_following(op, current)]
+            elif is_arithmetic(op) or op.name == "scf.while":
                 pending += op.operands
         return found
 
@@ -154,7 +154,7 @@ class Points:
             elif place.op.name == "scf.for":
                 if not self._has_constant_step(place.op, source):
                     return False
-            elif place.op.name != "scf.if" and not _is_arithmetic(place.op):
+            elif place.op.name != "scf.if" and not is_arithmetic(place.op):
                 return False
         return True
 
@@ -163,7 +163,7 @@ class Points:
         if value is counter:
             return True
         own = carried[loop.results.index(value)] if value in loop.results else value
-        place = self.origin.get(_first_and_following(loop, value)[1])
+        place = self.origin.get(first_and_following(loop, value)[1])
         if not place or place.op.name not in ("arith.addi", "tt.addptr") or place.op.operands[0] is not own:
             return False
         return self.sources(place.op.operands[1]).isdisjoint(loop.regions[0].arguments)
@@ -196,15 +196,15 @@ class Points:
         if op.name == "scf.if":
             condition, position = self[op.operands[0]], op.results.index(value)
             branches = [region.ops[-1].operands[position] for region in op.regions]
-            result = numpy.where(_with_rank(condition, value), self[branches[0]], self[branches[1]])
+            result = numpy.where(with_rank(condition, value), self[branches[0]], self[branches[1]])
             self.guessed.update([value] if self.guessed.intersection(branches) else [])
             return result
-        if not _is_arithmetic(op):
+        if not is_arithmetic(op):
             return self._guess(value)
         if self.guessed.intersection(op.operands):
             self.guessed.add(value)
             if op.name == "arith.cmpi" and self.loaded is None:
-                return _with_rank(numpy.ones(1, numpy.int64), value)
+                return with_rank(numpy.ones(1, numpy.int64), value)
         result = self._arithmetic(op, value, [self.known[operand] for operand in op.operands])
         if self.wrap and value.type.element in ("i8", "i16", "i32") and not value.type.pointer:
             result = result.astype(f"i{value.type.element_bytes}").astype(numpy.int64)
@@ -214,13 +214,13 @@ class Points:
 
     def _arithmetic(self, op: TtirOp, value: TtirValue, inputs: list[Integers]) -> Integers:
         kind = op.name.partition(".")[2]
-        if kind in _BINARY:
-            return _BINARY[kind](*inputs)
+        if kind in BINARY:
+            return BINARY[kind](*inputs)
         match kind:
             case "constant":
                 literal = re.match(r"(?:dense<)?(-?\d+|true|false)", op.text)
                 number = int(literal[1].replace("true", "1").replace("false", "0")) if literal else 0
-                return _with_rank(numpy.array([number]), value)
+                return with_rank(numpy.array([number]), value)
             case "get_program_id" | "get_num_programs":
                 axis, grid = "xyz".index(op.text[0]), self.launch.grid
                 ids = self.programs // (1, grid[0], grid[0] * grid[1])[axis] % grid[axis]
@@ -229,7 +229,7 @@ class Points:
                 start = int(op.attribute("start") or 0)
                 return numpy.arange(start, start + self._shape(value)[0])[None]
             case "splat":
-                return _with_rank(inputs[0], value)
+                return with_rank(inputs[0], value)
             case "expand_dims":
                 return numpy.expand_dims(inputs[0], int(op.attribute("axis") or 0) + 1)
             case "addptr":
@@ -237,7 +237,7 @@ class Points:
             case "cmpi":
                 return _COMPARISONS[op.text.partition(",")[0][-2:]](*inputs).astype(numpy.int64)
             case "select":
-                return numpy.where(_with_rank(inputs[0], value), inputs[1], inputs[2])
+                return numpy.where(with_rank(inputs[0], value), inputs[1], inputs[2])
             case "trans":
                 order = re.findall(r"\d+", op.text.partition("i32:")[2].partition(">")[0])
                 return inputs[0].transpose(0, *(int(axis) + 1 for axis in order))
@@ -257,7 +257,7 @@ class Points:
             self.guessed.update([value] if self.guessed.intersection(loop.operands[:3]) else [])
             return self[loop.operands[0]] + iteration * self[loop.operands[2]]
         position = loop.results.index(value) if value in loop.results else carried.index(value)
-        first, following = _first_and_following(loop, value)
+        first, following = first_and_following(loop, value)
         at_start = {counter: self[loop.operands[0]]}
         at_start |= {v: self[given] for v, given in zip(carried, loop.operands[3:], strict=True) if not v.type.is_float}
         outer, self.known = self.known, {v: self.known[v] for v in self.function.arguments if v in self.known}
@@ -265,14 +265,14 @@ class Points:
         step = self[following] - at_start[carried[position]]
         self.known = outer
         self.guessed.update([value] if self.guessed.intersection((first, following)) else [])
-        return at_start[carried[position]] + _with_rank(iteration, value) * step
+        return at_start[carried[position]] + with_rank(iteration, value) * step
 
     def _guess(self, value: TtirValue) -> Integers:
         self.guessed.add(value)
         if value.type.element == "i1" or value.type.is_float:
-            return _with_rank(numpy.ones(1, numpy.int64), value)
+            return with_rank(numpy.ones(1, numpy.int64), value)
         if self.loaded is not None:
-            return _with_rank(numpy.array([min(self.loaded, 2 ** (8 * value.type.element_bytes - 1) - 1)]), value)
+            return with_rank(numpy.array([min(self.loaded, 2 ** (8 * value.type.element_bytes - 1) - 1)]), value)
         return self.random.integers(1 << 14, size=(len(self.programs), *self._shape(value)))
 
     def _shape(self, value: TtirValue) -> tuple[int, ...]:
@@ -280,14 +280,14 @@ class Points:
 
 
 _SHAPING = ("splat", "expand_dims", "trans", "reshape", "make_range", "get_program_id", "get_num_programs")
-_ARITHMETIC = {*_BINARY, *_UNCHANGED, *_SHAPING, "constant", "addptr", "cmpi", "select", "make_tensor_descriptor"}
+_ARITHMETIC = {*BINARY, *_UNCHANGED, *_SHAPING, "constant", "addptr", "cmpi", "select", "make_tensor_descriptor"}
 
 
-def _is_arithmetic(op: TtirOp) -> bool:
+def is_arithmetic(op: TtirOp) -> bool:
     return op.name.partition(".")[2] in _ARITHMETIC and not op.results[0].type.is_float
 
 
-def _first_and_following(loop: TtirOp, value: TtirValue) -> tuple[TtirValue, ...]:
+def first_and_following(loop: TtirOp, value: TtirValue) -> tuple[TtirValue, ...]:
     """What a carried value or a result of the loop starts as, and what an iteration makes of it."""
     counter, *carried = loop.regions[0].arguments
     if value is counter:
@@ -296,6 +296,6 @@ def _first_and_following(loop: TtirOp, value: TtirValue) -> tuple[TtirValue, ...
     return loop.operands[3 + position], loop.regions[0].ops[-1].operands[position]
 
 
-def _with_rank(array: Integers, value: TtirValue) -> Integers:
+def with_rank(array: Integers, value: TtirValue) -> Integers:
     rank = 0 if value.type.descriptor else len(value.type.shape)
     return array.reshape(*array.shape, *(1,) * (rank + 1 - array.ndim))

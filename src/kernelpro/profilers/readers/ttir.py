@@ -67,6 +67,12 @@ class TtirOp:
     text: str  # what follows the name, with its attributes and types
     regions: tuple[Region, ...] = ()
     line: int | None = None  # in the kernel's own source, also for code inlined from a helper
+    block: str = ""  # its label; empty for the first block of a region
+
+    @property
+    def successors(self) -> list[str]:
+        """The labels of the blocks that a branch leads to."""
+        return re.findall(r"\^\w+", self.text)
 
     def attribute(self, name: str) -> str | None:
         found = re.search(rf'\b{name} = "?([\w.-]+)', self.text)
@@ -150,6 +156,7 @@ class _Reader:
         """The operations up to the closing brace, and the line that holds it."""
         self.values.update({value.name: value for value in arguments})
         ops: list[TtirOp] = []
+        block = ""
         for line in self.lines:
             if line.startswith("}"):
                 return Region(arguments, tuple(ops)), line
@@ -157,11 +164,12 @@ class _Reader:
                 declared = _declared(line)
                 self.values.update({value.name: value for value in declared})
                 arguments = arguments if ops else arguments + declared
+                block = re.split(r"[(:]", line)[0] if ops else ""
             elif statement := _STATEMENT.match(line):
-                ops.append(self.op(statement["results"] or "", statement["name"], statement["text"].strip()))
+                ops.append(self.op(statement["results"] or "", statement["name"], statement["text"].strip(), block))
         raise ValueError("this Triton IR is cut short")
 
-    def op(self, results: str, name: str, text: str) -> TtirOp:
+    def op(self, results: str, name: str, text: str, block: str) -> TtirOp:
         last_line = text
         bound = re.findall(rf"({_NAME}) = ", text)
         used = re.findall(_NAME, re.sub(rf'{_NAME} = |"[^"]*"', "", text))
@@ -178,7 +186,7 @@ class _Reader:
         values = tuple(TtirValue(result, types[min(at, len(types) - 1)]) for at, result in enumerate(names))
         self.values.update({value.name: value for value in values})
         line = self.source_line(last_line.rpartition(" loc(")[2])
-        return TtirOp(name, values, operands, _without_location(text), tuple(regions), line)
+        return TtirOp(name, values, operands, _without_location(text), tuple(regions), line, block)
 
     def source_line(self, location: str) -> int | None:
         while references := re.findall(r"#loc\d*", location):

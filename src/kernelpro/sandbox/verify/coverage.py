@@ -36,7 +36,8 @@ def gaps(recording: Recording, results: Mapping[str, torch.Tensor], given: set[i
     filled, zeroed, checked = set[int](), set[int](), set[tuple[int, int]]()
     sites = {launch: sites_of(launch) for launch in recording.launches}
     is_opaque = any(not site.tensors and not site.is_load for found in sites.values() for site in found)
-    if is_opaque or recording.findings:  # guessed sizes, addresses from a table, or kernels in another language
+    # Addresses from a table, sizes that depend on values, or kernels in another language.
+    if is_opaque or recording.host_reads or recording.findings:
         yield Gap("", "which elements its launches write could not be worked out", "unknown", False)
         return
     for piece in recording.work:
@@ -60,7 +61,8 @@ def unread(recording: Recording, operands: Mapping[str, torch.Tensor]) -> Iterat
     """For an op that needs every element of its operands."""
     sites = [site for launch in recording.launches for site in sites_of(launch) if site.is_load]
     by_library = {storage_id(x) for call in recording.work if isinstance(call, LibraryCall) for x in call.inputs}
-    for name, tensor in operands.items() if not recording.findings and all(site.tensors for site in sites) else ():
+    is_known = not (recording.findings or recording.host_reads) and all(site.tensors for site in sites)
+    for name, tensor in operands.items() if is_known else ():
         loads = [site for site in sites if storage_id(tensor) in map(storage_id, site.tensors.values())]
         if loads and storage_id(tensor) not in by_library and all(site.has_known_addresses for site in loads):
             found = (gap for gap in _gap(name, tensor, loads, False) if gap.certainty != "unknown")

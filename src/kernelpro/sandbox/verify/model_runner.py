@@ -19,6 +19,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
 from kernelpro.hardware import Target
+from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.problem import Problem
 from kernelpro.problem.step import GRADIENTS, Stepper
 from kernelpro.records import InputError, Terms
@@ -66,6 +67,12 @@ def seed_numpy_generators() -> None:
         return unseeded(numpy.random.randint(2**31) if seed is None else seed)
 
     numpy.random.default_rng = seeded
+
+
+def gradient_bytes(output: Any) -> int:
+    """Of the inputs and the weights, in what a call with `backward` returns."""
+    gradients = output[GRADIENTS].values() if output else ()
+    return sum({storage_id(x): x.untyped_storage().nbytes() for x in gradients if x.layout == torch.strided}.values())
 
 
 def plain_storage(size: int, device: torch.device) -> torch.UntypedStorage:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import chdir, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -12,7 +12,7 @@ import torch
 
 from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu, cuda_for_candidate
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors, fake_gpu
-from kernelpro.intercept.internals import FakeTensor
+from kernelpro.intercept.internals import FakeTensor, without_dispatch_modes
 from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
@@ -22,15 +22,20 @@ from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
 from kernelpro.profilers.estimate.call_cost import Recording
 from kernelpro.profilers.estimate.dry_run import record
+from kernelpro.profilers.estimate.given_values import given_values
+from kernelpro.profilers.estimate.least_work import LeastWork, least_work
 from kernelpro.profilers.estimate.touched import lines_in_branches
 from kernelpro.records import Finding, Precision, Step
+from kernelpro.sandbox import interpreter
 from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
 from kernelpro.sandbox.verify.launch_log import LaunchLog
 from kernelpro.sandbox.verify.leaves import named, state_of
-from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.verify.model_runner import Setup, gradient_bytes
 from kernelpro.sandbox.verify.monitor import WorkingLines
 from kernelpro.sandbox.workers.loading import import_candidate
 from kernelpro.tools.prediction import predict
+
+INTERPRETED_STEPS = 200_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,10 @@ class DryRun:
     gaps: tuple[Gap, ...] = ()
     lines_in_branches: tuple[int, ...] = ()
     working_lines: tuple[int, ...] = ()
+    host_reads: bool = False
+    peak_bytes: int = 0
+    gradient_bytes: int = 0
+    least: LeastWork | None = None  # of the op itself, unless some of its work was guessed
 
 
 class DryRunWorker:
@@ -53,7 +62,7 @@ class DryRunWorker:
 
     def reference(self, precision: Precision) -> DryRun:
         with fake_cuda_tensors():
-            return self._dry_run(self._instance(None), precision)
+            return self._dry_run(self._instance(None), precision, is_reference=True)
 
     def candidate(self, source: str) -> DryRun:
         with fake_gpu(self.setup.target):
@@ -65,11 +74,12 @@ class DryRunWorker:
         with chdir(self.setup.directory):
             return self.setup.declared.unallocated(self.device, model_class)
 
-    def _dry_run(self, instance: Instance, precision: Precision) -> DryRun:
+    def _dry_run(self, instance: Instance, precision: Precision, is_reference: bool = False) -> DryRun:
         target, log, working = self.setup.target, LaunchLog(), WorkingLines()
         dtype = self.setup.declared.autocast_dtype
         with chdir(self.setup.directory):
-            step = Stepper(self.setup.declared, self.device).of(instance.model)
+            step = _FakeStepper(self.setup.declared, self.device).of(instance.model)
+        values = given_values(self.setup.declared, instance, self.setup.directory, _interpreter)
 
         def call() -> Any:
             log.launches = []
@@ -82,17 +92,46 @@ class DryRunWorker:
             _under_cuda_autocast(dtype) if dtype and self.device != self.setup.device else nullcontext(),
         ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
-                record(call, target, binaries=False)
-            recording, steps, findings = predict(call, target, precision)
+                record(call, target, binaries=False, values=values)
+            recording, steps, findings = predict(call, target, precision, values)
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
+            is_whole = is_reference and not recording.findings and not recording.launches
+            least = least_work(recording, target, precision) if is_whole else None
         switches = tuple(sorted({switch for launch in log.launches for switch in launch.switches}))
         distinct = {(launch.name, launch.grid, launch.ttir): launch for launch in recording.launches}.values()
         findings = (*findings, *_overflows(distinct))
+        dry = DryRun(
+            steps,
+            essential,
+            switches,
+            findings,
+            host_reads=recording.host_reads,
+            peak_bytes=recording.peak_bytes,
+            gradient_bytes=gradient_bytes(recording.output) if self.setup.declared.backward else 0,
+            least=least,
+        )
         if self.setup.device == "cuda":  # which runs the full size
-            return DryRun(steps, essential, switches, findings)
+            return dry
         lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
         found = (*_rounded_offsets(distinct), *_gaps(instance, recording, self.reads_everything))
-        return DryRun(steps, essential, switches, findings, found, lines, tuple(sorted(working.lines)))
+        return replace(dry, gaps=found, lines_in_branches=lines, working_lines=tuple(sorted(working.lines)))
+
+
+class _FakeStepper(Stepper):
+    def _seed_for(self, place: int, output: torch.Tensor) -> torch.Tensor:
+        """The gradients of the outputs are given, as the inputs are, so the call's memory leaves them out."""
+        with without_dispatch_modes(), getattr(output, "fake_mode", nullcontext()):
+            return super()._seed_for(place, output)
+
+
+@contextmanager
+def _interpreter() -> Iterator[None]:
+    """For a kernel whose integers a later one reads."""
+    try:
+        with interpreter.install(in_batches=True), interpreter.interpreting(steps=INTERPRETED_STEPS):
+            yield
+    except (interpreter.OutOfSteps, interpreter.NotInterpretable, interpreter.IllegalAccess) as error:
+        raise RuntimeError("its values cannot be worked out") from error
 
 
 @contextmanager
