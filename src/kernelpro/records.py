@@ -130,7 +130,9 @@ class Measurement:
     baseline_spreads_ms: dict[str, float] = field(default_factory=dict)
     floor_ms: float = 0.0
     steps: tuple[Step, ...] = ()
-    peak_bytes: int | None = None
+    peak_bytes: int | None = None  # beyond the inputs and the weights; measured or estimated, as the times are
+    baseline_peak_bytes: dict[str, int] = field(default_factory=dict)
+    gradient_bytes: int = 0  # of the inputs and the weights, which `peak_bytes` includes
     joules: float | None = None  # from the card's energy counter
     idle_watts: float | None = None  # what the card drew at rest, which `joules` includes
     proxy_joules: float | None = None  # modelled from traffic and instructions: for ranking only

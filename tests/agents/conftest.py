@@ -1,6 +1,7 @@
 """A scripted coder and judge. A candidate's source says how it fares: "0.5", "0.5 subtle", "wrong", "hang"..."""
 
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -55,7 +56,7 @@ class Judge:
         notes = (EARLIER_BASELINES,) * ("outrun" in words and not final)
         joules = 1.0 if "frugal" in words else 2.0
         timed = Measurement(self.timing, time_ms, 0, baselines, floor_ms=FLOOR_MS, steps=steps, proxy_joules=joules)
-        return timed, notes
+        return replace(timed, peak_bytes=10**6 if "small" in words else 3 * 10**9), notes
 
     def cancel(self):
         self.cancelled.set()

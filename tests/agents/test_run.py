@@ -140,6 +140,21 @@ def test_energy_picks_the_most_frugal_within_two_percent(op, script):
     assert (result.node, result.energy["fastest"].node, result.energy["delivered"].proxy_joules) == (2, 1, 1.0)
 
 
+def test_memory_picks_the_smallest_peak_within_ten_percent(op, script):
+    evaluator = script("0.5", "0.54 small", "0.56 small")
+    result = optimize(op, objective="memory")
+    assert (result.node, result.peak_bytes, result.fastest.node) == (2, 10**6, 1)
+    assert ("complete", "0.54 small") in evaluator.calls
+    said = "weights, estimated: 1.0 MB. The fastest, node 1, takes 0.5 ms and 3.00 GB."
+    assert said in (op.parent / "out/report.html").read_text()
+
+
+def test_memory_is_not_bought_with_more_than_ten_percent(op, script):
+    script("0.5", "0.56 small")
+    result = optimize(op, objective="memory")
+    assert (result.node, result.fastest) == (1, None)
+
+
 @pytest.mark.parametrize(("mine", "status", "gain"), [("0.4", "no_gain", 0.4 / 0.44), ("0.7", "improved", 0.7 / 0.55)])
 def test_the_start_kernel_is_a_seed_and_a_baseline(op, script, mine, status, gain):
     script("0.5", timing="measured")

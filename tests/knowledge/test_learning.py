@@ -73,6 +73,21 @@ def test_only_verified_repairs_and_clear_gains_are_episodes():
     assert [[step.id for step in episode.path] for episode in episodes(nodes)] == [[1, 2, 3], [3, 5]]
 
 
+@pytest.mark.parametrize("rule", ["partial-estimate", "roofline-only"])
+def test_nothing_is_learnt_from_a_guessed_time(base, entry, tmp_path, rule):
+    def guessed(known):
+        verdict = replace(known.verdict, findings=(*known.verdict.findings, Finding(rule, "info", "a guess")))
+        return replace(known, verdict=verdict, measurement=replace(known.measurement, timing="estimated"))
+
+    slow, fast = node(1, None, 10.0), replace(node(2, 1, 1.0), candidate=Candidate("answer = 2", "As `tile` says"))
+    assert list(episodes([slow, fast])) and not list(episodes([guessed(slow), guessed(fast)]))
+    assert list(episodes([node(1, None), guessed(fast)]))  # a repair does not rest on the time
+    base.change("add", [entry("tile", targets=("cuda",), findings=("register-spills",))])
+    learning = Learning(base, Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms(), lambda note: None)
+    learning.briefed(Brief(slow, (), ()))
+    assert not learning.record_uses([slow, guessed(fast)]) and base.find("tile").effects == {}
+
+
 def test_a_models_repair_becomes_code_that_later_coders_read(base, tmp_path):
     learning = Learning(base, Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms(), lambda note: None)
     assert learning.conclude([node(1, None), node(2, 1, 1.0)], None, None)

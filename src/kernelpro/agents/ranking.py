@@ -12,6 +12,7 @@ from kernelpro.search.tree import Outcome
 
 OUTDATED = "outdated"  # the rule of a kernel that an older compiler wrote
 NEAR_FLOOR = 1.05
+TIME_FOR_MEMORY = 1.1
 DOUBTS_ON_FLOOR = (PARTIAL_ESTIMATE, ROOFLINE_ONLY_ESTIMATE, "below-floor")
 
 
@@ -39,13 +40,20 @@ def deliverable(nodes: Iterable[Node]) -> list[Node]:
 
 
 def best(nodes: Iterable[Node], objective: Objective) -> Node | None:
-    """The fastest; for energy, the most frugal within 2% of it. Ties go to the earlier node."""
+    """The fastest, or the one of least energy within 2% of it, or of least memory within 10%. Ties go to the first."""
     by_time = sorted(nodes, key=lambda node: (time_ms(node), node.id))
     if objective == "energy" and by_time and by_time[0].measurement:
         from kernelpro.profilers.energy import most_frugal
 
         return most_frugal(by_time)
+    if objective == "memory" and by_time:
+        return min((node for node in by_time if time_ms(node) <= TIME_FOR_MEMORY * time_ms(by_time[0])), key=_peak)
     return by_time[0] if by_time else None
+
+
+def _peak(node: Node) -> float:
+    peak = node.measurement.peak_bytes if node.measurement else None
+    return math.inf if peak is None else peak
 
 
 def is_at_floor(node: Node) -> bool:
@@ -59,4 +67,4 @@ def contends(node: Node, others: Iterable[Node], objective: Objective) -> bool:
     holders = deliverable(others)
     if not holders or time_ms(node) * NOTICEABLE < min(map(time_ms, holders)):
         return True
-    return objective == "energy" and best([*holders, node], objective) is node
+    return objective != "time" and best([*holders, node], objective) is node

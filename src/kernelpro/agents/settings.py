@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from kernelpro.records import Autocast, InputError, Language, Precision, Terms
 
-Objective = Literal["time", "energy"]
+Objective = Literal["time", "energy", "memory"]
 Strategy = Literal["mcts", "greedy"]
 Feedback = Literal["tools", "raw", "none", "on-request"]
 

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from kernelpro.api.folder import OUTPUTS
 from kernelpro.cli.terminal import out, plain, print_findings
+from kernelpro.records import Measurement
 from kernelpro.report.result import Machine, Result
 from kernelpro.report.wording import (
     BASELINES,
@@ -17,6 +18,7 @@ from kernelpro.report.wording import (
     counted,
     explain_coverage,
     explain_idle,
+    explain_memory,
     explain_status,
     explain_verification,
 )
@@ -42,6 +44,11 @@ def print_times(name: str, timing: str, time_ms: float, spread_ms: float, others
     out.print(times)
 
 
+def print_memory(figures: Result | Measurement) -> None:
+    if text := explain_memory(figures):
+        out.print(plain(text), soft_wrap=True)
+
+
 def print_protections(machine: Machine) -> None:
     if missing := [name for name, in_force in machine.protections.items() if not in_force]:
         out.print(plain(f"The sandbox lacks these protections on this machine: {', '.join(missing)}.", "yellow"))
@@ -55,6 +62,7 @@ def print_result(result: Result, folder: Path) -> None:
         others_ms = {**result.baselines_ms, "floor": result.floor_ms or 0.0}
         print_times(result.kernel_file, result.timing, result.time_ms, result.spread_ms or 0.0, others_ms)
         _print_steps(result)
+        print_memory(result)
     if result.settings.objective == "energy" and result.energy:
         _print_energy(result)
     shown = [x for x in result.findings if x.saving_ms is None and x.rule not in ONLY_IN_REPORT]

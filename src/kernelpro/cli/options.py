@@ -56,7 +56,11 @@ def parse_duration(text: str) -> float:
 
 BackendName = Annotated[Language, typer.Option("--backend", help="The language of the kernels.")]
 ObjectiveName = Annotated[
-    Objective, typer.Option("--objective", help="energy: the most frugal kernel within 2% of the best time.")
+    Objective,
+    typer.Option(
+        "--objective",
+        help="energy: the least energy within 2% of the best time. memory: the least peak memory within 10% of it.",
+    ),
 ]
 StrategyName = Annotated[Strategy, typer.Option("--search", help="greedy always expands the best node.")]
 FeedbackName = Annotated[Feedback, typer.Option("--feedback", help="What the profiler tells the critic and the coder.")]

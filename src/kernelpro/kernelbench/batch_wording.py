@@ -59,6 +59,7 @@ def account(summary: Summary) -> list[str]:
 
 def _figures(level: Level, protocol: str) -> dict[str, str]:
     over_fastest = {"geomean over the fastest PyTorch setting run": times(level.geomean_over_fastest_pytorch)}
+    is_estimate = level.timing == "estimated" and level.peak_bytes is not None
     return {
         "times are": level.timing or "-",
         "over": " and ".join(BASELINES[name] for name in level.baselines) or "-",
@@ -69,6 +70,6 @@ def _figures(level: Level, protocol: str) -> dict[str, str]:
         **(over_fastest if protocol == "paper" else {}),
         **{f"fast_{p}": percent(share) for p, share in level.fast_p.items()},
         "time in generated kernels": percent(level.generated_share),
-        "peak device memory": gigabytes(level.peak_bytes),
+        "peak device memory": gigabytes(level.peak_bytes) + ", estimated" * is_estimate,
         "peak host memory": gigabytes(level.peak_host_bytes),
     }

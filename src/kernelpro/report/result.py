@@ -42,6 +42,13 @@ class Energy:
 
 
 @dataclass(frozen=True)
+class Fastest:
+    node: int
+    time_ms: float
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
 class Result:
     """The fields are the keys of result.json. Figures are None when no kernel is delivered."""
 
@@ -67,7 +74,10 @@ class Result:
     retimed: bool = False
     generated_share: float | None = None  # of the delivered kernel's time
     largest_generated_share: float | None = None  # over all accepted candidates
-    peak_bytes: int | None = None
+    peak_bytes: int | None = None  # beyond the inputs and the weights; of the kind that `timing` names
+    baseline_peak_bytes: dict[str, int] = field(default_factory=dict)
+    gradient_bytes: int = 0  # of the inputs and the weights, which every peak includes
+    fastest: Fastest | None = None  # if the objective is memory, and has delivered another
     energy: dict[str, Energy] = field(default_factory=dict)  # "fastest" and "delivered"
     steps: tuple[Step, ...] = ()
     findings: tuple[Finding, ...] = ()
@@ -143,6 +153,9 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
         generated_share=generated_share(measurement),
         largest_generated_share=max((share for share in shares if share is not None), default=None),
         peak_bytes=measurement.peak_bytes,
+        baseline_peak_bytes=measurement.baseline_peak_bytes,
+        gradient_bytes=measurement.gradient_bytes,
+        fastest=_passed_over(compared["fastest"], winner) if blank.settings.objective == "memory" else None,
         energy={
             role: Energy(node.id, timed.time_ms, timed.joules, timed.proxy_joules, timed.idle_watts)
             for role, node in compared.items()
@@ -150,6 +163,11 @@ def conclude(blank: Result, nodes: Sequence[Node], finalists: Sequence[Node]) ->
         },
         steps=measurement.steps,
     )
+
+
+def _passed_over(fastest: Node, winner: Node) -> Fastest | None:
+    timed = fastest.measurement
+    return Fastest(fastest.id, timed.time_ms, timed.peak_bytes) if timed and fastest.id != winner.id else None
 
 
 def _without_kernel(blank: Result, nodes: Sequence[Node]) -> Result:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernelpro.records import NO_FLOAT64, Verdict
+from kernelpro.records import NO_FLOAT64, Measurement, Verdict
 from kernelpro.report.model_result import ModelResult
 from kernelpro.report.result import Result
 
@@ -77,6 +77,23 @@ def explain_coverage(result: Result) -> str:
     return f"The kernels run for {result.covers}. Any other call runs the original op." if result.covers else ""
 
 
+def explain_memory(figures: Result | Measurement) -> str:
+    if figures.peak_bytes is None:
+        return ""
+
+    def listed(less: int) -> str:
+        peaks = figures.baseline_peak_bytes.items()
+        others = ", ".join(f"{BASELINES.get(name, name)}: {size_of(peak - less)}" for name, peak in peaks)
+        return size_of((figures.peak_bytes or 0) - less) + (f" ({others})" if others else "")
+
+    text = f"Peak memory beyond the inputs and weights, {figures.timing}: {listed(0)}."
+    if gradients := figures.gradient_bytes:
+        text += f" Beyond their {size_of(gradients)} of gradients too: {listed(gradients)}."
+    if isinstance(figures, Result) and (fastest := figures.fastest):
+        text += f" The fastest, node {fastest.node}, takes {fastest.time_ms:.4g} ms and {size_of(fastest.peak_bytes)}."
+    return text
+
+
 def explain_idle(result: Result) -> str:
     watts = next((energy.idle_watts for energy in result.energy.values() if energy.idle_watts), None)
     return f"The card drew {watts:.0f} W at rest." if watts else ""
@@ -92,6 +109,12 @@ def times(speedup: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
+
+
+def size_of(count: int | None) -> str:
+    if count is None or count >= 1e9:
+        return gigabytes(count)
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{max(count, 0) / 1e3:.1f} kB"
 
 
 def gigabytes(count: int | None) -> str:

@@ -77,16 +77,25 @@ def estimated(pool: WorkerPool, candidate: Candidate, start: Candidate | None) -
         if failure.cause == "compile":
             return None, (stop_for(failure, "At full size").finding,)
         return None, (Finding("no-dry-run", "warning", f"At full size, on fake tensors, it {failure.message}"),)
-    baselines, least = {}, _least_work(pool)
+    baselines, peaks, least = {}, {}, _least_work(pool)
     for name, job in jobs.items():
         with suppress(Failure):
             steps = floor.with_uncounted_work(job.result().steps, least, setup.target, precision)
-            baselines[name] = sum(step.time_ms for step in steps)
+            baselines[name], peaks[name] = sum(step.time_ms for step in steps), job.result().peak_bytes
     steps = floor.with_uncounted_work(dry.steps, least, setup.target, precision)
     time_ms = max(sum(step.time_ms for step in steps), setup.target.launch_us / 1e3)
     floor_ms = floor.floor_ms(least, dry.essential_bytes, steps, time_ms, setup.target, precision)
-    joules = energy.proxy_joules(steps)
-    measurement = Measurement("estimated", time_ms, 0, baselines, floor_ms=floor_ms, steps=steps, proxy_joules=joules)
+    measurement = Measurement(
+        "estimated",
+        time_ms,
+        baselines_ms=baselines,
+        floor_ms=floor_ms,
+        steps=steps,
+        peak_bytes=dry.peak_bytes,
+        baseline_peak_bytes=peaks,
+        gradient_bytes=dry.gradient_bytes,
+        proxy_joules=energy.proxy_joules(steps),
+    )
     return measurement, dry.findings
 
 
@@ -166,6 +175,7 @@ class _Timing:
         times = self._interleaved(arms, FINAL_ROUNDS if final else ROUNDS)
         if start:
             start.unload()
+        peaks = pool.ask(ReferenceWorker.baseline_peaks)
         pool.ask(ReferenceWorker.let_go)
         own = times.pop("candidate")
         self._check_timed_calls(statistics.median(own))
@@ -174,6 +184,7 @@ class _Timing:
             self._measurement(own, self._traced(final and self.with_energy)),
             baselines_ms={name: statistics.median(values) for name, values in times.items()},
             baseline_spreads_ms={name: _spread(values) for name, values in times.items()},
+            baseline_peak_bytes={name: size for name, size in peaks.items() if name in times},
         )
         if not start and (not earlier or measurement.time_ms < earlier.time_ms):
             pool.fastest = measurement
@@ -184,7 +195,12 @@ class _Timing:
         self.session.note(EARLIER_BASELINES)
         contends = statistics.median(times) <= CONTENDING * earlier.time_ms
         measurement = self._measurement(times, self._traced(False) if contends else self._untraced())
-        return replace(measurement, baselines_ms=earlier.baselines_ms, baseline_spreads_ms=earlier.baseline_spreads_ms)
+        return replace(
+            measurement,
+            baselines_ms=earlier.baselines_ms,
+            baseline_spreads_ms=earlier.baseline_spreads_ms,
+            baseline_peak_bytes=earlier.baseline_peak_bytes,
+        )
 
     def _traced(self, with_energy: bool) -> CallProfile:
         try:
@@ -215,6 +231,7 @@ class _Timing:
             floor_ms=floor.floor_ms(self.least, profile.essential_bytes, steps, time_ms, target, precision),
             steps=steps,
             peak_bytes=profile.peak_bytes,
+            gradient_bytes=profile.gradient_bytes,
             joules=profile.joules,
             proxy_joules=energy.proxy_joules(steps),
             idle_watts=profile.idle_watts,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import chdir
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,19 +16,22 @@ from kernelpro.problem.unallocated import with_large_tensors_fake
 from kernelpro.profilers.estimate.value_log import ValueLog
 from kernelpro.profilers.estimate.values import Interpreter, Values, View
 
+Built = TypeVar("Built")
+
 
 def given_values(
     problem: Problem, instance: Instance, directory: Path | None = None, interpreter: Interpreter | None = None
 ) -> Values:
     """Nothing is drawn until a value is needed. A candidate's weight holds what its namesake in the op does."""
     values = Values(interpreter)
-    for build, tensors_of, built in (
-        (problem.inputs, _by_position, instance.inputs),
-        (problem.model, _by_name, instance.model),
-    ):
+
+    def adopt(built: Built, build: Callable[[], Built], tensors_of: Callable[[Built], dict[str, torch.Tensor]]) -> None:
         sources = cache(partial(_drawn, build, tensors_of, directory or Path.cwd()))
         for name, tensor in tensors_of(built).items():
             values.adopt(tensor, partial(_source, sources, name))
+
+    adopt(instance.inputs, problem.inputs, _by_position)
+    adopt(instance.model, problem.model, _by_name)
     return values
 
 

@@ -38,9 +38,9 @@ def least_work(recording: Recording, target: Target, precision: Precision) -> Le
     for call in reversed(calls):
         if (needed := demand.of_results(call)) is None:
             continue
-        cost = library.library_cost(call, target, precision)
-        share = demand.pass_on(call, needed, has_flops=bool(cost.flops))
-        if cost.flops:
+        share = demand.pass_on(call, needed)
+        if library.has_flops(call):
+            cost = library.library_cost(call, target, precision)
             flops[demand.operand_type(call) or cost.operands] += cost.flops * share
     steps = tuple(Step("matmuls", False, 0.0, flops=int(count), operands=kind) for kind, count in flops.items())
     return LeastWork(int(demand.bytes_moved()), steps)
@@ -73,10 +73,10 @@ class _Demand:
         kinds = {self._types.get(storage_id(x)) for x in library.factors(call)}
         return kinds.pop() if len(kinds) == 1 else None
 
-    def pass_on(self, call: LibraryCall, needed: Masks, has_flops: bool) -> float:
+    def pass_on(self, call: LibraryCall, needed: Masks) -> float:
         """Notes what the call needs of its operands, and returns the share of its FLOPs that count."""
         name, inputs = call.name.removeprefix("aten."), call.inputs
-        masks, share = dict.fromkeys(map(id, inputs), _NONE if has_flops else needed), 1.0
+        masks, share = dict.fromkeys(map(id, inputs), _NONE if library.has_flops(call) else needed), 1.0
         if factors := library.factors(call):
             share = self._product(call, needed, factors, masks)
         elif "scaled_dot_product" in name:

@@ -60,6 +60,10 @@ def library_cost(call: LibraryCall, target: Target, precision: Precision) -> Cos
     return replace(_MODELS.get(call.name, _traffic)(call, target, precision), waits=call.waits)
 
 
+def has_flops(call: LibraryCall) -> bool:
+    return call.name in _MODELS
+
+
 def factors(call: LibraryCall) -> list[torch.Tensor]:
     """The two operands of a matmul; none for another op."""
     name = call.name.removeprefix("aten.")

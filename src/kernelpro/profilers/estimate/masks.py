@@ -65,6 +65,8 @@ def zeros_of(calls: Sequence[LibraryCall]) -> dict[int, Masks]:
             masks = found[1]
         elif name in ("tril", "triu") or (name == "masked_fill" and _is_number(call.arguments["value"], 0, 0)):
             masks = found[0] | {mask for _, mask in kept_by(call)}
+        elif name == "where" and (fill := _fill_of(call))[1] == 0:
+            masks = frozenset(mask for tensor, mask in kept_by(call) if tensor is fill[0])
         elif name in ("_softmax", "_safe_softmax", "exp"):
             masks = frozenset(x for earlier in scores.get(storage_id(inputs[0]), ()) for x in _silenced_by(earlier))
         zeros[key] = masks
@@ -81,12 +83,18 @@ def _silenced_by(call: LibraryCall) -> Iterator[Mask]:
     name, inputs = call.name.removeprefix("aten.").removesuffix("_"), call.inputs
     if name == "masked_fill" and _is_number(call.arguments["value"], -math.inf, NEGLIGIBLE):
         yield from (mask for _, mask in kept_by(call))
-    elif name == "where":
-        scores, fill = sorted(inputs[1:], key=torch.Tensor.numel, reverse=True)
-        if (filled := _mask(call, fill, keeps=True)) and not filled.share:
-            yield from (mask for tensor, mask in kept_by(call) if tensor is scores)
+    elif name == "where" and _is_number((fill := _fill_of(call))[1], -math.inf, NEGLIGIBLE):
+        yield from (mask for tensor, mask in kept_by(call) if tensor is fill[0])
     elif name == "add" and len(inputs) == 2 and (mask := _mask(call, min(inputs[::-1], key=torch.Tensor.numel), True)):
         yield mask
+
+
+def _fill_of(call: LibraryCall) -> tuple[torch.Tensor, object]:
+    """The larger of the choices of a `where`, and the other's value if that is one known number."""
+    fill, *_, tensor = sorted(call.inputs[1:], key=torch.Tensor.numel)
+    real = call.contents(fill, "little") if fill.numel() == 1 else None
+    with on_real_tensors():
+        return tensor, None if real is None else real.item()
 
 
 def _is_number(value: object, low: float, high: float) -> bool:

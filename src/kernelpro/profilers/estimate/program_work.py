@@ -18,6 +18,7 @@ MOST_LANES = 1 << 22  # of one tile, over all the points
 MOST_PROGRAMS = 1 << 12
 MOST_SCHEDULED = 1 << 16
 DEPTHS = 4
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples fill an interval more evenly than random numbers do
 
 Part = tuple[str, tuple[tuple[ttir.TtirOp, ttir.Region], ...]]  # a block, and the loops and branches inside it
 Counts = NDArray[numpy.float64]
@@ -50,8 +51,8 @@ class Executions:
 
     def sample(self, part: Part, size: int) -> tuple[Integers, NDArray[numpy.float64]]:
         """Points chosen as often as the part runs at them."""
-        ends, random = self.counts[part].cumsum(), numpy.random.default_rng(0)
-        chosen = ends.searchsorted((numpy.arange(size) + random.random(size)) / size * ends[-1], "right")
+        ends, jitter = self.counts[part].cumsum(), (0.5 + numpy.arange(size) * GOLDEN_RATIO) % 1
+        chosen = ends.searchsorted((numpy.arange(size) + jitter) / size * ends[-1], "right")
         chosen = chosen.clip(max=len(ends) - 1)
         return self.programs[chosen], self.progress[:, chosen]
 
@@ -66,7 +67,7 @@ def executions(launch: Launch, function: ttir.TtirFunction) -> Executions:
     programs = numpy.repeat(((numpy.arange(size) + jitter) * launch.programs / size).astype(numpy.int64), each)
     # All programs are seen at the same iterations, so that they differ only where their work does.
     spread = (numpy.arange(each) + 0.5) / each
-    progress = numpy.tile(numpy.stack([random.permutation(spread) for _ in range(DEPTHS)]), size)
+    progress = numpy.tile(numpy.stack([spread, *(random.permutation(spread) for _ in range(DEPTHS - 1))]), size)
     points = ValuedPoints(launch, function, programs, progress, first_lane=True)
     counts = {part: points.executions(place) for part, place in parts.items()}
     return Executions(programs, progress, counts, each, tuple(sorted({op.line or 0 for op in points.doubts})))

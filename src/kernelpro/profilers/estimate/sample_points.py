@@ -296,6 +296,6 @@ def first_and_following(loop: TtirOp, value: TtirValue) -> tuple[TtirValue, ...]
     return loop.operands[3 + position], loop.regions[0].ops[-1].operands[position]
 
 
-def with_rank(array: Integers, value: TtirValue) -> Integers:
+def with_rank(array: NDArray[Any], value: TtirValue) -> NDArray[Any]:
     rank = 0 if value.type.descriptor else len(value.type.shape)
     return array.reshape(*array.shape, *(1,) * (rank + 1 - array.ndim))

@@ -19,6 +19,7 @@ from kernelpro.sandbox.verify.probes import Probe
 class Baselines:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.peak_bytes: dict[str, int] = {}  # of each baseline that has been timed on a GPU
         self._stopwatch: Stopwatch | None = None
         self._models: dict[str, tuple[torch.nn.Module, Callable[..., Any]]] = {}
 
@@ -44,7 +45,10 @@ class Baselines:
         model, forward = self._models[name]
         try:
             with self._at_precision(name):
-                return self._stopwatch.round(model, runner.step(model, probe, forward))
+                times = self._stopwatch.round(model, step := runner.step(model, probe, forward))
+                if name not in self.peak_bytes and runner.device == "cuda":
+                    self.peak_bytes[name] = self._stopwatch.peak_bytes(model, step)
+                return times
         except torch.OutOfMemoryError:
             raise  # the card's doing, not the baseline's
         except Exception as error:

@@ -74,6 +74,11 @@ def extra_memory(device: str) -> Callable[[], int]:
     return lambda: torch.cuda.max_memory_allocated() - resident
 
 
+def held_by_graphs() -> int:
+    """A CUDA graph keeps its temporaries between calls, so a replay allocates none."""
+    return sum(x["total_size"] for x in torch.cuda.memory_snapshot() if tuple(x["segment_pool_id"]) != (0, 0))
+
+
 def time_once(call: Callable[[], Any], device: str) -> tuple[float, Any]:
     """Milliseconds and the result. The whole device is idle before and after, and the L2 cache is cold."""
     if device != "cuda":
@@ -126,6 +131,13 @@ class Stopwatch:
         seed_everything(self.probe.call_seed)
         time_ms, output = time_once(lambda: forward(*self.inputs), self.runner.device)
         return time_ms, self.runner.outcome(model, self.inputs, output, before)
+
+    @torch.no_grad()
+    def peak_bytes(self, model: torch.nn.Module, forward: Callable[..., Any]) -> int:
+        self.reset(model)
+        extra_bytes = extra_memory(self.runner.device)
+        forward(*self.inputs)
+        return extra_bytes()
 
     def round(self, model: torch.nn.Module, forward: Callable[..., Any]) -> list[float]:
         """The first call takes memory back from the driver, so it only says how many calls fill a round."""

@@ -28,6 +28,7 @@ from kernelpro.sandbox.process.rpc import Failure
 from kernelpro.sandbox.timing.clock import (
     Stopwatch,
     extra_memory,
+    held_by_graphs,
     release_all_memory,
     release_memory,
     start_device,
@@ -35,7 +36,7 @@ from kernelpro.sandbox.timing.clock import (
 )
 from kernelpro.sandbox.verify.launch_log import LaunchLog
 from kernelpro.sandbox.verify.leaves import Leaf, chunk, same_bits, sample, state_of
-from kernelpro.sandbox.verify.model_runner import CallResult, ModelRunner, Setup
+from kernelpro.sandbox.verify.model_runner import CallResult, ModelRunner, Setup, gradient_bytes
 from kernelpro.sandbox.verify.monitor import DELAY_CYCLES, CallMonitor, Originals, own_threads
 from kernelpro.sandbox.verify.probes import Probe, Units, Weights
 from kernelpro.sandbox.workers import transfer
@@ -67,6 +68,7 @@ class CallProfile:
     peak_bytes: int | None = None
     joules: float | None = None
     idle_watts: float | None = None
+    gradient_bytes: int = 0
 
 
 class CandidateWorker:
@@ -314,14 +316,15 @@ class CandidateWorker:
             return CallProfile((), roofline.essential_bytes(self.model, inputs, call()))
         self._stopwatch.reset(self.model)
         extra_bytes = extra_memory(self.device)
-        essential = roofline.essential_bytes(self.model, inputs, call())
-        peak = extra_bytes()
+        essential = roofline.essential_bytes(self.model, inputs, output := call())
+        peak, gradients = extra_bytes() + held_by_graphs(), gradient_bytes(output) if setup.declared.backward else 0
+        del output
         steps = observe.observe(call, setup.target, setup.terms.precision, self._call_of_new_model)
         if with_energy:
             with suppress(energy.NoEnergyCounter):
                 metered = energy.measure_energy({"candidate": call}, window_s=1, rounds=1)
-                return CallProfile(steps, essential, peak, metered.joules["candidate"], metered.idle_watts)
-        return CallProfile(steps, essential, peak)
+                return CallProfile(steps, essential, peak, metered.joules["candidate"], metered.idle_watts, gradients)
+        return CallProfile(steps, essential, peak, gradient_bytes=gradients)
 
     def _call_of_new_model(self) -> Callable[[], Any]:
         model, probe = self.runner.build(self._module.ModelNew), self._stopwatch.probe

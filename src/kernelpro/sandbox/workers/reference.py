@@ -243,5 +243,8 @@ class ReferenceWorker:
     def precompile_baseline(self) -> None:
         self._baselines.precompile()
 
+    def baseline_peaks(self) -> dict[str, int]:
+        return self._baselines.peak_bytes
+
     def time_baseline(self, name: str, probe: Probe, effects: Effects) -> list[float] | str:
         return self._baselines.time_round(name, self._runner(self.setup.full, self.device), probe, effects)
