@@ -1,17 +1,15 @@
-"""Matmuls of packed integers and of fp8, and kernels with several matmuls."""
+"""Matmuls of packed integers and of fp8."""
 
 import re
-from dataclasses import replace
 
 import pytest
 import torch
 
 from kernelpro.compiler.ir.plan import Plan, Structure
-from kernelpro.compiler.tuning.moves import MOVES
-from kernelpro.compiler.tuning.schedules import is_valid
 from kernelpro.hardware import load_target
 from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.intercept.triton_launches import compiling_only
+from tests.compiler.plans import moved
 
 OP = """
 M, K, N, G = {sizes}
@@ -112,16 +110,6 @@ def quantised(compile_text):
         return compile_text(OP.format(sizes=sizes, dtype=dtype, weights=weights, forward=forward))
 
     return build
-
-
-def moved(op, *names):
-    """The first plan after these schedule moves."""
-    schedules, target = op.builder.build(Plan()).schedules, op.builder.target
-    for move in (move for name in names for move in MOVES if move.name == name):
-        for key, kernel in op.builder.kernels(Structure()).items():
-            options = (x for x in move.on_schedule(kernel, schedules[key], target) if is_valid(kernel, x, target))
-            schedules[key] = next(options, schedules[key])
-    return Plan(schedules=schedules)
 
 
 def gpu_code(op, plan=None, target="h100"):
@@ -245,29 +233,3 @@ def test_scaled_mm_can_be_left_to_the_library(quantised):
     structure = Structure(library=frozenset(op.builder.matmuls()))
     assert op.builder.library_calls(structure) == ("_scaled_mm",)
     op.check(Plan(structure))
-
-
-LORA = (
-    "F.linear(x, y, y[:, 0]) + (z @ y[:, :5].float().T * 0.5).to(x.dtype)",
-    "R(70, 200).bfloat16(), R(50, 200).bfloat16(), R(70, 5)",
-)
-
-
-def test_each_matmul_takes_a_step_of_its_own(compile_op):
-    op = compile_op(*LORA)
-    assert re.search(r"BLOCK_K=32,\s+BLOCK_K_2=16", op.source())
-    op.check()
-    op.check(moved(op, "tma", "larger-block-k"))
-
-
-def test_matmuls_that_are_added_share_an_accumulator(compile_op):
-    op = compile_op(*LORA)
-    apart = moved(op, "chain-matmuls")
-    assert [op.source(plan).count("tl.zeros([BLOCK_M, BLOCK_N]") for plan in (None, apart)] == [1, 2]
-    op.check(apart)
-
-
-def test_a_matmul_that_is_also_used_alone_keeps_its_accumulator(compile_op):
-    op = compile_op("a = x @ y.T; (a + (z @ y[:, :5].float().T).bfloat16()) * a", LORA[1])
-    key = op.kernels()[-1].key
-    op.check(Plan(schedules={key: replace(op.builder.build(Plan()).schedules[key], chained=True)}))

@@ -24,6 +24,9 @@ class Schedule:
     swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
     unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers
     chained: bool = False  # of two matmuls that are added, one starts its accumulator at the other's result
+    sliced: bool = False  # a matmul's epilogue takes half of the tile's columns at a time
+    tma_stores: bool = False  # its results leave through the copy engine
+    for_many_tokens: tuple[int, ...] = ()  # if the example has few: block_m, block_n, block_k, num_warps and num_stages
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
-"""Load a matmul's operands through Hopper's Tensor Memory Accelerator, where they are plain matrices."""
+"""Move a matmul's operands and results through Hopper's Tensor Memory Accelerator, where they are plain matrices."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 from kernelpro.compiler.ir.expr import Expr
 from kernelpro.compiler.ir.index import ZERO, Axis, Poly
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.loops.ir import (
+    Address,
     Binding,
     Block,
     Descriptor,
@@ -14,13 +17,53 @@ from kernelpro.compiler.loops.ir import (
     Mask,
     TileDot,
     TileLoad,
+    TileStore,
     integer,
     op,
 )
 
 
+@dataclass(frozen=True, eq=False)
+class DescriptorStore(TileStore):
+    """Through TMA. The store by pointer is the fallback, for a call whose matrix is not aligned."""
+
+    descriptor: Descriptor
+    origin: tuple[Expr, Expr]
+
+
+def _lanes(program: Block) -> dict[Axis, Lanes]:
+    return {binding.axis: binding.value for binding in find(Binding, program) if isinstance(binding.value, Lanes)}
+
+
+def use_tma_stores(program: Block) -> Block:
+    """TMA drops only what is past the end of the whole matrix, so a batch of matrices is stored by pointer."""
+    lanes, loaded = _lanes(program), {load.address.tensor for load in find(TileLoad, program)}
+
+    def rule(store: Expr) -> Expr:
+        if not isinstance(store, TileStore) or not isinstance(address := store.address, Address) or store.adds:
+            return store
+        by_dim = {lanes[axis].dim: axis for axis in address.axes if axis in lanes}
+        if by_dim.keys() != {0, 1} or not isinstance(store.mask, Mask) or store.mask.guards or address.tensor in loaded:
+            return store
+        row, col = by_dim[0], by_dim[1]
+        if not {row, col} <= store.value.axes:
+            return store
+        if (
+            address.offset is not row.poly * col.extent + col.poly
+            or address.tensor.numel is not row.extent * col.extent
+        ):
+            return store
+        descriptor = Descriptor(address.tensor, col.extent, (lanes[row].size, lanes[col].size))
+        origin = lanes[row].start or integer(0), lanes[col].start or integer(0)
+        return DescriptorStore(address, store.value, store.mask, False, descriptor, origin)
+
+    changed = rewrite(program, rule)
+    assert isinstance(changed, Block)
+    return changed
+
+
 def use_tma(program: Block) -> Block:
-    lanes = {binding.axis: binding.value for binding in find(Binding, program) if isinstance(binding.value, Lanes)}
+    lanes = _lanes(program)
     replaced: dict[Expr, Expr] = {}
     for dot in find(TileDot, program):
         for load, summed_dim in ((dot.left, 1), (dot.right, 0)):

@@ -208,7 +208,9 @@ class _Attempt:
             return None
         if own.bound() not in self.partials:
             if isinstance(value, Dot):
-                partials = split_k(tensor, value, kernel, self.cores, self.structure.programs_per_core)
+                partials = split_k(
+                    tensor, value, kernel, self.program.sizes, self.cores, self.structure.programs_per_core
+                )
             else:
                 assert isinstance(value, Reduce)
                 programs = self.cores * self.structure.programs_per_core

@@ -14,8 +14,8 @@ from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.program import Program, live_tensors, returned, sources
 from kernelpro.compiler.ir.runs import run_length, run_sizes
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED, PROMOTED, is_fp8
+from kernelpro.compiler.ir.tiling import WIDEST_MATMUL
 from kernelpro.compiler.ir.traversal import element, find, runs_along, walk
-from kernelpro.compiler.lower.matmul import ONE_TILE
 from kernelpro.compiler.passes.algebra import NewTensors
 
 SMALLEST_BLOCK = 32  # of K under one scale: the tensor cores take so many 8-bit values at a time
@@ -56,7 +56,7 @@ def _scaled_after(added: NewTensors, tensor: Tensor) -> Expr | None:
         values = Number(cast(side.values, torch.float32))
         operands.append((values * _product(inside) if inside else values).expr)
         source = side.values.tensor.base
-        is_reused = dot.size * dot.inner.extent.hint > ONE_TILE * source.numel.hint
+        is_reused = dot.size * dot.inner.extent.hint > WIDEST_MATMUL * source.numel.hint
         if source.body is not None and (is_reused or left.values.dtype != right.values.dtype):
             added.stored.append(source)
     stored = [_unviewed(added, side.values) for side in (left, right)]

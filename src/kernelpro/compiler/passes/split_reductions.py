@@ -18,10 +18,11 @@ from kernelpro.compiler.ir.expr import (
     axes_for,
     cast,
     constant,
+    open_guards,
     substitute,
 )
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import ONE, Axis, Symbol, flatten, named, poly, product, unflatten
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, Symbol, flatten, named, poly, product, unflatten
 from kernelpro.compiler.ir.kernel import Kernel, RowGroup, Store, TileAxis
 from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined
 from kernelpro.compiler.ir.runs import is_dequantised
@@ -32,7 +33,8 @@ WORTH_SPLITTING = 32768  # elements that one program would reduce
 SMALLEST_PART = 8192
 STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by side in memory
 WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
-THIN = 64  # rows of a matmul whose time is that of reading its weights
+FEW_TOKENS = 64  # rows of a matmul whose time is that of reading its weights
+LARGE_WEIGHT = 1 << 22  # elements
 LEAST_GROUP = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
@@ -128,12 +130,23 @@ def _only_windows(body: Expr) -> bool:
     return not find(Dot, body) and all(loop.how == "window" for loop in find(Reduce, body))
 
 
+def few_tokens(kernel: Kernel) -> Poly | None:
+    """The number of rows, if the example's are a step of decoding and another call's may be a whole prompt."""
+    rows = kernel.row.extent
+    if not kernel.dots or not kernel.col or rows.is_constant or rows.hint > FEW_TOKENS:
+        return None
+    if kernel.attention or kernel.spans_columns or kernel.row_tile or any(dot.taps for dot in kernel.dots):
+        return None
+    weights = [load for dot in kernel.dots for load in find(Load, dot.right)]
+    return rows if any(load.tensor.numel.hint >= LARGE_WEIGHT for load in weights) else None
+
+
 def _parts_of_sum(dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) -> int:
     assert kernel.col
     sides, depth = (kernel.row.extent.hint, kernel.col.extent.hint), dot.inner.extent.hint
-    if min(sides) <= THIN and any(is_dequantised(dot, side) for side in dot.operands()):
+    if min(sides) <= FEW_TOKENS and any(is_dequantised(dot, side) for side in dot.operands()):
         # Unpacking takes most of the time, and only several programs on a multiprocessor hide each other's waits.
-        wanted = -(-cores * programs_per_core // (kernel.points * -(-max(sides) // THIN)))
+        wanted = -(-cores * programs_per_core // (kernel.points * -(-max(sides) // 64)))
         most = depth // max(512, 32 * min(sides))  # or the partial sums are much of the traffic
         return min(1 << (wanted - 1).bit_length(), 1 << most.bit_length() >> 1)
     tiles = kernel.points * prod(-(-side // 128) for side in sides)
@@ -141,21 +154,30 @@ def _parts_of_sum(dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) 
     return count if count >= 3 else 1
 
 
-def split_k(tensor: Tensor, dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) -> Partials | None:
+def split_k(
+    tensor: Tensor, dot: Dot, kernel: Kernel, sizes: Sizes, cores: int, programs_per_core: int
+) -> Partials | None:
     """For a matmul with a long sum and too few tiles."""
     if dot.taps or (count := _parts_of_sum(dot, kernel, cores, programs_per_core)) < 2:
         return None
-    each = named(dot.inner.extent.ceil_div(count * 128)) * 128
-    part, inner = Axis("split", poly(count)), Axis("k", each)
+    parts = poly(count)
+    if tokens := few_tokens(kernel):
+        formula = f"({count} if {{}} <= {4 * FEW_TOKENS} else 1)"
+        parts = sizes.symbol(Symbol("splits", count, formula, (tokens,), is_positive=True))
+    each = named(dot.inner.extent.ceil_div(parts * 128)) * 128
+    part, inner = Axis("split", parts), Axis("k", each)
     place = part.poly * each + inner.poly
     guards = [dot.inner.extent - 1 - place]
     left, right = (within(guards, substitute(x, {dot.inner: place}), constant(0, x.dtype)) for x in dot.operands())
     body = Dot((), (), inner, left, right, dot.operand_type, dot.precision, dot.size * count)
     partial = _partial(tensor, "matmul", (part, *tensor.axes), body)
-    over = Axis("split", part.extent)
-    return Partials(
-        [partial], lambda user, _: Reduce("sum", 0, (over,), partial[over.poly, *user.index], (), "window", dot.size)
-    )
+    over = Axis("split", poly(count))  # a literal, so that the loop is unrolled and its loads wait together
+    made = open_guards([parts - 1 - over.poly])
+
+    def finish(user: Tensor, _: Reduce) -> Expr:
+        return Reduce("sum", 0, (over,), guarded(partial[over.poly, *user.index], made), made, "window", dot.size)
+
+    return Partials([partial], finish)
 
 
 def epilogue_dims(whole: Reduce, producer: Expr) -> tuple[Load, frozenset[int]] | None:

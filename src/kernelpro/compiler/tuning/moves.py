@@ -9,6 +9,7 @@ from typing import Any
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule, Structure
 from kernelpro.compiler.loops.accumulators import chained_sum
+from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.schedules import other_forms, programs, shared_bytes
 from kernelpro.hardware import Target
@@ -78,6 +79,17 @@ def _unpack(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Sche
 def _chain(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     if chained_sum(kernel):
         yield replace(schedule, chained=not schedule.chained)
+
+
+def _slice(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    if kernel.dots and schedule.block_n >= 128:
+        yield replace(schedule, sliced=not schedule.sliced)
+
+
+def _tma_stores(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    if target.features.tma and can_slice(kernel) and not (kernel.batch or schedule.swapped):
+        yield replace(schedule, tma_stores=not schedule.tma_stores)
+        yield replace(schedule, tma_stores=not schedule.tma_stores, sliced=True)
 
 
 def _groups(matmuls: list[str]) -> list[set[str]]:
@@ -178,6 +190,8 @@ MOVES = (
     Move("swap-operands", ("no-wgmma",), "switch between a thin matmul and its transpose", _swap),
     Move("unpack", (), "switch between loading packed weights once, and once for each value", _unpack),
     Move("chain-matmuls", (), "switch between one accumulator and two for matmuls that are added", _chain),
+    Move("slice-epilogue", ("register-spills",), "switch a matmul's epilogue between whole and half tiles", _slice),
+    Move("tma-stores", ("at-compute-roof",), "switch TMA stores of a matmul's results", _tma_stores),
     Move("deeper-pipeline", ("warp-stalls",), "load a matmul's operands one more step ahead", _stages(1)),
     Move(
         "shallower-pipeline",

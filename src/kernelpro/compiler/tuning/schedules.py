@@ -16,9 +16,11 @@ from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, 
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
 from kernelpro.compiler.loops.accumulators import chained_sum
-from kernelpro.compiler.loops.k_steps import k_step, main_dot, shortest_step
+from kernelpro.compiler.loops.epilogue import can_slice
+from kernelpro.compiler.loops.k_steps import k_blocks, k_step, main_dot, shortest_step
 from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.passes.horizontal import TILE
+from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.hardware import Target
@@ -59,7 +61,8 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
     if kernel.attention:
         return attention_schedule(kernel, target)
     if kernel.dots:
-        return _for_quantised_weights(kernel, target) or _for_matmul(kernel, target)
+        schedule = _for_quantised_weights(kernel, target) or _for_matmul(kernel, target)
+        return _with_tile_for_many_tokens(kernel, schedule, target)
     if kernel.loops_over_rows:
         return _for_row_loops(kernel, target)
     return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
@@ -154,7 +157,10 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
         right = sum(per_element(dot.right, dot) + split for dot in rights.values())
         return int(k_step(kernel, dots[0], schedule.block_k) * (schedule.block_m * left + schedule.block_n * right))
 
-    return max(map(needed, _sharing_loops(kernel.dots)), default=0)
+    pipeline = max(map(needed, _sharing_loops(kernel.dots)), default=0)
+    results = sum(x.dtype.itemsize for x in kernel.outputs) * schedule.block_m * schedule.block_n * schedule.tma_stores
+    results //= 2 if schedule.sliced else 1
+    return pipeline + results if schedule.persistent_programs else max(pipeline, results)
 
 
 def _steps_as(dot: Dot, other: Dot) -> dict[Axis, Poly]:
@@ -203,6 +209,33 @@ def _for_quantised_weights(kernel: Kernel, target: Target) -> Schedule | None:
     return schedule
 
 
+def _many_tokens(schedule: Schedule) -> Schedule:
+    fields = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
+    return replace(schedule, **dict(zip(fields, schedule.for_many_tokens, strict=False)))  # type: ignore[arg-type]
+
+
+def _with_tile_for_many_tokens(kernel: Kernel, schedule: Schedule, target: Target) -> Schedule:
+    """A tile for decoding would make a prompt several times slower than it is in PyTorch."""
+    if not few_tokens(kernel) or len(set(k_blocks(kernel).values())) > 1:
+        return schedule
+    dot = main_dot(kernel)
+    is_crowded = len(kernel.dots) > 1 or sums_by_step(dot) or schedule.unpacked or dot.operand_type.itemsize > 2
+    width = 128 if is_crowded or not target.features.async_mma else 256
+    for step in (128 // dot.operand_type.itemsize, shortest_step(dot)):
+        larger = replace(schedule, for_many_tokens=(128, width, step, 8, 3))
+        if _leaves_room(kernel, larger, target):
+            return larger
+    return schedule
+
+
+def _leaves_room(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
+    """The tile for many tokens is first compiled when it is called, so it has a margin."""
+    larger = _many_tokens(schedule)
+    held = sum(larger.block_n + (larger.block_n + 2 * larger.block_k) * dot.is_tf32x3 for dot in kernel.dots)
+    fits = target.features.fits_tensor_memory(larger.block_m, held)
+    return fits and shared_bytes(kernel, larger, target) <= 0.8 * target.shared_bytes
+
+
 def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     assert kernel.col
     rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, main_dot(kernel)
@@ -239,6 +272,9 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     atoms = {atom for load in find(Load, dot.left) for atom in load.tensor.offset(load.index).atoms}
     gathers = schedule.block_m * step >= 256 * 32 and any(dot.inner in x.axes for x in atoms - {dot.inner})
     schedule = replace(schedule, num_warps=8 if accumulators >= 128 * 128 or gathers else 4)
+    operands = set(find(Load, *kernel.dots))
+    loads_tile = any({kernel.row, kernel.col} <= load.axes for load in kernel.loads if load not in operands)
+    schedule = replace(schedule, sliced=accumulators >= 128 * 256 and loads_tile and can_slice(kernel))
     deeper = replace(schedule, num_stages=4)
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
@@ -262,6 +298,10 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
     if not kernel.dots:
         return per_thread <= 128 and (per_thread >= 1 or schedule.num_warps <= 4)
+    if schedule.for_many_tokens and not _leaves_room(kernel, schedule, target):
+        return False
+    if schedule.sliced and not (can_slice(tiled) and schedule.block_n >= 32):
+        return False
     shortest = shortest_step(main_dot(kernel))
     deepest = max(shortest, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
     if any(sums_by_step(dot) and k_step(kernel, dot, schedule.block_k) > LONGEST_FP8_SUM for dot in kernel.dots):

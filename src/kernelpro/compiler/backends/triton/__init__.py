@@ -22,7 +22,7 @@ class TritonBackend(Backend):
     repairs: ClassVar[Sequence[str]] = REPAIRS
     replays_launches = True
     globals = tuple(HELPERS)
-    reserved = (*HELPERS, "grid", "block_m", "block_n", "row_tiles", "wide")
+    reserved = (*HELPERS, "grid", "block_m", "block_n", "block_k", "warps", "stages", "row_tiles", "wide")
 
     def first_schedule(self, kernel: Kernel) -> Schedule:
         return schedules.first_schedule(kernel, self.target)
@@ -32,6 +32,7 @@ class TritonBackend(Backend):
 
     def parameters(self, kernel: Kernel, schedule: Schedule) -> dict[str, int | bool]:
         fields = vars(schedule).copy()
+        del fields["for_many_tokens"]
         blocks = {name.upper(): fields.pop(name) for name in ("block_m", "block_n", "block_k")}
         return (blocks if schedule.block_n else {"BLOCK": schedule.block_m}) | fields
 

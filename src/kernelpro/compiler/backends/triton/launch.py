@@ -15,6 +15,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.conversions import cheaper_conversions
 from kernelpro.compiler.loops.divisors import Divisor, IsEven
+from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
 from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, PROGRAM_ID, Builtin
@@ -26,8 +27,9 @@ from kernelpro.compiler.loops.peel import pays_to_peel, peel_edges
 from kernelpro.compiler.loops.repeats import load_once
 from kernelpro.compiler.loops.statements import Statement
 from kernelpro.compiler.loops.tiles import tile_program
-from kernelpro.compiler.loops.tma import use_tma
+from kernelpro.compiler.loops.tma import use_tma, use_tma_stores
 from kernelpro.compiler.passes.ordering import MOST_LOADS
+from kernelpro.compiler.passes.split_reductions import FEW_TOKENS, few_tokens
 from kernelpro.compiler.tuning.schedules import is_read_again, shaped
 from kernelpro.compiler.wrapper.docstrings import docstring, formula
 from kernelpro.compiler.wrapper.forward import Forward
@@ -75,12 +77,23 @@ class TritonForward(Forward):
 
         def write_launch(text: Launcher, function: str) -> None:
             block_m, block_n = self._tile(text, kernel, schedule)
+            block_k, warps, stages = map(str, (schedule.block_k, schedule.num_warps, schedule.num_stages))
+            if (
+                schedule.for_many_tokens
+                and (tokens := few_tokens(given))
+                and not all(map(self.is_constant, tokens.atoms))
+            ):
+                few = ", ".join([block_m, block_n, block_k, warps, stages])
+                block_m, block_n, block_k, warps, stages = chosen = "block_m", "block_n", "block_k", "warps", "stages"
+                choice = f"({few}) if {text.size(tokens)} <= {FEW_TOKENS} else {schedule.for_many_tokens}"
+                text.lines.append(f"{', '.join(chosen)} = {choice}")
             sizes: dict[Expr, str] = {
                 BLOCK: block_m,
                 BLOCK_M: block_m,
                 BLOCK_N: block_n,
-                BLOCK_K: str(schedule.block_k),
+                HALF_BLOCK_N: f"{block_n} // 2",
                 **{block: str(k_step(kernel, dot, schedule.block_k)) for dot, block in k_blocks(kernel).items()},
+                BLOCK_K: block_k,
             }
             divisors = {x: _divisor(text, x, sizes[Builtin(x.block)]) for x in numbered.divisors}
             # TMA's indices have 32 bits, and it masks no step that ends before its block does.
@@ -99,7 +112,7 @@ class TritonForward(Forward):
             arguments += [f"{block.name}={sizes[block]}" for block in _blocks(kernel)]
             arguments += [f"{numbered.divisors[x]}={size}" for x, size in divisors.items()]
             arguments += ["WIDE=wide"] * bool(growing)
-            arguments += [f"num_warps={schedule.num_warps}", *[f"num_stages={schedule.num_stages}"] * bool(kernel.dots)]
+            arguments += [f"num_warps={warps}", *[f"num_stages={stages}"] * bool(kernel.dots)]
             arguments += ["sanitize_overflow=False"] * kernel.asserts
             programs, most = _programs(text, kernel, block_m, block_n), schedule.persistent_programs
             text.lines += call_lines("wide = is_wide(", list(map(text.size, growing))) if growing else []
@@ -110,8 +123,12 @@ class TritonForward(Forward):
 
     def _statements(self, kernel: Kernel, schedule: Schedule, names: KernelNames, is_wide: bool) -> list[Statement]:
         program = merge_loops(tile_program(kernel, schedule, self.steps))
+        if schedule.sliced and can_slice(kernel):
+            program = slice_epilogue(program, kernel)
         if schedule.tma and not is_wide:
             program = use_tma(program)
+        if schedule.tma_stores and not is_wide:
+            program = use_tma_stores(program)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)
         elif schedule.unpacked:

@@ -83,6 +83,10 @@ def places_in_word(any_ptr, SIZE: tl.constexpr, LENGTH: tl.constexpr):
         place = tl.arange(0, LENGTH)
         word = tl.load(any_ptr.to(tl.pointer_type(tl.int32)) + place, mask=place < 0, other=place)[None, :]
     return word.broadcast_to(SIZE // LENGTH, LENGTH).reshape(SIZE)''',
+    "column_half": '''@triton.jit
+def column_half(tile, HALF: tl.constexpr):
+    """tile.chunk(2, 1)[HALF]"""
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))[HALF]''',
     "repeat_rows": '''@triton.jit
 def repeat_rows(tile, TIMES: tl.constexpr):
     """tile.repeat_interleave(TIMES, 0)"""

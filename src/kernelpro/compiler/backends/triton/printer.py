@@ -15,6 +15,7 @@ from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED
 from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.loops.divisors import Divisor
+from kernelpro.compiler.loops.epilogue import ColumnHalf
 from kernelpro.compiler.loops.ir import (
     NUM_PROGRAMS,
     TRUE,
@@ -36,6 +37,7 @@ from kernelpro.compiler.loops.ir import (
 from kernelpro.compiler.loops.matmul import PromotedDot
 from kernelpro.compiler.loops.repeats import Places, Repeat
 from kernelpro.compiler.loops.statements import Assign, For, If, Let, Statement
+from kernelpro.compiler.loops.tma import DescriptorStore
 from kernelpro.compiler.wrapper import text as python
 from kernelpro.compiler.wrapper.text import COMPARE, OPERATORS, PREFIXES, UNARY, Names, call_lines, indented
 
@@ -102,7 +104,12 @@ class TritonPrinter(Printer):
         assert isinstance(statement, TileStore)
         arguments = [self.text(statement.address), self._typed(statement.value), *self._masked(statement.mask)]
         call = ("tl.atomic_add", [*arguments, 'sem="relaxed"']) if statement.adds else ("tl.store", arguments)
-        return self._wrapped("", call, depth)
+        if not isinstance(statement, DescriptorStore):
+            return self._wrapped("", call, depth)
+        tiles, origin = self._descriptor(statement.descriptor), ", ".join(map(self.text, statement.origin))
+        value = f"{self.operand(statement.value, self.ATOM)}.to({tiles}.dtype)"
+        by_tma = self._wrapped("", (f"{tiles}.store", [f"[{origin}]", value]), depth + 1)
+        return [f"if {tiles} is None:", *indented(self._wrapped("", call, depth + 1)), "else:", *indented(by_tma)]
 
     def _wrapped(self, target: str, call: CallText, depth: int) -> list[str]:
         return call_lines(f"{target}{call[0]}(", call[1], indent=4 * depth)
@@ -131,6 +138,9 @@ class TritonPrinter(Printer):
         if isinstance(expr, Repeat):
             self.called.add(function := ("repeat_rows", "repeat_cols")[expr.dim])
             return function, [self.text(expr.value), self.text(expr.times)]
+        if isinstance(expr, ColumnHalf):
+            self.called.add("column_half")
+            return "column_half", [self.text(expr.value), self.text(expr.half)]
         if isinstance(expr, PromotedDot):
             *operands, every = map(self.text, expr.operands())
             return "tl.dot", [*operands, f"max_num_imprecise_acc={every}"]
