@@ -65,7 +65,7 @@ ATTENTION = {
 @pytest.mark.parametrize(("body", "inputs"), ATTENTION.values(), ids=ATTENTION)
 def test_attention_is_one_kernel(generate, body, inputs):
     compiled = generate(body, **inputs)
-    assert [bool(kernel.attention) for kernel in compiled.kernels()] == [True]
+    assert [bool(kernel.chains) for kernel in compiled.kernels()] == [True]
     compiled.check()
 
 
@@ -83,7 +83,7 @@ def test_long_steps_through_a_clear_prefix_then_short_ones_through_a_gathered_ma
     body = "node = arange(531) - first; return sdpa(q, k, v, (node < 0) | m[:, node.clamp(0, 69)])"
     inputs = {"q": "randn(1, 1, 70, 16).half()", **dict.fromkeys("kv", "randn(1, 1, 531, 16).half()")}
     compiled = generate(body, **inputs, m="rand(70, 70) > 0.5", first="torch.tensor([140])")
-    ((key, kernel),) = [(key, x) for key, x in compiled.builder.kernels(Structure()).items() if x.attention]
+    ((key, kernel),) = [(key, x) for key, x in compiled.builder.kernels(Structure()).items() if x.chains]
     tall = other_attention_tile(kernel, compiled.builder.backend.first_schedule(kernel), compiled.builder.target)
     assert (tall.block_m, tall.block_k) == (128, 128)
     compiled.check(Plan(schedules={key: tall}))
@@ -104,15 +104,14 @@ def test_keys_past_a_shared_mask_are_skipped_but_their_nans_are_not(generate):
     [
         ("return (q @ k.mT).softmax(-2) @ v", QKV),
         ("return (q @ k.mT).softmax(-1)[..., :40] @ v[:, :, :40]", QKV),
-        ("return sdpa(q, k, v)", QKV | {"v": "randn(2, 3, 70, 17)"}),
         ("return sdpa(q, k, v)", QKV | {"q": "randn(2, 3, 1, 24)"}),
         ("return sdpa(q, k, v, m)", dict.fromkeys("qkv", "randn(1, 2, 17, 140)") | {"m": "arange(17)[:, None] > 2"}),
     ],
-    ids=["softmax over queries", "some keys only", "another value size", "one query", "wide head"],
+    ids=["softmax over queries", "some keys only", "one query", "wide head"],
 )
 def test_what_does_not_fit_one_pass_is_still_generated(generate, body, inputs):
     compiled = generate(body, **inputs)
-    assert not any(kernel.attention for kernel in compiled.kernels())
+    assert not any(kernel.chains for kernel in compiled.kernels())
     compiled.check()
 
 

@@ -6,6 +6,7 @@ import copy
 import re
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -75,6 +76,7 @@ def heads(batch, queries, keys, shared=4):
 
 
 ATTENTION = "F.scaled_dot_product_attention(x.tanh(), y * 2, z, is_causal=True)"
+TAPED = Structure(chains=False)  # attention and its gradients are PyTorch calls
 LEFT_TO_PYTORCH = [
     (f"{ATTENTION}.sin()", heads(2, 24, 40), heads(3, 17, 9)),
     ("F.scaled_dot_product_attention(x.sin(), y, z, enable_gqa=True)", heads(2, 24, 40, 2), heads(1, 17, 9, 2)),
@@ -115,9 +117,9 @@ CUSTOM_OP = """
 @pytest.mark.parametrize("case", LEFT_TO_PYTORCH, ids=lambda case: case[-1 if len(case) > 3 else 0][:40])
 def test_gradients_are_fused_around_pytorch_calls_at_any_size(compile_op, case):
     forward, inputs, others, *layer = case
-    compiled, plan = compile_op(forward, inputs, *layer, backward=True), Plan(Structure(exact_matmuls=True))
-    assert compiled.library_calls
-    assert any(step in compiled.kernels() for step in compiled.builder.steps(Structure())[0].backward)
+    compiled, plan = compile_op(forward, inputs, *layer, backward=True), Plan(replace(TAPED, exact_matmuls=True))
+    assert compiled.builder.library_calls(TAPED)
+    assert any(step in compiled.kernels(TAPED) for step in compiled.builder.steps(TAPED)[0].backward)
     compiled.check(plan)
     compiled.check(plan, eval(f"[{others}]", {"R": torch.randn}))
 
@@ -155,7 +157,7 @@ Ops.__module__ = "kernelpro.tests"  # the guard sends a call under anyone else's
 
 def test_attention_runs_once_and_stores_no_scores(compile_op):
     compiled = compile_op(f"{ATTENTION}.sin()", heads(2, 24, 40), backward=True)
-    new, inputs = compiled.models()[1], [x.requires_grad_() for x in compiled.problem.inputs()]
+    new, inputs = compiled.models(Plan(TAPED))[1], [x.requires_grad_() for x in compiled.problem.inputs()]
     with interpreter.install(), Ops() as ops:
         result = new(*inputs)
         result.sum().backward()
@@ -166,14 +168,14 @@ def test_attention_runs_once_and_stores_no_scores(compile_op):
 def test_attention_gets_the_bits_that_eager_gives_it(compile_op):
     forward = "F.scaled_dot_product_attention(x * y + z, x * z + y, z)"
     compiled = compile_op(forward, heads(2, 9, 9).replace("16)", "16).bfloat16()"), backward=True)
-    (reference, new), inputs = compiled.models(), compiled.problem.inputs()
+    (reference, new), inputs = compiled.models(Plan(TAPED)), compiled.problem.inputs()
     assert torch.equal(compiled.run(new, *inputs), reference(*inputs))
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "offload", "overwrite"])
 def test_attentions_gradients_whatever_becomes_of_its_record(compile_op, way):
     compiled = compile_op(ATTENTION, heads(2, 9, 9), backward=True)
-    (reference, new), inputs = compiled.models(), [x.requires_grad_() for x in compiled.problem.inputs()]
+    (reference, new), inputs = compiled.models(Plan(TAPED)), [x.requires_grad_() for x in compiled.problem.inputs()]
     wanted = torch.autograd.grad((2 * reference(*inputs)).square().sum(), inputs)
     offloading = torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone)
     with interpreter.install(), offloading if way == "offload" else contextlib.nullcontext():

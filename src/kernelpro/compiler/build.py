@@ -18,6 +18,7 @@ from kernelpro.compiler.lower.convolution import share_steps
 from kernelpro.compiler.passes.algebra import simplify
 from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.ordering import Steps, arrange
+from kernelpro.compiler.passes.wide_matmuls import prepare_chunks
 from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.problem import Problem
 from kernelpro.problem.autocast_coverage import with_autocasts
@@ -77,6 +78,7 @@ class Builder:
         if structure.rewrites:
             simplify(program)
         share_steps(program)
+        prepare_chunks(program, structure.chunks_from if self.backend.fusions.chunks else 0)
         return arrange(program, fuse(program, structure, self.backend.fusions, self.target.cores), self.terms)
 
     def _unwritable(self, steps: Steps) -> list[Kernel]:

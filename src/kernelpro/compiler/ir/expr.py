@@ -6,7 +6,7 @@ reductions and the prologues and epilogues of matmuls all fuse that way.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -371,46 +371,6 @@ class Dot(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Attend(Expr):
-    """The mean of `value` over the keys from `first` to `stop`, weighted by the softmax of `score`.
-
-    Fields 1 and 2 are that softmax's maximum and sum. From `end` on every score is -inf, so those keys may be skipped.
-    """
-
-    field: int
-    over: Axis
-    score: Expr  # holds one matmul, with the queries on its left
-    value: Expr
-    first: Poly
-    stop: Poly
-    end: Expr
-    empty_is_zero: bool  # where no key is visible; else the result is NaN
-
-    def _type(self) -> torch.dtype:
-        return torch.float32
-
-    def operands(self) -> tuple[Expr, ...]:
-        return self.score, self.value, self.end
-
-    def indices(self) -> Index:
-        return self.first, self.stop
-
-    def bound(self) -> tuple[Axis, ...]:
-        return (self.over,)
-
-    @property
-    def dot(self) -> Dot:
-        return next(_dots_in(self.score))
-
-    def rebuild(self, operands: tuple[Expr, ...], indices: Index) -> Expr:
-        (score, value, end), (first, stop) = operands, indices
-        return Attend(self.field, self.over, score, value, first, stop, end, self.empty_is_zero)
-
-    def with_field(self, number: int) -> Attend:
-        return Attend(number, self.over, self.score, self.value, self.first, self.stop, self.end, self.empty_is_zero)
-
-
-@dataclass(frozen=True, eq=False)
 class Put(Expr):
     """A tensor that is `memory` with `value` written at, or added to, `index` for each point of its axes."""
 
@@ -524,10 +484,3 @@ def substitute(root: Expr, values: Mapping[Any, Poly], done: dict[Expr, Expr] | 
         outer = values if isinstance(root, Scan) else inner
         done[root] = root.rebuild(operands, tuple(index.substitute(outer) for index in root.indices()))
     return done[root]
-
-
-def _dots_in(expr: Expr) -> Iterator[Dot]:
-    if isinstance(expr, Dot):
-        yield expr
-    for child in (child for child in expr.children if child.has_loop):
-        yield from _dots_in(child)

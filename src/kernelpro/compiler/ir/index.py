@@ -71,6 +71,7 @@ class Symbol(Atom):
     origin: str = ""  # the library result whose shape it is part of, for which `text` has "{result}"
     dimension_of: str = ""  # the argument or weight whose shape it is part of
     is_positive: bool = False  # by its formula, so that no guard has to check it
+    may_be_zero: bool = False  # for one that is no size, such as the start of a chunk
 
     def evaluate(self, values: Mapping[Atom, int]) -> int:
         return values.get(self, self.hint)
@@ -288,10 +289,13 @@ class Poly(metaclass=Interned):
         if (shortfall := (self * -1).largest()) is None:
             return False
         shifted = total(
-            product(atom.poly + int(isinstance(atom, Symbol | Named)) for atom in monomial) * factor
-            for monomial, factor in shortfall.terms
+            product(atom.poly + _least(atom) for atom in monomial) * factor for monomial, factor in shortfall.terms
         )
         return all(factor <= 0 for _, factor in shifted.terms)
+
+
+def _least(atom: Atom) -> int:
+    return int(isinstance(atom, Named) or (isinstance(atom, Symbol) and not atom.may_be_zero))
 
 
 def _sorted(atoms: Iterable[Atom]) -> Monomial:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from kernelpro.compiler.ir.chains import Attend, Chain
 from kernelpro.compiler.ir.expr import (
     Alias,
-    Attend,
     Checked,
     Dot,
     Expr,
@@ -91,8 +91,10 @@ class Kernel:
         return [expr for expr in self.exprs if isinstance(expr, Reduce) and expr.how == "window"]
 
     @cached_property
-    def attention(self) -> Attend | None:
-        return next((expr for expr in self.exprs if isinstance(expr, Attend)), None)
+    def chains(self) -> list[Chain]:
+        """They share one loop over the keys."""
+        found = (x.with_field(0) if isinstance(x, Attend) else x for x in self.exprs if isinstance(x, Chain))
+        return list(dict.fromkeys(found))
 
     @cached_property
     def row_group(self) -> Axis | None:
@@ -161,7 +163,7 @@ class Kernel:
         form = (
             " shared" if self.row_group else "" if not self.across else " resident" if self.must_reside else " across"
         )
-        return f"{self.ops} {'x'.join(sizes)}{form}{' matmul' * bool(self.dots)}"
+        return f"{self.ops} {'x'.join(sizes)}{form}{' matmul' * bool(self.dots)}{' chain' * len(self.chains)}"
 
     def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
         return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))

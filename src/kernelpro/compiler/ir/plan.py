@@ -30,6 +30,8 @@ class Structure:
     library: frozenset[str] = frozenset()  # matmuls left to cuBLAS or cuDNN
     repacked: frozenset[str] = frozenset()  # matmuls whose operands are packed if by default they are not, or back
     rewrites: bool = True  # apply exact algebraic rewrites
+    chains: bool = True  # a matmul makes its left operand from other matmuls as it goes, as attention does
+    chunks_from: int = 1 << 27  # elements of a wide matmul that is only reduced; from so many on it runs in chunks
     deep_epilogues: bool = True  # pooling and reductions go into a matmul's kernel, not only pointwise ops
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
@@ -41,6 +43,7 @@ class Fusions:
     """What a backend can put in one kernel."""
 
     attention: bool = True
+    chunks: bool = True  # the host loops over chunks of rows
     deep_epilogues: bool = True
     reductions_in_windows: bool = True
     horizontal: bool = True  # independent pointwise kernels of different shapes

@@ -13,12 +13,23 @@ from kernelpro.compiler.ir.expr import (
     Index,
     Tensor,
 )
-from kernelpro.compiler.ir.index import Atom, Poly
+from kernelpro.compiler.ir.index import Atom, Axis, Poly
 from kernelpro.compiler.ir.plan import Fusions
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import tensors_read
 from kernelpro.hardware.features import Features
 from kernelpro.problem.graph import Graph, Value
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Its weights are exp(scores - peak) * scale."""
+
+    scores: Tensor
+    dim: int
+    peak: Tensor
+    scale: Tensor
+    empty_is_zero: bool  # where all scores are -inf; else the weights are NaN
 
 
 @dataclass
@@ -36,8 +47,11 @@ class Program:
     stepped: set[Tensor] = field(default_factory=set)  # floats that jump with their operands, as `floor` does
     matmuls: dict[str, int] = field(default_factory=dict)  # the FLOPs of each kind of matmul
     fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
-    contractions: dict[Tensor, Callable[[Index], Expr]] = field(default_factory=dict)  # matmuls, as one `Dot` each
-    softmaxes: dict[Tensor, tuple[Tensor, int]] = field(default_factory=dict)  # the input and the dimension of each
+    # Each matmul as one `Dot`, for a loop over the given axis.
+    contractions: dict[Tensor, Callable[[Index, Axis], Expr]] = field(default_factory=dict)
+    softmaxes: dict[Tensor, Softmax] = field(default_factory=dict)
+    wide: dict[Tensor, Poly] = field(default_factory=dict)  # the width of each that is to exist only in chunks of rows
+    early: set[Tensor] = field(default_factory=set)  # gradients that the forward works out
     effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
     meanings: dict[Poly, str] = field(default_factory=dict)  # of sizes, such as "channels"
     size_variables: dict[Atom, str] = field(default_factory=dict)  # what the user's code calls them

@@ -80,7 +80,8 @@ class Sizes:
     def _may_bind(self, symbol: Symbol, value: Poly) -> bool:
         needed = self.needs(value)
         is_later = any(other.origin and (not symbol.origin or other.age > symbol.age) for other in needed)
-        return symbol not in needed and not is_later and not symbol.operands and value.hint == symbol.hint
+        is_free = not symbol.operands or (isinstance(value.atom, Symbol) and value.atom.operands == symbol.operands)
+        return symbol not in needed and not is_later and is_free and value.hint == symbol.hint
 
     def needs(self, number: Any) -> list[Symbol]:
         """The symbols that must be read before `number` can be worked out, oldest first."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from math import prod
 
+from kernelpro.compiler.ir.chains import Attend, Chain
 from kernelpro.compiler.ir.expr import (
-    Attend,
     Dot,
     Expr,
     Guards,
@@ -24,6 +24,7 @@ from kernelpro.compiler.ir.expr import (
     position,
     substitute,
 )
+from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import (
     ONE,
     ZERO,
@@ -62,8 +63,8 @@ def tile(tensor: Tensor, value: Expr, down: frozenset[int] = frozenset()) -> Ker
     if not value.has_loop:
         return _arranged(store, axes, [])
     axes, store, minor = _split_axes(axes, store)
-    if attends := find(Attend, store.value):
-        kernel = None if down else _around_attention(store, axes, attends[0])
+    if chains := find(Chain, store.value):
+        kernel = None if down else _around_chain(store, axes, chains[0])
     elif dots := find(Dot, store.value):
         summed = frozenset().union(*(store.index[dim].axes for dim in down))
         kernel = _around_matmuls(store, axes, dots, minor, summed)
@@ -197,19 +198,28 @@ def _around_matmuls(
     return replace(kernel, batch=batch, phases=phases)
 
 
-def _around_attention(store: Store, axes: list[Axis], attend: Attend) -> Kernel | None:
+def _around_chain(store: Store, axes: list[Axis], chain: Chain) -> Kernel | None:
     """All queries that share their keys and values are rows, those of a group's other heads too."""
-    dot = attend.dot
-    if [loop for loop in walk(store.value) if loop.bound()] != [dot, attend] or not attend.axes.issuperset(axes):
+    dots, key = chain.dots, chain.over
+    if {loop for loop in walk(store.value) if loop.bound()} != {*dots, chain} or not chain.axes.issuperset(axes):
         return None
-    rows = [axis for axis in axes if axis not in dot.right.axes | attend.value.axes | attend.first.axes]
-    cols = [axis for axis in axes if axis in attend.value.axes - attend.score.axes - attend.end.axes]
-    is_square = cols and _width(cols).hint == dot.inner.extent.hint and attend.over in attend.value.axes
-    if not is_square or dot.left.axes.isdisjoint(rows) or not {attend.over, dot.inner} <= dot.right.axes:
+    of_keys = chain.value.axes.union(chain.first.axes, *(dot.right.axes for dot in dots))
+    rows = [axis for axis in axes if axis not in of_keys]
+    cols = [axis for axis in axes if axis in chain.value.axes - chain.score.axes - chain.begin.axes - chain.end.axes]
+    if not cols or key not in chain.value.axes or chain.value.has_loop:
         return None
+    for dot in dots:
+        if dot.left.axes.isdisjoint(rows) or dot.inner not in dot.left.axes or not {key, dot.inner} <= dot.right.axes:
+            return None
     batch = tuple(axis for axis in axes if axis not in (*rows, *cols))
     kernel = replace(_arranged(store, rows, cols), batch=batch, whole_rows=True)
-    return kernel if dot.inner in dot.left.axes else None
+    (attend,) = find(Chain, kernel.stores[0].value)
+    if not isinstance(attend, Attend) or not attend.saved:
+        return kernel
+    total = Number(attend.with_field(2))
+    fields = attend.with_field(1), (where(total.eq(0), 0, 1 / total) if attend.empty_is_zero else 1 / total).expr
+    saved = (Store(tensor, attend.place, x) for tensor, x in zip(attend.saved, fields, strict=True))
+    return replace(kernel, stores=(*kernel.stores, *saved))
 
 
 def _around_put(tensor: Tensor, put: Put) -> Kernel | None:

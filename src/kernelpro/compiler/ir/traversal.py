@@ -106,6 +106,10 @@ def find(kind: type[Found], *roots: Expr) -> list[Found]:
     return [expr for expr in walk(*roots) if isinstance(expr, kind)]
 
 
+def is_gathered(load: Load, key: Axis) -> bool:
+    return any(isinstance(atom, Lookup) and key in atom.axes for place in load.index for atom in place.atoms)
+
+
 def runs_along(exprs: list[Load], axes: tuple[Axis, ...]) -> bool:
     """Whether the largest tensor read is contiguous along one of `axes`."""
     largest = max(

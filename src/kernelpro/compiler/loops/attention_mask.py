@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelpro.compiler.ir.expr import Alias, Apply, Attend, Expr, Load, Lookup, constant
+from kernelpro.compiler.ir.chains import Chain
+from kernelpro.compiler.ir.expr import Alias, Apply, Expr, Load, constant
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.traversal import find, rewrite
@@ -25,20 +26,16 @@ def pair_loads(expr: Expr, row: Axis, key: Axis) -> list[Load]:
     return [load for load in find(Load, expr) if {row, key} <= load.axes]
 
 
-def is_gathered(load: Load, key: Axis) -> bool:
-    return any(isinstance(atom, Lookup) and key in atom.axes for place in load.index for atom in place.atoms)
-
-
-def shortcut(attend: Attend, row: Axis) -> Shortcut | None:
+def shortcut(chain: Chain, row: Axis) -> Shortcut | None:
     """A tree's mask is `in_prefix | gathered`: all through the prefix, nothing has to be gathered."""
-    for choice in find(Apply, attend.score):
+    for choice in find(Apply, chain.score):
         is_mask = choice.name == "where" and choice.dtype.is_floating_point
-        if is_mask and pair_loads(choice.arguments[0], row, attend.over):
+        if is_mask and pair_loads(choice.arguments[0], row, chain.over):
             condition, *branches = choice.arguments
             for outcome, branch in zip((True, False), branches, strict=True):
                 hides = branch is constant(-torch.inf, branch.dtype)
-                if not hides and (test := _enough_for(condition, outcome, row)) and attend.over in test.expr.axes:
-                    return Shortcut(test.expr, rewrite(attend.score, _without_added_zero, {choice: branch}))
+                if not hides and (test := _enough_for(condition, outcome, row)) and chain.over in test.expr.axes:
+                    return Shortcut(test.expr, rewrite(chain.score, lambda x: x, {choice: branch}))
     return None
 
 
@@ -52,9 +49,3 @@ def _enough_for(condition: Expr, outcome: bool, row: Axis) -> Number | None:
         return None
     tests = (_enough_for(part, outcome != (condition.name == "not"), row) for part in condition.arguments)
     return next(filter(None, tests), None)
-
-
-def _without_added_zero(expr: Expr) -> Expr:
-    """It could only change the sign of a zero, which a softmax does not see."""
-    adds_zero = isinstance(expr, Apply) and expr.name == "add" and expr.children[1] is constant(0, expr.dtype)
-    return expr.children[0] if adds_zero else expr

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Reduce, Scan
+from kernelpro.compiler.ir.chains import Chain
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Reduce, Scan
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
-from kernelpro.compiler.loops.attention import lower_attention
+from kernelpro.compiler.loops.attention import lower_chains
 from kernelpro.compiler.loops.ir import (
     BLOCK,
     BLOCK_M,
@@ -31,6 +32,7 @@ from kernelpro.compiler.loops.ir import (
     new_scope,
     op,
 )
+from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul
 from kernelpro.compiler.loops.reductions import (
     carries_of,
@@ -62,8 +64,8 @@ class _TileLowering(KernelLowering):
     def lower_loop(self, expr: Expr) -> Expr:
         if isinstance(expr, Dot):
             return lower_matmul(self, expr, self.tile, self.transposed)
-        if isinstance(expr, Attend):
-            self.bindings += lower_attention(self, expr, self.tile, self.schedule.transposed_loads)
+        if isinstance(expr, Chain):
+            self.bindings += lower_chains(self, self.tile, self.schedule.transposed_loads)
             return self.lowered[expr]
         if isinstance(expr, Scan):
             return (scan_in_loop if self.is_looped else scan_in_tile)(self, expr)
@@ -99,11 +101,15 @@ class _TileLowering(KernelLowering):
         if col and not kernel.spans_columns:
             counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
         counts |= {axis: integer(axis.extent) for axis in kernel.phases}
+        tasks = reduce(lambda a, b: op("mul", a, b), counts.values()) if counts else integer(1)
         is_wide = kernel.dots and col and col.extent.hint >= GROUP_M * self.schedule.block_n
         if is_wide and {row_tile, col_tile} <= counts.keys():
             self._bind_grouped(task, counts, row_tile, col_tile)
         else:
-            self._bind_digits(task, counts)
+            is_reversed = row_tile in counts and kernel.chains and has_longer_last_rows(kernel)
+            self._bind_digits(
+                named("longest_first", op("sub", op("sub", tasks, 1), task)) if is_reversed else task, counts
+            )
         if row_tile in counts:
             self.tile[row] = Lanes(op("mul", row_tile, block_m), block_m, 0 if col else None)
         if col and not self.is_looped:
@@ -112,7 +118,7 @@ class _TileLowering(KernelLowering):
         for axis, lanes in self.tile.items() if self.schedule.transposed_loads and kernel.dots else ():
             self.transposed[axis] = Axis("row_across" if axis is row else "col_down", axis.extent)
             self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))
-        return reduce(lambda a, b: op("mul", a, b), counts.values()) if counts else integer(1)
+        return tasks
 
     def _bind_digits(self, number: Expr, counts: dict[Axis, Expr]) -> None:
         for place, (axis, count) in reversed(list(enumerate(counts.items()))):

@@ -227,25 +227,25 @@ class _Lowering(Context):
         return any(op.writes for op in self.program.graph.ops)
 
     def _defined(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor] | None:
-        count, stored, self.op = len(self.program.tensors), set(self.program.stored), op
+        self.op = op
         try:
-            values = *op.tensors(), *op.results
-            supported(all(value.numel for value in values))
-            if any(value.dtype.is_complex for value in values):
-                supported(depth == 0 and not self._has_writes())
-                return [complex_numbers.lowered(self, arguments)]
-            supported(self.has_types(values))
-            results = tree_leaves(self._by_rule(op, arguments) if op.name in RULES else self._decomposed(op, depth))
-            supported(
-                [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]
-            )
-        except Exception as error:
-            if op.name in RULES or not isinstance(error, Unsupported):
-                LOG.debug("the rule for %s declined or failed, so it stays a PyTorch call", op.name, exc_info=True)
-            self.copies = {key: copy for key, copy in self.copies.items() if copy not in self.program.tensors[count:]}
-            del self.program.tensors[count:]
-            self.program.stored, self.updates = stored, []
-            return None
+            with self.attempt():
+                return self._by_rule_or_parts(op, arguments, depth)
+        except Exception:
+            LOG.debug("the rule for %s failed, so it stays a PyTorch call", op.name, exc_info=True)
+        return None
+
+    def _by_rule_or_parts(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor]:
+        values = *op.tensors(), *op.results
+        supported(all(value.numel for value in values))
+        if any(value.dtype.is_complex for value in values):
+            supported(depth == 0 and not self._has_writes())
+            return [complex_numbers.lowered(self, arguments)]
+        supported(self.has_types(values))
+        results = tree_leaves(self._by_rule(op, arguments) if op.name in RULES else self._decomposed(op, depth))
+        supported(
+            [(tuple(s.hint for s in x.shape), x.dtype) for x in results] == [(v.shape, v.dtype) for v in op.results]
+        )
         for value, result in zip(op.results, results, strict=True):
             if result.body is not None:
                 result.order = memory_order(value)
@@ -302,6 +302,13 @@ class _Lowering(Context):
 
     def _taped(self, op: Op, arguments: dict[str, Any]) -> list[Tensor]:
         """Either pass of an op whose gradients autograd gives. Each kernel for attention has layouts of its own."""
+        if gradients_of := self.tapes.get(arguments.get("<tape>")):
+            terms = gradients_of(*arguments["<gradients>"])
+            for value, term in zip(op.results, terms, strict=True):
+                term.order = memory_order(value)
+            return terms
+        if op.name == "scaled_dot_product_attention" and (defined := self._defined(op, arguments, depth=0)):
+            return defined
         call, names = library_call(self, arguments), self.program.graph.names
         self.fixed(arguments.get("dropout_p"))
         if "<tape>" in arguments:

@@ -1,184 +1,111 @@
-"""Attention in one pass over the keys, from any matmul, softmax and matmul, however they were written."""
+"""Find chained matmuls, however they were written: attention, its gradients, and any other of that shape."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
-from kernelpro.compiler.ir.expr import (
-    INDEX,
-    Apply,
-    Attend,
-    Constant,
-    Dot,
-    Expr,
-    Index,
-    Kind,
-    Load,
-    Position,
-    Reduce,
-    Tensor,
-    cast,
-    substitute,
-)
-from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.chains import Attend, Chain, block_for
+from kernelpro.compiler.ir.expr import Expr, Index, Load, Position, Tensor, cast
 from kernelpro.compiler.ir.index import ZERO, Axis, Poly, product
 from kernelpro.compiler.ir.tiling import tile
-from kernelpro.compiler.ir.traversal import element, find, rewrite, tensors_read, uncast
-from kernelpro.compiler.lower.context import Context, Unsupported, replaced, supported
+from kernelpro.compiler.ir.traversal import find, uncast
+from kernelpro.compiler.lower.context import Context, replaced, supported
+from kernelpro.compiler.lower.key_search import skipping_masked_keys
+from kernelpro.compiler.lower.scores import Scores, without_copies
 from kernelpro.compiler.lower.views import seen_through
 
 Element = Callable[[Index, Poly], Expr]  # at an index of the result, for one key
 
 WIDEST_HEAD_BYTES = 512  # past this the query and the accumulator no longer fit in a program's registers
 WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-WORTH_SKIPPING = 256  # queries of a head; with fewer, finding the masked keys costs as much as it saves
+# Without a softmax, the scores must be this many heads long both ways, and have this many rows to fill the chip.
+LEAST_HEADS, LEAST_ROWS = 4, 8192
 
 
-def after_softmax(c: Context, shape: Index, length: Poly, weight: Element, value: Element) -> Tensor | None:
-    """The sum over keys of weight * value as attention, if the weights are a softmax of matmuls along those keys."""
-    origin, key = (ZERO,) * len(shape), Axis("key", length)
+def chained(c: Context, shape: Index, length: Poly, weight: Element, value: Element) -> Tensor | None:
+    """The sum over keys of weight * value in one kernel, if the weights are made from matmuls with short sums."""
+    key = Axis("key", length)
+    if not c.fusions.attention or not c.structure.chains:
+        return None
+    dtype = uncast(weight((ZERO,) * len(shape), key.poly)).dtype
 
     def normalised(index: Index, place: Poly) -> Load:
         (load,) = find(Load, weight(index, place))
         return seen_through(load, lambda tensor, _: tensor not in c.program.softmaxes and tensor.dtype in WEIGHT_TYPES)
 
-    found = normalised(origin, key.poly)
-    if found.tensor not in c.program.softmaxes:
-        return None
-    scores, dim = c.program.softmaxes[found.tensor]
-    if found.index[dim] is not key.poly or scores.shape[dim] is not length:
-        return None
-    if any(key in place.axes for place in replaced(found.index, dim)):
-        return None
-    dtype = uncast(weight(origin, key.poly)).dtype
-    return in_one_pass(c, shape, length, lambda i, n: cast(scores[normalised(i, n).index], torch.float32), value, dtype)
+    found = normalised((ZERO,) * len(shape), key.poly)
+    if softmax := c.program.softmaxes.get(found.tensor):
+        others = replaced(found.index, softmax.dim)
+        is_along = found.index[softmax.dim] is key.poly and softmax.scores.shape[softmax.dim] is length
+        if is_along and not any(key in place.axes for place in others):
+            return attended(c, shape, length, normalised, value, dtype)
+
+    def chain(index: Index) -> Chain:
+        scores = Scores(c, weight(index, key.poly), key)
+        supported(scores.may_be_chained())
+        score = scores.inlined()
+        values = without_copies(c, value(index, key.poly))
+        head = product(axis.extent for axis in values.axes - score.axes).hint
+        rows, own = (
+            product(axis.extent for axis in axes).hint for axes in (score.axes - {key}, score.axes - values.axes)
+        )
+        supported(scores.reads_statistics or (rows >= LEAST_ROWS and min(own, length.hint) >= LEAST_HEADS * head))
+        return Chain(key, score, values, Position(ZERO), Position(length), ZERO, length)
+
+    return _defined(c, shape, chain, dtype, "matmul")
 
 
-def in_one_pass(
-    c: Context, shape: Index, length: Poly, score: Element, value: Element, dtype: torch.dtype,
-    empty_is_zero: bool = False, end: Callable[[Index], Expr] | None = None,
-) -> Tensor | None:  # fmt: skip
-    """None if the scores are not one matmul, or the queries of a head too few or too wide for a tile.
+def attended(
+    c: Context, shape: Index, length: Poly, weight: Callable[[Index, Poly], Load], value: Element, dtype: torch.dtype
+) -> Tensor | None:
+    """As `chained`, for weights that are a softmax along the keys."""
+    key = Axis("key", length)
+    softmax = c.program.softmaxes[weight((ZERO,) * len(shape), key.poly).tensor]
+    is_saving = bool(c.program.graph.gradients) and not c.program.cotangents and softmax.peak not in c.saved
+    saved = tuple(
+        Tensor(name, softmax.peak.shape, torch.float32, tuple(range(len(softmax.peak.shape))), label="attention")
+        for name in ("row_max", "row_scale")[: 2 * is_saving]
+    )
+
+    def attend(index: Index) -> Attend:
+        pair = weight(index, key.poly).index
+        score = Scores(c, cast(softmax.scores[pair], torch.float32), key).inlined()
+        keys = Position(ZERO), Position(length), ZERO, length
+        place = replaced(pair, softmax.dim, ZERO) if saved else ()
+        # Its kernel must come by each row of the softmax exactly once.
+        rows = [axis for x in index for axis in x.axes if axis in score.axes]
+        supported(not saved or product(axis.extent for axis in rows) is softmax.peak.numel)
+        return Attend(
+            key, score, without_copies(c, value(index, key.poly)), *keys, 0, softmax.empty_is_zero, saved, place
+        )
+
+    if (result := _defined(c, shape, attend, dtype, "attention")) and saved:
+        c.saved.update(zip((softmax.peak, softmax.scale), map(c.add, saved), strict=True))
+        c.attention[softmax.peak] = result
+    return result
+
+
+def _defined(c: Context, shape: Index, chain: Callable[[Index], Chain], dtype: torch.dtype, name: str) -> Tensor | None:
+    """None if the scores are not made from matmuls, or a head is too wide for a tile.
 
     `dtype` is that of the weights and values; their matmul takes the operand type of the scores', so it must do.
     """
-    if not c.fusions.attention:
-        return None
-    key = Axis("key", length)
-
-    def attend(index: Index) -> Attend:
-        scores = _with_matmul_inlined(c, score(index, key.poly), key)
-        last = end(index) if end else Position(length)
-        return Attend(0, key, scores, _without_copies(c, value(index, key.poly)), ZERO, length, last, empty_is_zero)
-
-    try:
-        result = c.define(shape, attend, torch.float32, "attention")
-        assert isinstance(result.body, Attend)
-        dot = result.body.dot
-        supported(dot.operand_type in (dtype, torch.float32) or c.terms.precision == "half")
-        widths = [axis.extent for axis in result.body.value.axes - result.body.score.axes]
-        supported(product(widths).hint == dot.inner.extent.hint)
-        supported(dot.inner.extent.hint * dot.operand_type.itemsize <= WIDEST_HEAD_BYTES)
-        head = c.sizes.equate(dot.inner.extent, product(widths))
-        supported(tile(result, result.body))
-    except Unsupported:
-        return None
-    c.sizes.require(head, "<=", max(16, 1 << (head.hint - 1).bit_length()))
-    c.program.fixed_sizes.add(head)
-    result.label = "attention"
-    return result if end else _skipping_masked_keys(c, result, result.body)
-
-
-def _without_copies(c: Context, expr: Expr) -> Expr:
-    """Heads that were repeated by copying turn out to be one head, which a tile then reads once for all."""
-    overwritten = {tensor.replaces for tensor in c.program.tensors}
-
-    def is_copy(tensor: Tensor, source: Tensor) -> bool:
-        return tensor.dtype == source.dtype and tensor not in c.program.packed and source not in overwritten
-
-    return rewrite(expr, lambda part: seen_through(part, is_copy) if isinstance(part, Load) else part)
-
-
-def _with_matmul_inlined(c: Context, score: Expr, key: Axis) -> Expr:
-    """`score` down to the matmul of queries and keys, however that would have been done on its own."""
-    tensors, contractions = c.program.tensors, c.program.contractions
-    made_from: dict[Tensor, Tensor] = {}  # the matmul that each tensor is a pointwise function of
-
-    def largest_matmul(expr: Expr) -> Tensor | None:
-        """A smaller one is a bias, such as that of relative positions."""
-        found = (made_from[source] for source in tensors_read(expr) if source in made_from)
-        return max(found, key=lambda tensor: tensor.numel.hint, default=None)
-
-    for tensor in tensors:
-        if tensor in contractions:
-            made_from[tensor] = tensor
-        elif tensor.body is not None and not tensor.body.has_loop and (found := largest_matmul(tensor.body)):
-            made_from[tensor] = found
-    if not (wanted := largest_matmul(score)):
-        raise Unsupported
-    supported(not any(later.replaces for later in tensors[tensors.index(wanted) :]))
-
-    def expand(part: Expr) -> Expr:
-        if not isinstance(part, Load) or made_from.get(part.tensor) is not wanted:
-            return part
-        if part.tensor is wanted:
-            supported(not part.guards)
-            return contractions[wanted](part.index)
-        assert part.tensor.body is not None
-        return rewrite(element(part.tensor, part.tensor.body, part), expand)
-
-    def orient(part: Expr) -> Expr:
-        if not isinstance(part, Dot):
-            return part
-        query, keys = sorted((_without_copies(c, side) for side in part.operands()), key=lambda side: key in side.axes)
-        supported(key in keys.axes - query.axes)
-        return Dot((), (), part.inner, query, keys, part.operand_type, part.precision, part.size)
-
-    inlined = rewrite(rewrite(score, expand), orient)
-    supported(len(find(Dot, inlined)) == 1)
-    return inlined
-
-
-def _visible(score: Expr) -> Number | None:
-    """The condition, if the last thing done to the scores is to replace some by -inf."""
-    if not (isinstance(chosen := uncast(score), Apply) and chosen.name == "where"):
-        return None
-    condition, *branches = chosen.arguments
-    hidden = [isinstance(x := uncast(branch), Constant) and x.text == "-inf" for branch in branches]
-    if condition.has_loop or not any(hidden):
-        return None
-    return ~Number(condition) if hidden[0] else Number(condition)
-
-
-def _skipping_masked_keys(c: Context, result: Tensor, attend: Attend) -> Tensor:
-    """Stop after a tile's last visible key. A mask that all heads share is searched for it once."""
-    visible, key = _visible(attend.score), attend.over
-    queries = product(axis.extent for axis in attend.dot.left.axes - attend.dot.right.axes).hint
-    if visible is None or key not in visible.expr.axes or queries < WORTH_SKIPPING or not c.structure.rewrites:
-        return result
-    if 4 * product(axis.extent for axis in visible.expr.axes).hint > attend.dot.size:
-        return result
-    end = _over_keys(c, result, "max", where(visible, Number(Position(key.poly + 1)), 0), key, "keys_seen")
-    # The original multiplies the skipped values by 0, which keeps their NaNs.
-    poison = _over_keys(c, result, "sum", Number(attend.value) * 0, key, "nans")
-    shortened = Attend(0, key, attend.score, attend.value, ZERO, key.extent, cast(end, INDEX), attend.empty_is_zero)
-    result.body = (Number(shortened) + poison).expr
-    c.program.tensors.remove(result)
-    return c.add(result)
-
-
-def _over_keys(c: Context, result: Tensor, kind: Kind, term: Number, key: Axis, name: str) -> Expr:
-    """A stored reduction of `term`, over no more of the result's axes than it depends on."""
-    axes: Sequence[Axis] = [axis for axis in result.axes if axis in term.expr.axes]
-    shape, over = [axis.extent for axis in axes], Axis("r", key.extent)
-
-    def reduction(index: Index) -> Expr:
-        body = substitute(term.expr, {key: over.poly, **dict(zip(axes, index, strict=True))})
-        return Reduce(kind, 0, (over,), body, (), "across", product(shape).hint)
-
-    stored = c.define(shape, reduction, term.expr.dtype, name)
-    stored.label = name
-    c.program.stored.add(stored)
-    return stored[(axis.poly for axis in axes)]
+    with c.attempt():
+        result = c.define(shape, chain, torch.float32, name)
+        body = result.body
+        assert isinstance(body, Chain)
+        (operand_type, *others) = {dot.operand_type for dot in body.dots}
+        supported(not others and (operand_type in (dtype, torch.float32) or c.terms.precision == "half"))
+        width = product(axis.extent for axis in body.value.axes - body.score.axes)
+        heads = [width, *(dot.inner.extent for dot in body.dots)]
+        supported(max(head.hint for head in heads) * operand_type.itemsize <= WIDEST_HEAD_BYTES)
+        supported(tile(result, body))
+        for head in heads:
+            head = c.sizes.equate(head, width) if head.hint == width.hint else head
+            c.sizes.require(head, "<=", block_for(head.hint))
+            c.program.fixed_sizes.add(head)
+        result.label = name
+        return skipping_masked_keys(c, result, body)
+    return None

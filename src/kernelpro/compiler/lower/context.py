@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -69,6 +70,27 @@ class Context:
         self.current: dict[int, Tensor] = {}  # by captured value
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}
+        self.loops_behind: dict[Tensor, frozenset[Tensor]] = {}
+        self.saved: dict[Tensor, Tensor] = {}  # for a reduction of attention's scores: what has it without them
+        self.attention: dict[Tensor, Tensor] = {}  # the result that each softmax leads to, by its maximum
+        self.tapes: dict[Tensor, Callable[..., list[Tensor]]] = {}  # give the gradients of an op, in autograd's place
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If the block raises, what it has defined is dropped. `Unsupported` ends here."""
+        program, count = self.program, len(self.program.tensors)
+        stored, updates = set(program.stored), list(self.updates)
+        try:
+            yield
+        except Exception as error:
+            dropped = set(program.tensors[count:])
+            del program.tensors[count:]
+            self.copies = {key: x for key, x in self.copies.items() if x not in dropped}
+            self.saved = {key: x for key, x in self.saved.items() if x not in dropped}
+            self.attention = {key: x for key, x in self.attention.items() if x not in dropped}
+            program.stored, self.updates = stored, updates
+            if not isinstance(error, Unsupported):
+                raise
 
     def chip_has(self, feature: str) -> bool:
         """Ask only for an op that needs it, since the user is told what was lacking."""

@@ -12,7 +12,7 @@ import torch
 from kernelpro.compiler.ir.expr import Dot, Expr, Index, Load, Tensor, cast, compute_type
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product, unflatten
-from kernelpro.compiler.lower.attention import after_softmax
+from kernelpro.compiler.lower.attention import chained
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.reductions import reduced
@@ -144,27 +144,28 @@ def contract(
         a, b = element(first, labels[0], index, digits), element(second, labels[1], index, digits)
         return Dot((), (), inner, a.expr, b.expr, how.operand_type, how.precision, product(shape).hint)
 
-    def as_scores(index: Index) -> Expr:
-        """Attention loads a query once, so only the keys are worth laying out."""
+    def as_scores(index: Index, key: Axis) -> Expr:
+        """A chain loads a query once, so only the keys are worth laying out."""
         how = on_tensor_cores()
+        if key in element(left, labels[0], index, digits).expr.axes:
+            return finish(Number(dot(laid_out(left, labels[0], how, cols), right, how, index)), index).expr
         return finish(Number(dot(left, laid_out(right, labels[1], how, rows), how, index)), index).expr
+
+    def as_chain(weights: Tensor, values: Tensor, names: Sequence[Sequence[str]], reuse: int) -> Tensor | None:
+        def value(index: Index, key: Poly) -> Expr:
+            return element(laid_out(values, names[1], on_tensor_cores(), reuse), names[1], index, [key]).expr
+
+        return chained(c, shape, depth, lambda i, key: element(weights, names[0], i, [key]).expr, value)
 
     def finished(total: Tensor) -> Tensor:
         result = c.define(shape, lambda i: finish(at(total, (*i, *(ZERO,) * (len(total.shape) - len(i)))), i), dtype)
         c.program.contractions[result] = as_scores
         return result
 
-    may_attend = len(summed) == 1 and not c.program.graph.gradients  # their gradient needs the weights
-    if may_attend and (
-        attended := after_softmax(
-            c,
-            shape,
-            depth,
-            lambda i, key: element(left, labels[0], i, [key]).expr,
-            lambda i, key: element(laid_out(right, labels[1], on_tensor_cores(), rows), labels[1], i, [key]).expr,
-        )
+    if len(summed) == 1 and (
+        chain := as_chain(left, right, labels, rows) or as_chain(right, left, labels[1::-1], cols)
     ):
-        return finished(attended)
+        return finished(chain)
 
     if min(rows, cols) == 1 or depth.hint == 1:  # each element is used once: a reduction reads it at full speed
         rank = len(shape)

@@ -24,6 +24,7 @@ from kernelpro.compiler.ir.expr import (
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import ONE, ZERO, Poly, product
 from kernelpro.compiler.ir.kernel import TileAxis
+from kernelpro.compiler.ir.program import Softmax
 from kernelpro.compiler.ir.reduction_kinds import FIELDS, of_one
 from kernelpro.compiler.ir.traversal import element as element_of
 from kernelpro.compiler.ir.traversal import rewrite, tensors_read
@@ -200,13 +201,16 @@ def cosine_similarity(c: Context, x: Tensor, x2: Tensor, dim: int, eps: Any) -> 
 
 @lowers("softmax", "_softmax", "log_softmax", "_log_softmax")
 def softmax(c: Context, x: Tensor, dim: int) -> Tensor:
-    read, is_log = _in_result_type(c, x), "log" in c.op.name
+    read = _in_result_type(c, x)
     peak, total = reduced(c, "softmax", x.shape, _dims(x, dim), read)
-    scale = c.define(total.shape, lambda i: at(total, i).log() if is_log else 1 / at(total, i), total.dtype, "scale")
-    if is_log:
+    if "log" in c.op.name:
+        scale = c.define(total.shape, lambda i: at(total, i).log(), total.dtype, "scale")
         return c.define(x.shape, lambda i: read(i) - at(peak, i) - at(scale, i))
+    if (total, "scale") not in c.copies:
+        c.copies[total, "scale"] = c.define(total.shape, lambda i: 1 / at(total, i), total.dtype, "scale")
+    scale = c.copies[total, "scale"]
     weights = c.define(x.shape, lambda i: (read(i) - at(peak, i)).apply("fast_exp") * at(scale, i))
-    c.program.softmaxes[weights] = x, wrap(dim, len(x.shape))
+    c.program.softmaxes[weights] = Softmax(x, wrap(dim, len(x.shape)), peak, scale, empty_is_zero=False)
     return weights
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Put, Tensor, cast
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Put, Tensor, cast
 from kernelpro.compiler.ir.program import Program
 from kernelpro.compiler.ir.traversal import rewrite, tensors_read, walk
 
@@ -24,7 +24,7 @@ def round_before_steps(program: Program) -> None:
         sources = tensors_read(tensor.body) if tensor.body is not None else sources
         used.update(sources)
         is_deciding = tensor in exact or tensor in program.stepped or not tensor.dtype.is_floating_point
-        if not is_deciding or (tensor.body is not None and any(isinstance(x, Dot | Attend) for x in walk(tensor.body))):
+        if not is_deciding or (tensor.body is not None and any(isinstance(x, Dot) for x in walk(tensor.body))):
             continue
         exact.update(sources)
         if tensor.body is not None and not isinstance(tensor.body, Put):

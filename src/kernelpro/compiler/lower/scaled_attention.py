@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: in one pass where a head fits a tile, else as two matmuls around a softmax."""
+"""`scaled_dot_product_attention` and its gradients, as matmuls around a softmax. Narrow heads make them chains."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from kernelpro.compiler.ir.expr import Expr, Index, Load, Position, Tensor
+from kernelpro.compiler.ir.expr import Index, Load, Position, Tensor, constant
 from kernelpro.compiler.ir.formula import Number, where
-from kernelpro.compiler.ir.index import Poly, product
+from kernelpro.compiler.ir.index import ONE, ZERO, Poly
+from kernelpro.compiler.ir.program import Softmax
 from kernelpro.compiler.ir.sizes import host_formula
 from kernelpro.compiler.lower import matmul
-from kernelpro.compiler.lower.attention import in_one_pass
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported
 from kernelpro.compiler.lower.reductions import reduced
 
@@ -21,8 +21,9 @@ from kernelpro.compiler.lower.reductions import reduced
 def scaled_dot_product_attention(
     c: Context, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: Any, is_causal: Any,
     scale: Any, enable_gqa: bool,
-) -> Tensor:  # fmt: skip
+) -> Any:  # fmt: skip
     supported(not c.fixed(dropout_p) and query.dtype in (torch.float32, torch.float16, torch.bfloat16))
+    given = query, key, value
     if enable_gqa:
         if key.shape[-3].hint == value.shape[-3].hint:
             c.sizes.equate(key.shape[-3], value.shape[-3])
@@ -46,31 +47,60 @@ def scaled_dot_product_attention(
     supported(c.chip_has("triton_mma"))
     scores = matmul.contract(c, query, key, ([*q, "m", "d"], [*k, "n", "d"], [*lead, "m", "n"]), score, torch.float32)
 
-    def weighted(index: Index, place: Poly) -> Expr:
-        how = matmul.matmul_config(c, query, value, 2 * (product(shape) * head).hint, may_use_tf32=False)
-        values = matmul.matmul_operand(c, value, [len(value.shape) - 2], how, shape[-2].hint)
-        return at(values, replaced(index, len(index) - 2, place)).expr
-
-    fused = in_one_pass(
-        c,
-        (*shape[:-1], value.shape[-1]),
-        length,
-        lambda i, n: scores[(*i[:-1], n)],
-        weighted,
-        value.dtype,
-        empty_is_zero=True,
-        end=(lambda i: Position(i[-2] + 1)) if is_causal else None,
-    )
-    if fused:
-        return c.define(fused.shape, lambda i: fused[i], name="attended")
     peak, total = reduced(c, "softmax", shape, [len(shape) - 1], lambda i: at(scores, i))
+    share = c.define(total.shape, lambda i: where(at(total, i).eq(0), 0, 1 / at(total, i)), torch.float32, "scale")
 
     def weight(index: Index) -> Number:
-        share = where(at(total, index).eq(0), 0, 1 / at(total, index))
-        return (at(scores, index) - at(peak, index)).apply("fast_exp") * share
+        return (at(scores, index) - at(peak, index)).apply("softmax_exp") * at(share, index)
 
     weights = c.define(shape, weight, name="weights")
-    return matmul.contract(c, weights, value, ([*lead, "m", "n"], [*v, "n", "e"], [*lead, "m", "e"]))
+    c.program.softmaxes[weights] = Softmax(scores, len(shape) - 1, peak, share, empty_is_zero=True)
+    pairs, queries = [*lead, "m", "n"], [*lead, "m", "e"]
+    result = matmul.contract(c, weights, value, (pairs, [*v, "n", "e"], queries))
+    if not c.op.taped:
+        return result
+    supported(peak in c.saved and max(c.op.taped) < len(given))  # else PyTorch's own kernels need less memory
+    wanted = c.op.taped
+
+    def gradients(grad: Tensor) -> list[Tensor]:
+        first = len(c.program.tensors)
+        (delta,) = reduced(c, "sum", result.shape, [len(shape) - 1], lambda i: at(grad, i) * at(result, i))
+        delta.name = "delta"
+        c.program.stored.add(delta)
+        slopes = matmul.contract(c, grad, value, (queries, [*v, "n", "e"], pairs), dtype=torch.float32)
+        grad_scores = c.define(shape, lambda i: at(weights, i) * (at(slopes, i) - at(delta, i)), name="grad_scores")
+        terms = (
+            (grad_scores, key, (pairs, [*k, "n", "d"], [*lead, "m", "d"]), factor),
+            (grad_scores, query, (pairs, [*q, "m", "d"], [*lead, "n", "d"]), factor),
+            (weights, grad, (pairs, queries, [*lead, "n", "e"]), 1),
+        )
+
+        def gradient(like: Tensor, left: Tensor, right: Tensor, labels: Any, times: Any) -> Tensor:
+            return _summed_to(c, matmul.contract(c, left, right, labels, lambda x, _: x * times, torch.float32), like)
+
+        found = [gradient(given[place], *terms[place]) for place in wanted]
+        for tensor in c.program.tensors[first:]:
+            tensor.label = "attention" if tensor.label != "pack" else tensor.label
+        delta.label = "delta"
+        c.program.stored.update(found)
+        return found
+
+    tape = c.define((), lambda _: constant(0, torch.float32), name="tape")
+    c.tapes[tape] = gradients
+    return result, tape
+
+
+def _summed_to(c: Context, term: Tensor, like: Tensor) -> Tensor:
+    """Over the batch dimensions along which `like` was broadcast, and over the heads that share each of its own."""
+    own = (ONE,) * (len(term.shape) - len(like.shape)) + like.shape
+    groups = [c.sizes.quotient(whole, size) for whole, size in zip(term.shape, own, strict=True)]
+    rank = len(own)
+
+    def element(index: Index) -> Number:
+        return at(term, [index[dim] * group + index[rank + dim] for dim, group in enumerate(groups)])
+
+    (total,) = reduced(c, "sum", (*own, *groups), range(rank, 2 * rank), element)
+    return c.define(like.shape, lambda i: at(total, (*i, *(ZERO,) * rank)), like.dtype, f"grad_{like.base.name}")
 
 
 def _repeated_heads(c: Context, x: Tensor, heads: Poly) -> Tensor:

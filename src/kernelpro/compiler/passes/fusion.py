@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from kernelpro.compiler.ir.expr import Attend, Checked, Dot, Expr, Load, Reduce, Tensor
+from kernelpro.compiler.ir.chains import Attend
+from kernelpro.compiler.ir.expr import Checked, Dot, Expr, Load, Reduce, Tensor
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions, Structure
@@ -51,7 +52,16 @@ def fuse(program: Program, structure: Structure, fusions: Fusions, cores: int) -
             stored -= outdated  # the matmul or reduction that did not fit has since been stored itself
             retried |= outdated
         else:
+            _require_makers(kernels)
             return kernels
+
+
+def _require_makers(kernels: list[Kernel]) -> None:
+    made = {tensor for kernel in kernels for tensor in kernel.outputs}
+    if any(
+        x.label == "attention" and x not in made for kernel in kernels for x in kernel.inputs if not (x.text or x.call)
+    ):
+        raise CannotLower("a gradient needs the statistics of an attention whose result is not used")
 
 
 def _between_pointwise(tensors: set[Tensor], kernels: list[Kernel]) -> set[Tensor]:
@@ -202,7 +212,9 @@ class _Attempt:
 
     def _in_stages(self, tensor: Tensor, value: Expr, kernel: Kernel) -> Expr | None:
         own = tensor.body
-        if isinstance(own, Attend) and isinstance(value, Attend):
+        if not self.program.wide.keys().isdisjoint(sources(tensor)):
+            return None
+        if isinstance(own, Attend) and isinstance(value, Attend) and not value.saved:
             return self._with_keys_split(tensor, value, kernel)
         if not (isinstance(own, Dot) or (isinstance(own, Reduce) and own.how == "across" and not kernel.dots)):
             return None

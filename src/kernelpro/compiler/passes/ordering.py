@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, product
 
 import networkx as nx
 import torch
@@ -15,7 +16,9 @@ from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned
 from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
 from kernelpro.compiler.ir.traversal import find, rewrite
+from kernelpro.compiler.passes.chunks import ChunkLoop, in_chunks
 from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops
+from kernelpro.compiler.passes.shared_scores import sharing_scores
 from kernelpro.records import Terms
 
 Step = Kernel | Call
@@ -32,6 +35,7 @@ class Steps:
     in_place: dict[Tensor, Tensor]  # results written straight into the argument or buffer that they update
     stored_as_fp16: set[Tensor]  # fp32 tensors that are stored as fp16
     backward: list[Step]  # the end of `order`: what only gradients need
+    loops: list[ChunkLoop]  # the kernels of each follow one another in `order`
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -50,6 +54,9 @@ class Steps:
 
     def stored_type(self, tensor: Tensor) -> torch.dtype:
         return torch.float16 if tensor in self.stored_as_fp16 else tensor.dtype
+
+    def loop_of(self, step: Step) -> ChunkLoop | None:
+        return next((loop for loop in self.loops if step in loop.kernels), None)
 
     def is_elided(self, step: Step) -> bool:
         """Whether it would copy a result to where a kernel has already written it."""
@@ -86,6 +93,7 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     graph = _Dependencies(program, [*(kernel for kernel in kernels if kernel not in precomputed), *calls], tensors)
     graph.prune()
     graph.mark_backward(program)
+    graph.group_around(program.wide.keys())
     for kernel in [step for step in graph.ordered() if isinstance(step, Kernel)]:
         while kernel in graph.edges and (merged := graph.merge_with_earlier(kernel)):
             kernel = merged
@@ -93,13 +101,20 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     in_place = graph.write_in_place()
     for join in (in_loops, in_branches) if program.fusions.horizontal else ():
         graph.fuse_horizontally(join, in_place)
-    order = graph.ordered()
+    order, backward, loops = graph.ordered(), list[Step](), list[ChunkLoop]()
+    for group in graph.groups():
+        if loop := in_chunks(group, program.wide):
+            before = [step for step in order[: order.index(group[-1])] if step not in group]
+            order = [*before, *loop.kernels, *order[len(before) + len(group) :]]
+            backward += loop.kernels if graph.is_backward(group[0]) else ()
+            loops.append(loop)
     used = {tensor for step in (*order, *precomputed) for tensor in reads(step)}
-    backward = [step for step in order if graph.is_backward(step)]
+    backward = [step for step in order if step in backward or (step in graph.edges and graph.is_backward(step))]
     stored_as_fp16 = _stored_as_fp16(order, graph.kept) if terms.precision == "half" else set()
     stored_as_fp16 -= {tensor for step in backward for tensor in writes(step)}  # gradients underflow in fp16
+    stored_as_fp16 -= program.early
     precomputed = [kernel for kernel in precomputed if used.intersection(kernel.outputs)]
-    return Steps(program, order, precomputed, in_place, stored_as_fp16, backward)
+    return Steps(program, order, precomputed, in_place, stored_as_fp16, backward, loops)
 
 
 def weights_only(program: Program, kernels: list[Kernel]) -> list[Kernel]:
@@ -147,6 +162,7 @@ class _Dependencies:
         overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
         self.edges: nx.DiGraph[Step] = nx.DiGraph()
         self.counters: list[Step] = []
+        self.in_loop: set[Step] = set()  # of a loop over chunks; each pass has at most one
         self.readers: dict[Tensor, list[Step]] = defaultdict(list)  # with those that have since been replaced
         for step in steps:
             self._add(step, (False, min(place.get(x, len(place)) for x in writes(step))))
@@ -170,7 +186,7 @@ class _Dependencies:
         if not program.gradients:
             return
         results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces and x.text}
-        results |= program.effects
+        results |= program.effects | program.early
         forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
         for step in reversed(self.ordered()):
             if not forward.isdisjoint(self.edges.successors(step)):
@@ -183,7 +199,35 @@ class _Dependencies:
     def is_backward(self, step: Step) -> bool:
         return bool(self.edges.nodes[step]["place"][0])
 
+    def group_around(self, wide: Collection[Tensor]) -> None:
+        """Nothing but its own kernels may have to run between those of a loop over chunks."""
+        for is_backward in (False, True) if wide else ():
+            steps = [step for step in self.edges if self.is_backward(step) == is_backward]
+            group = {step for step in steps if any(x in wide for x in (*reads(step), *writes(step)))}
+            before, after = (
+                {x for step in group for x in near(self.edges, step)} for near in (nx.ancestors, nx.descendants)
+            )
+            group |= before & after
+            made = {tensor for step in group for tensor in writes(step)}
+            is_closed = all(
+                (x in made) == (step in group)
+                for step in self.edges
+                for x in reads(step)
+                if x in wide and (x in made or step in group)
+            )
+            if is_closed and all(isinstance(step, Kernel) for step in group):
+                self.edges.add_edges_from([*product(before - group, group), *product(group, after - group)])
+                self.in_loop |= group
+
+    def groups(self) -> list[list[Kernel]]:
+        kernels = [step for step in self.ordered() if isinstance(step, Kernel) and step in self.in_loop]
+        return [list(group) for _, group in groupby(kernels, self.is_backward)]
+
+    def _runs_with(self, first: Step, second: Step) -> bool:
+        return all(test(first) == test(second) for test in (self.is_backward, self.in_loop.__contains__))
+
     def _replace(self, old: list[Step], new: Step) -> None:
+        self.in_loop.update([new] if old[0] in self.in_loop else [])
         self._add(new, min(self.edges.nodes[step]["place"] for step in old))
         for step in old:
             self.edges.add_edges_from(
@@ -212,6 +256,8 @@ class _Dependencies:
                 self.edges.remove_node(step)
 
     def merge_with_earlier(self, kernel: Kernel) -> Kernel | None:
+        if kernel.chains:
+            return self._share_loop(kernel)
         if kernel.dots or kernel.scatters:
             return None
         place = self.edges.nodes[kernel]["place"]
@@ -224,13 +270,22 @@ class _Dependencies:
             if isinstance(other, Kernel)
             and other is not kernel
             and not (other.dots or other.scatters)
-            and self.is_backward(other) == self.is_backward(kernel)
+            and self._runs_with(other, kernel)
         ]
         for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
             if (merged := _merged(other, kernel)) and not self._has_detour(other, kernel):
                 self._replace([other, kernel], merged)
                 return merged
         self.counters += [kernel] if _is_counter(kernel) else []
+        return None
+
+    def _share_loop(self, kernel: Kernel) -> Kernel | None:
+        for other in dict.fromkeys(x for tensor in kernel.inputs for x in self.readers[tensor] if x in self.edges):
+            if not isinstance(other, Kernel) or other is kernel or not self._runs_with(other, kernel):
+                continue
+            if (merged := sharing_scores(other, kernel)) and not self._are_ordered(other, kernel):
+                self._replace([other, kernel], merged)
+                return merged
         return None
 
     def fuse_horizontally(
@@ -255,7 +310,7 @@ class _Dependencies:
 
     def _may_share_launch(self, first: Kernel, second: Kernel) -> bool:
         """A kernel that spanned two layers would keep them from being calls of one function."""
-        is_near = self.is_backward(first) == self.is_backward(second) and _layer(first) == _layer(second)
+        is_near = self._runs_with(first, second) and first not in self.in_loop and _layer(first) == _layer(second)
         fits = len(first.stores + second.stores) <= MOST_STORES and len(first.loads + second.loads) <= MOST_LOADS
         return first is not second and is_near and fits
 

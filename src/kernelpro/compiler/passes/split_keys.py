@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.ir.expr import Attend, Expr, Kind, Reduce, Tensor, axes_for
+from kernelpro.compiler.ir.chains import Attend, block_for
+from kernelpro.compiler.ir.expr import Expr, Kind, Reduce, Tensor, axes_for
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import Axis, named, poly
 from kernelpro.compiler.ir.kernel import Kernel, Store
@@ -15,10 +16,6 @@ from kernelpro.compiler.ir.tiling import tile
 
 LONGEST_STEP = 128  # keys; parts begin at multiples of it, so no step runs from one part into the next
 SHORTEST_PART = 256
-
-
-def block_for(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
 
 
 def attention_height(kernel: Kernel) -> int:
@@ -36,15 +33,16 @@ def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_co
         return None
     part = Axis("split", poly(count))
     each = named(length.ceil_div(count * LONGEST_STEP)) * LONGEST_STEP
-    own = Attend(0, whole.over, whole.score, whole.value, part.poly * each, part.poly * each + each, whole.end, True)
+    own = whole.replace(first=part.poly * each, stop=part.poly * each + each, empty_is_zero=True)
     axes = (part, *tensor.axes)
     shape = tuple(axis.extent for axis in axes)
     results = Tensor(
         "partial_result", shape, torch.float32, tuple(range(len(axes))), axes, own, label=tensor.label, is_partial=True
     )
-    if not (staged := tile(results, own)) or not (attend := staged.attention):
+    if not (staged := tile(results, own)):
         return None
-    (store,) = staged.stores
+    (store,), (attend,) = staged.stores, staged.chains
+    assert isinstance(attend, Attend)
     rows = [dim for dim, axis in enumerate(axes) if axis is part or axis in whole.score.axes]
     sizes, index = tuple(shape[dim] for dim in rows), tuple(store.index[dim] for dim in rows)
     maxima, sums = (

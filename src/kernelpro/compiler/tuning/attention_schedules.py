@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from kernelpro.compiler.ir.chains import Attend, block_for
 from kernelpro.compiler.ir.expr import Dot, Load
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.loops.attention_mask import pair_loads, shortcut
-from kernelpro.compiler.passes.split_keys import LONGEST_STEP, attention_height, block_for
+from kernelpro.compiler.passes.split_keys import LONGEST_STEP, attention_height
 from kernelpro.hardware import Target
 from kernelpro.hardware.features import Features
 
@@ -43,8 +44,8 @@ def other_attention_tile(kernel: Kernel, schedule: Schedule, target: Target) -> 
 
 
 def _with_height(kernel: Kernel, rows: int, target: Target) -> Schedule:
-    assert kernel.col and kernel.attention
-    keys = kernel.attention.over.extent.hint
+    assert kernel.col
+    keys = kernel.chains[0].over.extent.hint
     depth = min(block_for(keys), 32 if kernel.dots[0].operand_type == torch.float32 else 64)
     warps = 8 if rows == 128 else 4
     schedule = Schedule(rows, block_for(kernel.col.extent.hint), warps, resident=True, block_k=depth, num_stages=3)
@@ -75,27 +76,28 @@ def _for_wide_heads(dot: Dot, schedule: Schedule, features: Features) -> Schedul
 
 def _masks(kernel: Kernel) -> list[Load]:
     """The masks and biases that the main loop reads."""
-    attend = kernel.attention
-    assert attend
-    return pair_loads((shortcut(attend, kernel.row) or attend).score, kernel.row, attend.over)
+    chain = kernel.chains[-1]
+    return pair_loads((shortcut(chain, kernel.row) or chain).score, kernel.row, chain.over)
 
 
 def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     """Shared memory holds the queries, and keys, values and masks for each stage. tf32x3 keeps two parts of each."""
-    assert kernel.attention
-    dot = kernel.attention.dot
+    dot, chains = kernel.dots[0], kernel.chains
+    heads = sum(block_for(x.inner.extent.hint) for x in kernel.dots)
+    # In a gradient of attention, the values are a tile that the scores need too. But fp32 has a copy in each layout.
+    is_loaded_twice = isinstance(chains[0], Attend) or len(kernel.dots) == 1 or dot.operand_type == torch.float32
+    values = schedule.block_n * len(chains) * is_loaded_twice
     loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in find(Load, dot))])
     features, parts = target.features, 2 if dot.is_tf32x3 else 1
     buffers = features.buffers(schedule.num_stages) + parts - 1
-    operands = (parts * schedule.block_m + 2 * schedule.block_k * buffers) * schedule.block_n * loaded
+    operands = (parts * schedule.block_m * heads + schedule.block_k * buffers * (heads + values)) * loaded
     if not features.async_mma and (dot.operand_type == torch.float32 or schedule.block_n > schedule.block_m):
         operands += (schedule.block_k + 1) * schedule.block_m * loaded  # the weights change their layout there
-    if not features.fits_tensor_memory(
-        schedule.block_m, parts * parts * schedule.block_n + (parts + 1) * schedule.block_k
-    ):
+    sums, scores = len(chains) * schedule.block_n, len(kernel.dots) * schedule.block_k
+    if not features.fits_tensor_memory(schedule.block_m, parts * parts * sums + (parts + 1) * scores):
         return False
     masks = (
         schedule.block_m * schedule.block_k * schedule.num_stages * sum(load.dtype.itemsize for load in _masks(kernel))
     )
-    held = schedule.block_m * (schedule.block_n + schedule.block_k) // (32 * schedule.num_warps)
+    held = schedule.block_m * (sums + scores) // (32 * schedule.num_warps)
     return operands + masks <= target.shared_bytes and schedule.block_k <= LONGEST_STEP and held <= 192

@@ -49,7 +49,7 @@ def programs(kernel: Kernel, schedule: Schedule) -> int:
 
 
 def first_schedule(kernel: Kernel, target: Target) -> Schedule:
-    if kernel.attention:
+    if kernel.chains:
         return attention_schedule(kernel, target)
     if kernel.dots:
         return _for_matmul(kernel, target)
@@ -227,10 +227,10 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes and per_thread <= 128
     held = sum(schedule.block_n + (schedule.block_n + 2 * schedule.block_k) * dot.is_tf32x3 for dot in kernel.dots)
     fits = fits and target.features.fits_tensor_memory(schedule.block_m, held)
-    if kernel.attention:
+    if kernel.chains:
         fits, deepest = (
             attention_fits(kernel, schedule, target),
-            max(16, power_of_two(kernel.attention.over.extent.hint)),
+            max(16, power_of_two(kernel.chains[0].over.extent.hint)),
         )
     return (
         fits
@@ -242,7 +242,7 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
 
 def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """Resident for looped and the reverse; flat for tiled and the reverse."""
-    if kernel.attention:
+    if kernel.chains:
         yield other_attention_tile(kernel, schedule, target)
     if with_paired_phases(kernel):
         yield replace(schedule, paired=not schedule.paired)

@@ -6,10 +6,10 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from kernelpro.compiler.ir.chains import Attend, Chain
 from kernelpro.compiler.ir.expr import (
     Alias,
     Apply,
-    Attend,
     Checked,
     Constant,
     Dot,
@@ -90,6 +90,8 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         if isinstance(expr, Attend):
             whole = f"softmax({show(expr.score)}) @ {bracketed(show(expr.value))}"
             return (whole, "that softmax's max", "that softmax's sum_exp")[expr.field]
+        if isinstance(expr, Chain):
+            return f"{bracketed(show(expr.score))} @ {bracketed(show(expr.value))}"
         if isinstance(expr, Put):
             return f"{'add' if expr.adds else 'put'}({name_of(expr.memory)}, index, {show(expr.value)})"
         if isinstance(expr, Reduce):

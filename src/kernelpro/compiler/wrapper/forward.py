@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
+from itertools import groupby
 from math import prod
 
 from kernelpro.compiler.ir.expr import Call, Scalar, Tensor
@@ -13,10 +14,11 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.program import returned
 from kernelpro.compiler.loops.offsets import NARROW_LIMIT, has_literal_products, largest_integers
+from kernelpro.compiler.passes.chunks import ChunkLoop
 from kernelpro.compiler.passes.ordering import Step, Steps, reads, writes
 from kernelpro.compiler.wrapper.functions import Functions, Printed
-from kernelpro.compiler.wrapper.host import ForwardText, variables_of
-from kernelpro.compiler.wrapper.launcher import Launcher, NameOf
+from kernelpro.compiler.wrapper.host import NEEDS_GRADIENTS, ForwardText, variables_of
+from kernelpro.compiler.wrapper.launcher import Launcher, NameOf, allocate
 from kernelpro.compiler.wrapper.layers import LayerText, by_layer
 from kernelpro.compiler.wrapper.naming import KernelNames, SizeMeanings, kernel_names, owners, snake_case
 from kernelpro.compiler.wrapper.text import Names, Numbered, call_lines, indented, unbracketed
@@ -120,9 +122,34 @@ class Forward:
 
     def _write_inline(self, some: list[Step]) -> None:
         for step in (step for step in some if not self.steps.is_elided(step)):
-            self._free_after(
-                [step], partial(self._launch, step) if isinstance(step, Kernel) else partial(self._call, step)
-            )
+            if not (loop := self.steps.loop_of(step)):
+                self._free_after(
+                    [step], partial(self._launch, step) if isinstance(step, Kernel) else partial(self._call, step)
+                )
+            elif step is loop.kernels[0]:
+                self._free_after(list(loop.kernels), partial(self._loop_over_chunks, loop))
+
+    def _loop_over_chunks(self, loop: ChunkLoop, spent: list[Tensor]) -> list[str]:
+        """There are two chunks at the least, so that verification at small sizes sees the loop repeat."""
+        text, early = self.text, self.program.early
+        device = f"{text.name(loop.kernels[0].inputs[0])}.device"
+        for tensor in loop.whole:
+            allocate(text, text.name(tensor), tensor, self.steps.stored_type(tensor), device)
+        rows, step, start, size = text.size(loop.rows), *map(text.names.fresh, ("chunk_rows", "start", "chunk"))
+        text.defined |= {loop.start: start, loop.size: size}
+        for kernel in loop.kernels:
+            self._arguments(kernel)  # writes what they need before the loop
+        outer, body = text.lines, [f"{size} = min({step}, {rows} - {start})"]
+        for is_early, kernels in groupby(loop.kernels, lambda kernel: early.issuperset(kernel.outputs)):
+            text.lines = []
+            for kernel in kernels:
+                self._launch(kernel, [])
+            body += [f"if {text.read(NEEDS_GRADIENTS)}:", *indented(text.lines)] if is_early else text.lines
+        chunks = [text.name(x) for kernel in loop.kernels for x in kernel.outputs if x not in loop.whole]
+        header = [f"{step} = min({loop.most_rows}, cdiv({rows}, 2))", f"for {start} in range(0, {rows}, {step}):"]
+        text.lines = outer
+        text.lines += [*header, *indented([*body, f"del {', '.join(chunks)}"])]
+        return []
 
     @cached_property
     def _last_use(self) -> dict[Tensor, Step]:
@@ -237,9 +264,12 @@ class Forward:
         return [x.poly if isinstance(x, Atom) else x for x in given if not isinstance(x, Tensor)]
 
     def _launch(self, kernel: Kernel, spent: list[Tensor]) -> list[str]:
-        text, (name, launcher) = self.text, self._launcher(kernel)
-        arguments = [*map(text.pointer, launcher.inputs), *map(text.number, self._passed_numbers(kernel))]
-        return self._write_call(name, [*arguments, *["device"] * (not launcher.inputs)], spent, launcher.outputs)
+        name, launcher = self._launcher(kernel)
+        return self._write_call(name, self._arguments(kernel), spent, launcher.outputs)
+
+    def _arguments(self, kernel: Kernel) -> list[str]:
+        text, inputs = self.text, self._launcher(kernel)[1].inputs
+        return [*map(text.pointer, inputs), *map(text.number, self._passed_numbers(kernel)), *["device"] * (not inputs)]
 
     def index_width(self, kernel: Kernel, extents: list[Poly]) -> tuple[bool, list[Poly]]:
         """Whether the example needs 64-bit offsets; and if not, the sizes by which another call might."""

@@ -19,6 +19,8 @@ from kernelpro.compiler.wrapper.naming import SizeMeanings
 from kernelpro.compiler.wrapper.text import Names, bracketed, division_text, sum_text, unbracketed
 from kernelpro.problem.graph import Graph, name_of, variable_for
 
+NEEDS_GRADIENTS = "torch.is_grad_enabled()"
+
 
 def parameter_names(parameters: str) -> list[inspect.Parameter]:
     return list(
@@ -89,7 +91,7 @@ class ModuleText(FunctionText):
 
     def sources(self) -> list[str]:
         graph = self.program.graph
-        return [*graph.inputs, *graph.weights, *graph.sources]
+        return [*graph.inputs, *graph.weights, *graph.sources, *[NEEDS_GRADIENTS] * bool(self.program.early)]
 
     @cached_property
     def _parsed_sources(self) -> dict[str, str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import torch
+
 from kernelpro.compiler.ir.expr import Scalar, Tensor
 from kernelpro.compiler.ir.index import ONE, Atom, Named, Poly, Symbol
 from kernelpro.compiler.ir.kernel import Kernel
@@ -20,13 +22,20 @@ def _is_permuted(tensor: Tensor) -> bool:
     return spanning != sorted(spanning)
 
 
+def allocate(text: FunctionText, name: str, tensor: Tensor, dtype: torch.dtype, device: str) -> None:
+    layout = [str(tensor.order)] * _is_permuted(tensor)
+    arguments = [text.sizes(tensor.shape), *layout, f"dtype={dtype}", f"device={device}"]
+    text.lines += call_lines(f"{name} = torch.empty{'_permuted' * bool(layout)}(", arguments)
+
+
 class Launcher(FunctionText):
     def __init__(
         self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Atom, str]
     ) -> None:
         super().__init__(steps.program, names, constants)
         self.steps, self.name_of = steps, name_of
-        self.outputs = [tensor for tensor in kernel.outputs if tensor not in steps.in_place]
+        allocated = loop.whole if (loop := steps.loop_of(kernel)) else ()
+        self.outputs = [tensor for tensor in kernel.outputs if tensor not in steps.in_place and tensor not in allocated]
         self.inputs = [tensor for tensor in steps.memories(kernel) if tensor not in self.outputs]
         self.parameters: dict[Given, str] = {tensor: self._name(tensor) for tensor in self.inputs}
         self._copies: dict[Tensor, str] = {}  # of those that it writes: the contiguous copy, if one has to be made
@@ -84,11 +93,8 @@ class Launcher(FunctionText):
         return None
 
     def _allocate(self, tensor: Tensor) -> None:
-        dtype = self.steps.stored_type(tensor)
         device = f"{self.pointer(self.inputs[0])}.device" if self.inputs else "device"
-        layout = [str(tensor.order)] * _is_permuted(tensor)
-        arguments = [self.sizes(tensor.shape), *layout, f"dtype={dtype}", f"device={device}"]
-        self.lines += call_lines(f"{self.pointer(tensor)} = torch.empty{'_permuted' * bool(layout)}(", arguments)
+        allocate(self, self.pointer(tensor), tensor, self.steps.stored_type(tensor), device)
 
     def source(self, name: str) -> str:
         """With no input to take its device from, that is its last parameter."""

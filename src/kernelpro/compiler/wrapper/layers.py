@@ -35,7 +35,9 @@ def by_layer(some: list[Step], steps: Steps, text: ForwardText) -> Iterator[tupl
             and (step.has_effect or any(x.origin for x in step.results))
         ):
             return False
-        return not any(x.text in text.dense or (x.replaces and not x.text) for x in reads(step))
+        return not steps.loop_of(step) and not any(
+            x.text in text.dense or (x.replaces and not x.text) for x in reads(step)
+        )
 
     for layer, group in groupby(some, key=layers.__getitem__):
         run = list(group)

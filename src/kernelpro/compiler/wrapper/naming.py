@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
+from kernelpro.compiler.ir.chains import Attend
 from kernelpro.compiler.ir.expr import Scalar, Tensor
 from kernelpro.compiler.ir.index import Atom, Axis, Div, Mod, Named, Poly, Symbol, poly
 from kernelpro.compiler.ir.kernel import Kernel
@@ -140,8 +141,9 @@ def _atoms(tensors: list[Tensor]) -> set[Atom]:
 def kernel_names(kernel: Kernel, steps: Steps) -> list[str]:
     """Best first: after the user's function or the ops that it does, then after its window or its layer as well."""
     made, gradients = kernel.outputs[0], set(steps.program.gradients.values())
-    name = "attention" if kernel.attention else COPIES.get(kernel.ops, kernel.ops)
+    name = "attention" if any(isinstance(x, Attend) for x in kernel.chains) else COPIES.get(kernel.ops, kernel.ops)
     if kernel in steps.backward:
+        gradients.update(x for x in kernel.outputs if kernel.chains and x.name.startswith("grad_"))
         return ["_".join([x.name for x in kernel.outputs if x in gradients][:2]) or f"{name}_backward"]
     taps = "x".join(str(axis.extent.hint) for dot in kernel.dots[:1] for axis in dot.taps)
     names = [f"{name}_{taps}" if taps else name]

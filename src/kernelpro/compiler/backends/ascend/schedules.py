@@ -63,7 +63,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     if not runs_along([Load(store.tensor, store.index, ()) for store in kernel.stores], (kernel.col,)):
         rows, cols = 32, 32
     whole = max(CUBE_SIDE, power_of_two(kernel.col.extent.hint))
-    if kernel.attention:
+    if kernel.chains:
         rows, depth = min(64, 2 * TILE // whole), 64
     rows = max(CUBE_SIDE, min(rows, power_of_two(kernel.row.extent.hint)))
     depth = max(CUBE_SIDE, min(depth, power_of_two(_summed(kernel))))
@@ -75,8 +75,8 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
 
 def _summed(kernel: Kernel) -> int:
     """The length along which `depth` steps."""
-    if kernel.attention:
-        return min(kernel.attention.over.extent.hint, LONGEST_STEP)
+    if kernel.chains:
+        return min(kernel.chains[0].over.extent.hint, LONGEST_STEP)
     return max(dot.inner.extent.hint for dot in kernel.dots)
 
 

@@ -40,7 +40,9 @@ class CudaBackend(Backend):
     language: ClassVar[Language] = "cuda"
     title = "CUDA"
     forward = CudaForward
-    fusions = Fusions(attention=False, deep_epilogues=False, reductions_in_windows=False, horizontal=False)
+    fusions = Fusions(
+        attention=False, chunks=False, deep_epilogues=False, reductions_in_windows=False, horizontal=False
+    )
     moves = tuple(replace(x, on_schedule=schedules.other_forms) if x.name == "other-form" else x for x in MOVES)
     repairs = REPAIRS
     library_by_default = True
@@ -64,7 +66,7 @@ class CudaBackend(Backend):
         return {"ROWS": schedule.block_m, "VEC": schedule.block_n, "THREADS": threads, "resident": schedule.resident}
 
     def can_write(self, kernel: Kernel, steps: Steps) -> bool:
-        if kernel.attention or any(isinstance(x, Apply) and x.name not in ops.KNOWN for x in kernel.exprs):
+        if kernel.chains or any(isinstance(x, Apply) and x.name not in ops.KNOWN for x in kernel.exprs):
             return False
         if kernel.dots:
             return bool(operands(with_one_batch_axis(kernel), steps))

@@ -1,0 +1,110 @@
+"""Chained matmuls: attention in both passes, with any score function and mask."""
+
+import pytest
+import torch
+
+from kernelpro.compiler.ir.masks import key_range
+from kernelpro.compiler.ir.plan import Plan, Structure
+
+SDPA = "F.scaled_dot_product_attention"
+POSITIONS = "i = torch.arange(x.shape[-2])[:, None]; j = torch.arange(y.shape[-2]); s = x @ y.mT * 0.2"
+HIDE = "s.masked_fill({}, -math.inf).softmax(-1) @ z"
+
+
+def heads(queries=300, keys=300, key_heads=2, width=24, value_width=24, dtype="float32"):
+    shapes = (1, 2, queries, width), (1, key_heads, keys, width), (1, key_heads, keys, value_width)
+    return ", ".join(f"R{shape}.to(torch.{dtype})" for shape in shapes)
+
+
+def largest_stored(op):
+    return max(tensor.numel.hint for kernel in op.kernels() for tensor in kernel.outputs)
+
+
+ATTENTION = {
+    "causal": (f"{SDPA}(x, y, z, is_causal=True)", heads()),
+    "causal in bfloat16": (f"{SDPA}(x, y, z, is_causal=True)", heads(dtype="bfloat16")),
+    "more keys than queries": (f"{SDPA}(x, y, z, is_causal=True)", heads(queries=70)),
+    "more queries than keys": (f"{SDPA}(x, y, z, is_causal=True, scale=0.3)", heads(keys=261, queries=400)),
+    "grouped queries": (f"{SDPA}(x, y, z, is_causal=True, enable_gqa=True)", heads(key_heads=1)),
+    "unequal heads": (f"{SDPA}(x, y, z)", heads(width=40, value_width=16)),
+    "a window": (f"{POSITIONS}; {SDPA}(x, y, z, attn_mask=(j <= i) & (i - j < 170))", heads()),
+    "rows with no key": (f"{POSITIONS}; {SDPA}(x, y, z, attn_mask=j < i - 9)", heads()),
+    "written out": (f"{POSITIONS}; {HIDE.format('j > i')}", heads()),
+    "a triangle": (f"{POSITIONS}; m = torch.ones(s.shape[-2:]).tril(); {HIDE.format('m == 0')}", heads()),
+    "a band": (f"{POSITIONS}; {HIDE.format('(i - j).abs() > 100')}", heads()),
+    "documents": (f"{POSITIONS}; {HIDE.format('(i // 70 != j // 70) | (j > i)')}", heads()),
+    "a cap and a bias": (f"{POSITIONS}; s = 5 * (s / 5).tanh() - 0.01 * (i - j); {HIDE.format('j > i')}", heads()),
+    "rows that a finite mask hides": (f"{POSITIONS}; s.masked_fill(i < 5, -1e9).softmax(-1) @ z", heads()),
+    "casts": (
+        "(x @ y.mT / 5).softmax(-1, dtype=torch.float32).to(x.dtype) @ z",
+        heads(dtype="bfloat16", value_width=40),
+    ),
+    "einsum": (
+        "p = torch.einsum('bhqd,bhkd->bhqk', x, y).softmax(-1); torch.einsum('bhqk,bhkd->bhqd', p, z)",
+        heads(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_stores_no_scores_in_either_pass(compile_op, name):
+    op = compile_op(*ATTENTION[name], backward=True)
+    assert not op.library_calls
+    assert largest_stored(op) <= 2 * 400 * 40
+    op.check()
+
+
+def test_the_gradients_of_keys_and_values_share_their_scores(compile_op):
+    op = compile_op(*ATTENTION["causal in bfloat16"], backward=True)
+    assert sorted(len(kernel.chains) for kernel in op.kernels() if kernel.chains) == [1, 1, 2]
+    op.check(inputs=[torch.randn(1, 3, length, 24).bfloat16() for length in (131, 517, 517)])
+
+
+@pytest.mark.parametrize(
+    ("name", "bounds"),
+    [("causal", (0, 1)), ("a window", (1, 1)), ("a triangle", (0, 1)), ("a band", (1, 1)), ("unequal heads", (0, 0))],
+)
+def test_a_mask_that_is_linear_in_the_key_bounds_the_loop(compile_op, name, bounds):
+    (kernel,) = (kernel for kernel in compile_op(*ATTENTION[name]).kernels() if kernel.chains)
+    keys = key_range(kernel.chains)
+    assert (len(keys.lower), len(keys.upper)) == bounds
+
+
+@pytest.mark.parametrize("keys", [100, 1100])
+def test_decoding_reads_nothing_behind_a_sequence(compile_op, keys):
+    op = compile_op(
+        "m = torch.arange(y.shape[2]) >= z[:, None, None, None]; (x @ y.mT).masked_fill(m, -math.inf).softmax(-1) @ y",
+        f"R(4, 2, 3, 16), R(4, 2, {keys}, 16), torch.tensor([1, 37, {keys}, 2**40])",
+    )
+    reference, new = op.models()
+    queries, cache, lengths = op.problem.inputs()
+    wanted = reference(queries, cache, lengths)
+    cache[0, :, 1:] = cache[1, :, 37:] = torch.nan
+    torch.testing.assert_close(op.run(new, queries, cache, lengths), wanted)
+    op.check(inputs=[queries, cache.nan_to_num(), torch.tensor([0, -5, keys - 1, -(2**40)])])
+
+
+def test_a_score_may_add_two_matmuls(compile_op):
+    op = compile_op(
+        "(x[..., :32] @ y.mT + x[..., 32:] @ z.mT).softmax(-1) @ y", "R(2, 20, 40), R(2, 90, 32), R(2, 90, 8)"
+    )
+    assert [len(kernel.dots) for kernel in op.kernels() if kernel.chains] == [2]
+    op.check()
+
+
+def test_matmuls_chain_without_a_softmax_unless_the_plan_says_otherwise(compile_op):
+    op = compile_op("(x @ y).relu() @ z", "R(8200, 16), R(16, 70), R(70, 16)")
+    assert largest_stored(op) == 8200 * 16
+    op.check(inputs=[torch.randn(150, 16), torch.randn(16, 70), torch.randn(70, 16)])
+    assert not any(kernel.chains for kernel in op.kernels(Structure(chains=False)))
+
+
+@pytest.mark.parametrize("name", ["causal", "written out"])
+def test_gradients_without_chains(compile_op, name):
+    compile_op(f"x = x * 2; {ATTENTION[name][0]}", heads(40, 40), backward=True).check(Plan(Structure(chains=False)))
+
+
+def test_a_mask_with_a_gradient_stays_with_pytorch(compile_op):
+    op = compile_op(f"{SDPA}(x * 2, y, y, attn_mask=z)", "R(2, 2, 20, 16), R(2, 2, 30, 16), R(20, 30)", backward=True)
+    assert "scaled_dot_product_attention" in op.library_calls
+    op.check()
