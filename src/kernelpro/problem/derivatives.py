@@ -191,6 +191,19 @@ def matmul(grad: Tensor, x: Tensor, other: Tensor) -> Gradients:
     return {"x": grad @ other.mT, "other": x.mT @ grad} if x.ndim > 1 else None
 
 
+@derivative("_grouped_mm", "kernelpro.grouped_matmul")
+def grouped_matmul(grad: Tensor, x: Tensor, mat2: Tensor, offs: Any, name: str) -> Gradients:
+    if x.ndim != 2 or offs is None:
+        return None
+    matmul = torch._grouped_mm if name == "_grouped_mm" else torch.ops.kernelpro.grouped_matmul
+    if mat2.ndim == 2:
+        return {"x": matmul(mat2, grad.mT, offs).mT, "mat2": matmul(x.mT, grad, offs)}
+    # A weight that is stored as a linear layer's gets its gradient in that layout, with no copy.
+    is_transposed = mat2.mT.is_contiguous()
+    grad_mat2 = matmul(grad.mT, x, offs).mT if is_transposed else matmul(x.mT, grad, offs)
+    return {"x": matmul(grad, mat2.mT, offs), "mat2": grad_mat2}
+
+
 @derivative(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
 def convolution(
     grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any, name: str,

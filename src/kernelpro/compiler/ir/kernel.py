@@ -23,6 +23,7 @@ from kernelpro.compiler.ir.expr import (
     open_guards,
     substitute,
 )
+from kernelpro.compiler.ir.groups import Groups
 from kernelpro.compiler.ir.index import (
     Axis,
     Interned,
@@ -69,6 +70,7 @@ class Kernel:
     row_tile: tuple[Axis, Symbol] | None = None  # for reductions down the rows: which tile this is, and its height
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
+    groups: Groups | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -131,7 +133,9 @@ class Kernel:
 
     @cached_property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(load.tensor for load in self.loads))
+        return list(
+            dict.fromkeys([*(load.tensor for load in self.loads), *([self.groups.ends] if self.groups else [])])
+        )
 
     @property
     def outputs(self) -> list[Tensor]:

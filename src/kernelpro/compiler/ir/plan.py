@@ -43,6 +43,7 @@ class Fusions:
     """What a backend can put in one kernel."""
 
     attention: bool = True
+    groups: bool = True  # of rows in a matmul
     chunks: bool = True  # the host loops over chunks of rows
     deep_epilogues: bool = True
     reductions_in_windows: bool = True

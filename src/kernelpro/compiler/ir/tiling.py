@@ -25,6 +25,7 @@ from kernelpro.compiler.ir.expr import (
     substitute,
 )
 from kernelpro.compiler.ir.formula import Number, where
+from kernelpro.compiler.ir.groups import GroupOf, with_group_axis
 from kernelpro.compiler.ir.index import (
     ONE,
     ZERO,
@@ -62,6 +63,8 @@ def tile(tensor: Tensor, value: Expr, down: frozenset[int] = frozenset()) -> Ker
     store = Store(tensor, tensor.index, aliased(tensor, value))
     if not value.has_loop:
         return _arranged(store, axes, [])
+    if find(GroupOf, value):
+        return None if down else _around_groups(store, axes)
     axes, store, minor = _split_axes(axes, store)
     if chains := find(Chain, store.value):
         kernel = None if down else _around_chain(store, axes, chains[0])
@@ -196,6 +199,19 @@ def _around_matmuls(
     others = [axis for axis in axes if axis not in (*rows, *cols)]
     batch, phases = (tuple(axis for axis in others if (axis in minor) == wanted) for wanted in (False, True))
     return replace(kernel, batch=batch, phases=phases)
+
+
+def _around_groups(store: Store, axes: list[Axis]) -> Kernel | None:
+    if find(Chain, store.value) or not (found := with_group_axis(store.value)):
+        return None
+    value, groups, row = found
+    dots = find(Dot, value)
+    if row.atom not in axes or not all(groups.axis in dot.right.axes for dot in dots):
+        return None
+    kernel = _around_matmuls(replace(store, value=value), axes, dots, set(), frozenset())
+    if not kernel or kernel.batch or kernel.row.extent is not axes[axes.index(row.atom)].extent or not _is_lean(kernel):
+        return None
+    return replace(kernel, groups=groups) if all(dot.left.axes <= {row.atom, dot.inner} for dot in dots) else None
 
 
 def _around_chain(store: Store, axes: list[Axis], chain: Chain) -> Kernel | None:

@@ -88,6 +88,8 @@ def _along_k(c: KernelLowering, dot: Dot, tile: Tile) -> tuple[Loop, Expr]:
 def _needed_length(c: KernelLowering, dot: Dot, tile: Tile) -> Expr:
     """Of the sum: nothing at all for a tile that a mask discards, as below the diagonal of triu(a @ b)."""
     kernel, length = c.kernel, integer(dot.inner.extent)
+    if c.has_terms:
+        return named("length", select(c.has_terms, length, integer(0)))
     masked = [x for x in kernel.exprs if isinstance(x, Within) and dot in find(Dot, x.inside)]
     if len(masked) != 1 or len(kernel.stores) > 1 or kernel.across or kernel.windows:
         return length

@@ -11,6 +11,7 @@ from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.attention import lower_chains
+from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
 from kernelpro.compiler.loops.ir import (
     BLOCK,
     BLOCK_M,
@@ -97,7 +98,8 @@ class _TileLowering(KernelLowering):
         row_tile, col_tile = kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", ONE), Axis("col_tile", ONE)
         counts = {axis: integer(axis.extent) for axis in kernel.batch}
         if row.extent is not ONE:
-            counts[row_tile] = named("row_tiles", op("cdiv", row.extent, block_m))
+            tiles = row_tiles(kernel.groups, row) if kernel.groups else op("cdiv", row.extent, block_m)
+            counts[row_tile] = named("row_tiles", tiles)
         if col and not kernel.spans_columns:
             counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
         counts |= {axis: integer(axis.extent) for axis in kernel.phases}
@@ -114,7 +116,11 @@ class _TileLowering(KernelLowering):
             self.tile[row] = Lanes(op("mul", row_tile, block_m), block_m, 0 if col else None)
         if col and not self.is_looped:
             self.tile[col] = Lanes(op("mul", col_tile, BLOCK_N) if col_tile in counts else None, BLOCK_N, 1)
-        self.bindings += [bind(axis, lanes, masked=True) for axis, lanes in self.tile.items()]
+        ends = {axis: integer(axis.extent) for axis in self.tile}
+        if kernel.groups:
+            bindings, self.tile[row], ends[row], self.has_terms = place_in_group(self, kernel.groups, row_tile)
+            self.bindings += bindings
+        self.bindings += [Binding(axis.poly, lanes, op("lt", axis, ends[axis])) for axis, lanes in self.tile.items()]
         for axis, lanes in self.tile.items() if self.schedule.transposed_loads and kernel.dots else ():
             self.transposed[axis] = Axis("row_across" if axis is row else "col_down", axis.extent)
             self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))

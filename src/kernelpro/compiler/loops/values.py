@@ -50,6 +50,7 @@ class KernelLowering:
     def __init__(self, kernel: Kernel, steps: Steps) -> None:
         self.kernel, self.steps = kernel, steps
         self.lowered: dict[Expr, Expr] = {}
+        self.has_terms: Expr | None = None  # false for a tile that lies in no group, whose matmuls are 0
         self.row_scope = new_scope()  # of every loop along the rows
         self.scans: dict[Scan, Carry] = {}  # what each carries from one step of such a loop to the next
         self.uses = Counter([child for x in kernel.exprs for child in x.children] + [x.value for x in kernel.stores])

@@ -20,6 +20,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     complex_numbers,
     convolution,
     gradients,
+    grouped_matmul,
     images,
     indexing,
     matmul,

@@ -212,7 +212,7 @@ class _Attempt:
 
     def _in_stages(self, tensor: Tensor, value: Expr, kernel: Kernel) -> Expr | None:
         own = tensor.body
-        if not self.program.wide.keys().isdisjoint(sources(tensor)):
+        if kernel.groups or not self.program.wide.keys().isdisjoint(sources(tensor)):
             return None
         if isinstance(own, Attend) and isinstance(value, Attend) and not value.saved:
             return self._with_keys_split(tensor, value, kernel)

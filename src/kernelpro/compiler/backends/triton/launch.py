@@ -153,7 +153,9 @@ def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str
         return bracketed(size) if block == "1" or axis.extent is ONE else f"cdiv({size}, {block})"
 
     counts = [tiles(axis, "1") for axis in (*kernel.batch, *kernel.phases)]
-    if not kernel.parts:
+    if kernel.groups:
+        counts.append(f"({tiles(kernel.row, block_m)} + {text.size(kernel.groups.axis.extent)})")
+    elif not kernel.parts:
         counts.append(tiles(kernel.row, block_m))
     elif not kernel.loops_over_rows:
         each = [tiles(row, block_m) for row in kernel.rows]
