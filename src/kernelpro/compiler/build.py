@@ -20,6 +20,7 @@ from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.ordering import Steps, arrange
 from kernelpro.compiler.passes.packed_weights import round_dequantised, with_whole_words
 from kernelpro.compiler.passes.scales import move_scales
+from kernelpro.compiler.passes.wide_matmuls import prepare_chunks
 from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.problem import Problem
 from kernelpro.problem.autocast_coverage import with_autocasts
@@ -81,6 +82,7 @@ class Builder:
             move_scales(program)
             round_dequantised(program)
         share_steps(program)
+        prepare_chunks(program, structure.chunks_from if self.backend.fusions.chunks else 0)
         kernels = fuse(program, structure, self.backend.fusions, self.target.cores)
         return arrange(program, [with_whole_words(kernel, sizes) for kernel in kernels], self.terms)
 

@@ -30,7 +30,7 @@ def _kind(dot: Dot) -> tuple[int, int]:
 
 def k_blocks(kernel: Kernel) -> dict[Dot, Builtin]:
     """Matmuls that could share a loop have the same one."""
-    if not kernel.dots or kernel.attention:
+    if not kernel.dots or kernel.chains:
         return dict.fromkeys(kernel.dots, BLOCK_K)
     kinds = list(dict.fromkeys(map(_kind, [main_dot(kernel), *kernel.dots])))
     blocks = [BLOCK_K, *(Builtin(f"{BLOCK_K.name}_{number}") for number in range(2, len(kinds) + 1))]
@@ -40,7 +40,7 @@ def k_blocks(kernel: Kernel) -> dict[Dot, Builtin]:
 def k_step(kernel: Kernel, dot: Dot, block_k: int) -> int:
     """As many bytes as the main matmul's step, unless the sum is shorter."""
     main = main_dot(kernel)
-    if kernel.attention or _kind(dot) == _kind(main):
+    if kernel.chains or _kind(dot) == _kind(main):
         return block_k
     step = block_k * main.operand_type.itemsize // dot.operand_type.itemsize
     return max(shortest_step(dot), min(step, longest_step(dot)))

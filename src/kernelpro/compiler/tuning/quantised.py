@@ -28,7 +28,7 @@ def swapped(kernel: Kernel) -> Kernel | None:
 
 def dequantises(kernel: Kernel) -> bool:
     """Whether it unpacks weights, or applies their scales, in the loop of a matmul or of a matrix-vector product."""
-    if kernel.attention:
+    if kernel.chains:
         return False
     sums = [x for x in kernel.across if isinstance(x, Reduce) and x.kind == "sum" and x.dtype.is_floating_point]
     if any(dot.precision == BLOCK_SCALED for dot in kernel.dots):
