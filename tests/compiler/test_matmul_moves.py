@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelpro.compiler.ir.plan import Plan
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.compiler.passes import split_reductions
 from tests.compiler.plans import moved
 
@@ -72,3 +72,30 @@ def test_a_file_for_decoding_serves_a_prompt_with_larger_tiles_and_no_split(comp
     assert re.search(r"3 if \w+ <= 256 else 1", op.source())
     for tokens in (1, 4, 65, 257):
         op.check(inputs=[torch.randn(tokens, 3100)])
+
+
+LATE = Structure(late_row_scales=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "F.linear(F.rms_norm(x, x.shape[-1:], z, 1e-5), y)",
+        "h = z * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)); F.silu(h @ y.T) * (h @ y.flip(0).T)",
+        "F.normalize(x, dim=-1) @ y.T",
+    ],
+)
+def test_a_norm_is_summed_in_the_loop_of_the_matmul_that_follows_it(compile_op, forward):
+    op = compile_op(forward, "R(3, 7, 200), R(300, 200), R(200)")
+    assert (len(op.kernels()), len(op.kernels(LATE))) == (2, 1)
+    op.check(Plan(LATE))
+    x = torch.randn(5, 9, 77)
+    x[0, 0], x[1, 1, 5], x[2, 2, 76] = 0, torch.inf, torch.nan
+    op.check(Plan(LATE), [x, torch.randn(33, 77), torch.randn(77)])
+
+
+def test_a_float16_operand_is_scaled_first(compile_op):
+    op = compile_op(
+        "F.linear(F.rms_norm(x, x.shape[-1:], z), y)", "R(21, 200).half(), R(300, 200).half(), R(200).half()"
+    )
+    assert op.source(Plan(LATE)) == op.source()

@@ -86,6 +86,7 @@ def random_plan(rng, builder):
         rewrites=rng.random() < 0.7,
         deep_epilogues=rng.random() < 0.7,
         programs_per_core=rng.choice([1, 4]),
+        late_row_scales=len(matmuls) % 2 == 1,
     )
     schedules = builder.build(Plan(structure)).schedules
     moves = [move.on_schedule for move in MOVES if move.on_schedule]

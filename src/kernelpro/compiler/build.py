@@ -19,6 +19,7 @@ from kernelpro.compiler.passes.algebra import simplify
 from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.ordering import Steps, arrange
 from kernelpro.compiler.passes.packed_weights import round_dequantised, with_whole_words
+from kernelpro.compiler.passes.row_scales import move_row_scales
 from kernelpro.compiler.passes.scales import move_scales
 from kernelpro.compiler.passes.wide_matmuls import prepare_chunks
 from kernelpro.compiler.wrapper.pinning import unproven
@@ -81,6 +82,8 @@ class Builder:
             simplify(program)
             move_scales(program)
             round_dequantised(program)
+        if structure.late_row_scales:
+            move_row_scales(program)
         share_steps(program)
         prepare_chunks(program, structure.chunks_from if self.backend.fusions.chunks else 0)
         kernels = fuse(program, structure, self.backend.fusions, self.target.cores)

@@ -272,7 +272,8 @@ class Reduce(Expr):
     """One field of a reduction over the points where the guards hold; `reduction_kinds.FIELDS` lists the kinds.
 
     `how` is "window" for a few taps taken one after another, "across" for the columns of a tile, and "down" for its
-    rows. `size` is how many results the op has, to tell when inlining would compute them more than once.
+    rows; "along_k" is a sum in the loop of a matmul. `size` is how many results the op has, to tell when inlining
+    would compute them more than once.
     """
 
     kind: Kind
@@ -280,7 +281,7 @@ class Reduce(Expr):
     over: tuple[Axis, ...]
     body: Expr
     guards: Guards
-    how: Literal["window", "across", "down"]
+    how: Literal["window", "across", "down", "along_k"]
     size: int
 
     def _type(self) -> torch.dtype:

@@ -89,6 +89,10 @@ class Kernel:
         return [x for x in self.exprs if isinstance(x, Scan) or (isinstance(x, Reduce) and x.how == "across")]
 
     @cached_property
+    def along_k(self) -> list[Reduce]:
+        return [expr for expr in self.exprs if isinstance(expr, Reduce) and expr.how == "along_k"]
+
+    @cached_property
     def windows(self) -> list[Reduce]:
         return [expr for expr in self.exprs if isinstance(expr, Reduce) and expr.how == "window"]
 

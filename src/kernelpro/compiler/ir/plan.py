@@ -42,6 +42,7 @@ class Structure:
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
     exact_matmuls: bool = False  # fp32 matmuls use no TF32, not even as tf32x3
+    late_row_scales: bool = False  # a norm's scale follows the matmul, whose loop sums the norm's squares
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from kernelpro.compiler.ir.expr import (
     Reduce,
     Scan,
     Tensor,
+    Within,
     position,
     substitute,
 )
@@ -39,7 +40,7 @@ from kernelpro.compiler.ir.index import (
     unflatten,
 )
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
-from kernelpro.compiler.ir.traversal import aliased, find, guarded, rewrite, walk
+from kernelpro.compiler.ir.traversal import aliased, find, guarded, matmul_beside, rewrite, walk
 
 WIDEST_MATMUL = 256  # columns of a matmul's tile, so also the longest reduction its epilogue can do
 LONGEST_WINDOW = 64  # taps of a loop around a matmul
@@ -132,7 +133,7 @@ def _with_loops(store: Store, across: set[tuple[Axis, ...]], col: Axis | None) -
     def settle(expr: Expr) -> Expr:
         if isinstance(expr, Scan) and col:
             return Scan(expr.kind, col, substitute(expr.body, {expr.over: col.poly}), expr.at, expr.size)
-        if not isinstance(expr, Reduce):
+        if not isinstance(expr, Reduce) or expr.how == "along_k":
             return expr
         if expr.over not in across or col is None:
             return Reduce(expr.kind, expr.field, expr.over, expr.body, expr.guards, "window", expr.size)
@@ -183,7 +184,8 @@ def _around_matmuls(
     rows = [axis for axis in axes if axis not in right and (not down or axis in down)]
     width = _width(cols) if cols else None
     across = set()
-    for loop in find(Reduce, store.value):
+    store = store if down or find(Within, store.value) else _with_sums_along_k(store, dots, rows)
+    for loop in (loop for loop in find(Reduce, store.value) if loop.how != "along_k"):
         if (
             loop.how == "across"
             and set(loop.over) <= right - left
@@ -200,6 +202,18 @@ def _around_matmuls(
     others = [axis for axis in axes if axis not in (*rows, *cols)]
     batch, phases = (tuple(axis for axis in others if (axis in minor) == wanted) for wanted in (False, True))
     return replace(kernel, batch=batch, phases=phases)
+
+
+def _with_sums_along_k(store: Store, dots: list[Dot], rows: list[Axis]) -> Store:
+    """A long sum over what a matmul loads as its left operand, such as a norm's, can be done in that matmul's loop."""
+
+    def rule(x: Expr) -> Expr:
+        is_long_sum = isinstance(x, Reduce) and x.kind == "sum" and _width(x.over).hint > LONGEST_WINDOW
+        if not (is_long_sum and isinstance(x, Reduce) and x.axes == set(rows) and matmul_beside(x, dots)):
+            return x
+        return Reduce(x.kind, x.field, x.over, x.body, x.guards, "along_k", x.size)
+
+    return replace(store, value=rewrite(store.value, rule)) if rows else store
 
 
 def _around_groups(store: Store, axes: list[Axis]) -> Kernel | None:

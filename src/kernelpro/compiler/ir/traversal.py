@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import torch
+
 from kernelpro.compiler.ir.expr import (
     Alias,
     Apply,
     Checked,
+    Dot,
     Expr,
     Guards,
     Load,
     Lookup,
     Position,
+    Reduce,
     Tensor,
     Within,
     in_range,
@@ -108,6 +112,17 @@ def find(kind: type[Found], *roots: Expr) -> list[Found]:
 
 def is_gathered(load: Load, key: Axis) -> bool:
     return any(isinstance(atom, Lookup) and key in atom.axes for place in load.index for atom in place.atoms)
+
+
+def matmul_beside(total: Reduce, dots: list[Dot]) -> Dot | None:
+    """One whose left operand loads all that this sum does, for the same k."""
+    if len(total.over) != 1 or total.guards or total.body.has_loop or total.dtype != torch.float32:
+        return None
+    for dot in (dot for dot in dots if not dot.taps and dot.inner.extent is total.over[0].extent):
+        loads = set(find(Load, substitute(total.body, {total.over[0]: dot.inner.poly})))
+        if loads and loads <= set(find(Load, dot.left)):
+            return dot
+    return None
 
 
 def runs_along(exprs: list[Load], axes: tuple[Axis, ...]) -> bool:

@@ -8,11 +8,11 @@ from functools import partial, reduce
 
 import torch
 
-from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Within, cast, constant, substitute
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Reduce, Within, cast, constant, substitute
 from kernelpro.compiler.ir.index import ONE, Axis, Poly, poly, product, total
 from kernelpro.compiler.ir.runs import coefficients, is_dequantised, run_sizes
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED, LONGEST_FP8_SUM, PROMOTED, block_scale, is_fp8
-from kernelpro.compiler.ir.traversal import find, lies_crosswise, rewrite, uncast, walk
+from kernelpro.compiler.ir.traversal import find, lies_crosswise, matmul_beside, rewrite, uncast, walk
 from kernelpro.compiler.loops.divisors import Divisor, IsEven, essential
 from kernelpro.compiler.loops.ir import (
     BLOCK_M,
@@ -95,6 +95,19 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     result = Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
     copied = [dim for dim, axis in enumerate((c.kernel.row, c.kernel.col)) if axis and axis.extent is ONE]
     return named("product", TileReduce("max", result, copied[0])) if copied else result
+
+
+def sum_along_k(c: KernelLowering, total: Reduce) -> Expr:
+    """In a loop like that of its matmul, with which `merge_loops` then joins it."""
+    dot = matmul_beside(total, c.kernel.dots)
+    result = dot and c.value(dot)
+    assert dot and isinstance(result, Final)
+    loop, sums, zero = result.block, Variable("running_sum", torch.float32), constant(0, torch.float32)
+    k = next(x.axis for x in loop.bindings if isinstance(x.value, Lanes) and x.value.dim == 1)
+    terms = c.filled(substitute(total.body, {total.over[0]: k.poly}), [k], (), zero)
+    first, summed = Full((BLOCK_M, k_blocks(c.kernel)[dot]), zero), (Carried(sums, loop.scope), terms)
+    loop = loop.replace(carries=(Carry(sums, first, Apply("add", summed, torch.float32)),))
+    return named("row_sum", TileReduce("sum", Final(loop, sums), 1))
 
 
 def _as_matrix(vector: Expr, is_left: bool) -> Expr:

@@ -35,7 +35,7 @@ from kernelpro.compiler.loops.ir import (
     op,
 )
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
-from kernelpro.compiler.loops.matmul import lower_matmul
+from kernelpro.compiler.loops.matmul import lower_matmul, sum_along_k
 from kernelpro.compiler.loops.reductions import (
     carries_of,
     reduce_in_tile,
@@ -72,6 +72,8 @@ class _TileLowering(KernelLowering):
         if isinstance(expr, Scan):
             return (scan_in_loop if self.is_looped else scan_in_tile)(self, expr)
         assert isinstance(expr, Reduce)
+        if expr.how == "along_k":
+            return sum_along_k(self, expr)
         return (reduce_window if expr.how == "window" else reduce_in_tile)(self, expr)
 
     def program(self) -> Block:

@@ -199,6 +199,8 @@ class _Attempt:
         """An epilogue must leave a matmul tiles as full, and as many, as it needs."""
         if not self.fusions.reductions_in_windows and any(x.axes - {kernel.row, kernel.col} for x in kernel.across):
             return False
+        if kernel.along_k and not self.structure.late_row_scales:
+            return False
         if kernel.dots and not self.structure.deep_epilogues and (kernel.across or kernel.windows):
             return False
         for alone in filter(None, (self.alone.get(dot.inner) for dot in kernel.dots)):

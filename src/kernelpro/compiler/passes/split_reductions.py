@@ -135,7 +135,7 @@ def few_tokens(kernel: Kernel) -> Poly | None:
     rows = kernel.row.extent
     if not kernel.dots or not kernel.col or rows.is_constant or rows.hint > FEW_TOKENS:
         return None
-    if kernel.attention or kernel.spans_columns or kernel.row_tile or any(dot.taps for dot in kernel.dots):
+    if kernel.groups or kernel.spans_columns or kernel.row_tile or any(dot.taps for dot in kernel.dots):
         return None
     weights = [load for dot in kernel.dots for load in find(Load, dot.right)]
     return rows if any(load.tensor.numel.hint >= LARGE_WEIGHT for load in weights) else None

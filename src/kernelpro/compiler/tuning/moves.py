@@ -224,6 +224,12 @@ MOVES = (
         on_structure=_toggle("deep_epilogues"),
     ),
     Move("rewrite", ("precision", "wrong-values"), "switch the algebraic rewrites", on_structure=_toggle("rewrites")),
+    Move(
+        "scale-late",
+        ("launch-bound", "unfused-chain"),
+        "switch between scaling a matmul's rows before it and after it",
+        on_structure=_toggle("late_row_scales"),
+    ),
     Move("split-more", ("small-grid", "tail-wave"), "split long reductions over more programs", on_structure=_split(4)),
     Move(
         "split-less",

@@ -15,7 +15,7 @@ def swapped(kernel: Kernel) -> Kernel | None:
     """a @ b as (b.T @ a.T).T. wgmma needs 64 rows, and takes only its left operand from registers."""
     if not kernel.dots or not kernel.col or kernel.spans_columns or kernel.row_tile or kernel.windows or kernel.phases:
         return None
-    if any(dot.taps for dot in kernel.dots):
+    if kernel.groups or kernel.along_k or any(dot.taps for dot in kernel.dots):
         return None
 
     def turn(x: Expr) -> Expr:

@@ -127,7 +127,7 @@ class TritonForward(Forward):
             program = slice_epilogue(program, kernel)
         if schedule.tma and not is_wide:
             program = use_tma(program)
-        if schedule.tma_stores and not is_wide:
+        if schedule.tma_stores and can_slice(kernel) and not is_wide:
             program = use_tma_stores(program)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)

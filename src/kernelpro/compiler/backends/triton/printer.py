@@ -107,9 +107,9 @@ class TritonPrinter(Printer):
         if not isinstance(statement, DescriptorStore):
             return self._wrapped("", call, depth)
         tiles, origin = self._descriptor(statement.descriptor), ", ".join(map(self.text, statement.origin))
-        value = f"{self.operand(statement.value, self.ATOM)}.to({tiles}.dtype)"
-        by_tma = self._wrapped("", (f"{tiles}.store", [f"[{origin}]", value]), depth + 1)
-        return [f"if {tiles} is None:", *indented(self._wrapped("", call, depth + 1)), "else:", *indented(by_tma)]
+        tile = f"{self.operand(statement.value, self.ATOM)}.to({tiles}.dtype)"
+        copy = self._wrapped("", (f"{tiles}.store", [f"[{origin}]", tile]), depth + 1)
+        return [f"if {tiles} is None:", *indented(self._wrapped("", call, depth + 1)), "else:", *indented(copy)]
 
     def _wrapped(self, target: str, call: CallText, depth: int) -> list[str]:
         return call_lines(f"{target}{call[0]}(", call[1], indent=4 * depth)
