@@ -233,3 +233,10 @@ def test_scaled_mm_can_be_left_to_the_library(quantised):
     structure = Structure(library=frozenset(op.builder.matmuls()))
     assert op.builder.library_calls(structure) == ("_scaled_mm",)
     op.check(Plan(structure))
+
+
+def test_an_infinite_scale_meets_no_weight_past_the_end(quantised):
+    op = quantised(PACKED["bytes that wrap"], (5, 200, 40, 0), torch.float16)
+    x, q = torch.rand(5, 42).half() + 1, torch.full((40, 21), 0x21, dtype=torch.uint8)
+    s = torch.ones(40, 1).half().index_fill(0, torch.tensor(3), torch.inf)
+    assert op.check(inputs=[x, q, s, torch.zeros(40, 1).byte()])[:, 3].eq(torch.inf).all()

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from kernelpro.compiler.ir.index import Poly
 from kernelpro.compiler.loops.ir import Builtin
 
@@ -17,14 +15,6 @@ class Divisor(Builtin):
 
     block: str
     sizes: tuple[Poly, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class IsEven(Divisor):
-    """Whether all of `sizes` are multiples of the block size."""
-
-    def _type(self) -> torch.dtype:
-        return torch.bool
 
 
 def essential(sizes: Iterable[Poly]) -> tuple[Poly, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -10,10 +10,10 @@ import torch
 
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Reduce, Within, cast, constant, substitute
 from kernelpro.compiler.ir.index import ONE, Axis, Poly, poly, product, total
-from kernelpro.compiler.ir.runs import coefficients, is_dequantised, run_sizes
+from kernelpro.compiler.ir.runs import is_dequantised, run_sizes
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED, LONGEST_FP8_SUM, PROMOTED, block_scale, is_fp8
 from kernelpro.compiler.ir.traversal import find, lies_crosswise, matmul_beside, rewrite, uncast, walk
-from kernelpro.compiler.loops.divisors import Divisor, IsEven, essential
+from kernelpro.compiler.loops.divisors import Divisor, essential
 from kernelpro.compiler.loops.ir import (
     BLOCK_M,
     BLOCK_N,
@@ -38,6 +38,7 @@ from kernelpro.compiler.loops.ir import (
     transpose,
 )
 from kernelpro.compiler.loops.k_steps import k_blocks
+from kernelpro.compiler.loops.padding import is_finite_on_zeros, with_zero_loads
 from kernelpro.compiler.loops.repeats import Repeat
 from kernelpro.compiler.loops.values import KernelLowering
 
@@ -67,16 +68,21 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     sides, ends = _without_padding(dot, tile)
     sides, scales = zip(*(block_scale(dot, side) for side in sides), strict=True)
     loop, k_start = _along_k(c, dot, tile, block)
-    loop, is_inside = _with_ends(loop, dot, ends, _step(dot, scales, block))
+    loop, end = _with_ends(loop, dot, ends, _step(dot, scales, block))
     across, down = Axis("k", dot.inner.extent), Axis("k_down", dot.inner.extent)
-    lanes = (Binding(x.poly, Lanes(k_start, block, dim), is_inside(x)) for x, dim in ((across, 1), (down, 0)))
+    lanes = (Binding(x.poly, Lanes(k_start, block, dim), op("lt", x, end)) for x, dim in ((across, 1), (down, 0)))
     operands = []
     for side, outer, is_left in zip(sides, (c.kernel.row, c.kernel.col), (True, False), strict=True):
         assert outer
         is_transposed = outer in transposed and lies_crosswise(side, *(outer, dot.inner)[:: 1 if is_left else -1])
         k = across if is_left != is_transposed else down
         places = {dot.inner: k.poly} | ({outer: transposed[outer].poly} if is_transposed else {})
-        operand = dot_operand(c, substitute(side, places), k, dot, "a" if is_left else "b")
+        name = "a" if is_left else "b"
+        if _needs_no_select(dot, sides, side, outer):
+            padded = with_zero_loads(c.value(substitute(side, places)), k)
+            operand = named(name, cast(padded, dot.operand_type))
+        else:
+            operand = dot_operand(c, substitute(side, places), k, dot, name)
         if outer.extent is ONE:
             operand = _as_matrix(operand, is_left)
         operands.append(transpose(operand) if is_transposed else operand)
@@ -95,6 +101,13 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     result = Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
     copied = [dim for dim, axis in enumerate((c.kernel.row, c.kernel.col)) if axis and axis.extent is ONE]
     return named("product", TileReduce("max", result, copied[0])) if copied else result
+
+
+def _needs_no_select(dot: Dot, sides: Sequence[Expr], side: Expr, outer: Axis) -> bool:
+    """One of the two operands has to be exactly zero past the end of K."""
+    computed = [x for x in sides if is_dequantised(dot, x) and not isinstance(uncast(x), Load)]
+    may_be_finite = is_dequantised(dot, side) and side not in computed[1:]
+    return may_be_finite and not dot.taps and is_finite_on_zeros(side, outer, dot.inner)
 
 
 def sum_along_k(c: KernelLowering, total: Reduce) -> Expr:
@@ -150,21 +163,16 @@ def _step(dot: Dot, scales: Sequence[Expr | None], block: Builtin) -> Builtin:
     return Divisor(K_STEP, block.name, essential(sizes)) if sizes else block
 
 
-def _with_ends(loop: Loop, dot: Dot, ends: list[Poly], step: Builtin) -> tuple[Loop, Callable[[Axis], Expr]]:
-    """The loop, stopping at the first of `ends`; and the mask for its lanes."""
+def _with_ends(loop: Loop, dot: Dot, ends: list[Poly], step: Builtin) -> tuple[Loop, Expr]:
+    """The loop, stopping at the first of `ends`; and where the lanes of a step end."""
     end = integer(dot.inner.extent)
     if ends:
         end = named("k_end", reduce(partial(op, "minimum"), map(integer, ends), loop.stop))
         loop = loop.replace(stop=end)
     if isinstance(step, Divisor):
         end = named("step_end", op("minimum", end, op("add", loop.counter, step)))
-        return loop.replace(step=step), lambda k: op("lt", k, end)
-    if dot.taps or not any(is_dequantised(dot, side) for side in dot.operands()):
-        return loop, lambda k: op("lt", k, end)
-    # Zeroing an operand after it is dequantised costs an instruction for each weight, unless the mask is a constant.
-    sizes = (size for limit in (dot.inner.extent, *ends) for size in coefficients(limit))
-    is_even = IsEven("EVEN_K", step.name, essential(sizes))
-    return loop, lambda k: op("or", op("lt", k, end), is_even)
+        loop = loop.replace(step=step)
+    return loop, end
 
 
 def _along_k(c: KernelLowering, dot: Dot, tile: Tile, block: Expr) -> tuple[Loop, Expr]:

@@ -12,7 +12,7 @@ import torch
 
 from kernelpro.compiler.ir.expr import INDEX, Alias, Apply, Expr, Position, Tensor, substitute
 from kernelpro.compiler.ir.index import Axis, Mod, Poly
-from kernelpro.compiler.ir.runs import run_sizes
+from kernelpro.compiler.ir.runs import coefficients, run_sizes
 from kernelpro.compiler.ir.traversal import find, rewrite, walk
 from kernelpro.compiler.loops.divisors import Divisor, essential
 from kernelpro.compiler.loops.ir import (
@@ -30,6 +30,7 @@ from kernelpro.compiler.loops.ir import (
     TileStore,
     bind,
     integer,
+    named,
     op,
 )
 
@@ -101,10 +102,14 @@ class _Narrowing:
     def _narrowed(self, load: TileLoad) -> Expr:
         if (offset := load.address.offset) is None or not isinstance(load.mask, Mask) or find(Repeat, load):
             return load
-        for axis in sorted(offset.axes & self.lanes.keys(), key=lambda axis: -axis.age):
-            lanes, _ = self.lanes[axis]
-            sizes = essential(run_sizes([offset, *load.mask.guards], axis) or ())
-            if not sizes or any(size.hint % 2 for size in sizes) or not isinstance(lanes.size, Builtin):
+        for axis in sorted(load.axes & self.lanes.keys(), key=lambda axis: -axis.age):
+            lanes, mask = self.lanes[axis]
+            if (runs := run_sizes([offset, *load.mask.guards], axis)) is None or not isinstance(lanes.size, Builtin):
+                continue
+            if mask and load.other and load.dtype.is_floating_point:  # it must be `other` in every masked lane
+                ends = [x.index for x in find(Position, mask) if axis not in x.axes]
+                runs += [size for end in ends for size in coefficients(end)]
+            if not (sizes := essential(runs)) or any(size.hint % 2 for size in sizes):
                 continue
             if self.has_matmul and len(sizes) == 1 and _is_word(sizes[0]):
                 times, first = integer(sizes[0].hint), self._words(axis, sizes[0]).poly * sizes[0]
@@ -122,8 +127,9 @@ class _Narrowing:
         if (axis, times) not in self.added:
             word = Axis(f"{axis.name}_word", axis.extent.divided(length) or axis.extent.ceil_div(length))
             narrow = Lanes(lanes.start and op("quot", lanes.start, times), op("quot", lanes.size, times), lanes.dim)
-            is_plain = mask is op("lt", axis, axis.extent)
-            own = op("lt", word, word.extent) if is_plain else mask and substitute(mask, {axis: word.poly * length})
+            is_plain = isinstance(mask, Apply) and mask.name == "lt" and mask.arguments[0] is integer(axis)
+            end = _in_words(mask.children[1], length) if mask and is_plain else None
+            own = op("lt", word, end) if end else mask and substitute(mask, {axis: word.poly * length})
             self.added[axis, times] = Binding(word.poly, narrow, own)
         return self.added[axis, times].axis
 
@@ -173,6 +179,18 @@ def _with_places(program: Block, lanes: dict[Poly, Lanes]) -> Block:
     changed = rewrite(program, rule, {access: access for access in accesses})
     assert isinstance(changed, Block)
     return changed.replace(bindings=(*changed.bindings, *bindings.values()))
+
+
+def _in_words(end: Expr, length: Poly) -> Expr | None:
+    """Rounded up, term by term: Triton vectorises a masked load only if it can see what divides the mask's bound."""
+    match end:
+        case Position(index):
+            return Position(index.divided(length) or index.ceil_div(length))
+        case Alias(name, _, value) if words := _in_words(value, length):
+            return named(f"{name}_word", words)
+        case Apply("minimum", [first, second]) if (a := _in_words(first, length)) and (b := _in_words(second, length)):
+            return op("minimum", a, b)
+    return None
 
 
 def _is_word(length: Poly) -> bool:

@@ -14,7 +14,7 @@ from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.conversions import cheaper_conversions
-from kernelpro.compiler.loops.divisors import Divisor, IsEven
+from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
@@ -40,7 +40,7 @@ from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lin
 
 LAUNCH_OPTIONS = ("grid", "warmup", "debug", "num_warps", "num_stages", "sanitize_overflow")  # no parameter may be one
 RESERVED = (*HELPERS, *LAUNCH_OPTIONS, "WIDE", *(x.name for x in (PROGRAM_ID, BLOCK, BLOCK_M, BLOCK_N, BLOCK_K)))
-RESERVED += tuple(x + f"_{n}" * (n > 1) for x in (BLOCK_K.name, K_STEP, "EVEN_K", "RUN") for n in range(1, MOST_LOADS))
+RESERVED += tuple(x + f"_{n}" * (n > 1) for x in (BLOCK_K.name, K_STEP, "RUN") for n in range(1, MOST_LOADS))
 
 
 class TritonForward(Forward):
@@ -205,10 +205,7 @@ def _blocks(kernel: Kernel) -> tuple[Builtin, ...]:
 
 
 def _divisor(text: Launcher, divisor: Divisor, block: str) -> str:
-    sizes = list(map(text.size, divisor.sizes))
-    if isinstance(divisor, IsEven):
-        return " and ".join(f"{bracketed(size)} % {block} == 0" for size in sizes)
-    return f"common_divisor({block}, {', '.join(sizes)})"
+    return f"common_divisor({block}, {', '.join(map(text.size, divisor.sizes))})"
 
 
 def _prologue(printer: TritonPrinter, is_wide: bool, may_widen: bool) -> list[str]:
