@@ -29,6 +29,7 @@ def with_autocasts(problem: Problem, seen: Capture) -> Capture:
     with quietly():
         instance = problem.unallocated(own)
         whole = Tracer(problem, instance.model, "", None, {})
+        whole.rolling.may_roll = lambda loop: False
         if seen.failure:  # for the arguments of its submodules
             with suppress(Exception):
                 whole.run(instance.inputs, {})

@@ -57,23 +57,34 @@ def capture_instance(
     """Its tensors may be real: they are neither read nor changed."""
     with quietly():
         earlier = {graph.path: graph for graph in like.graphs} if like else {}
-        whole = Tracer(problem, instance.model, "", earlier.get(""), changes or {})
+        tracers: list[Tracer] = []
+
+        def traced(path: str, args: Any, kwargs: Any) -> Graph | None:
+            """If it fails, the last loop that was rolled may be the cause."""
+            unrolled: set[tuple[str, int]] = set()
+            while True:
+                module, changed = instance.model.get_submodule(path), {} if path else changes or {}
+                tracers.append(tracer := Tracer(problem, module, path, earlier.get(path), changed, unrolled))
+                if (graph := tracer.run(args, kwargs)) or path in earlier or not tracer.rolling.tried:
+                    return graph
+                unrolled.add(tracer.rolling.tried[-1])
+
         try:
             with blaming(problem.path, "forward()"):
-                graph = whole.run(instance.inputs, {})
+                graph = traced("", instance.inputs, {})
         except InputError as error:
             if like or not isinstance(error.__cause__, Exception) or not _runs_for_real(problem, instance):
                 raise
-            graph, whole.failure = None, f"{error} when run without values"
+            graph, tracers[-1].failure = None, f"{error} when run without values"
+        whole = tracers[-1]
         if fresh := whole.execution.installed_code() - _RUN_BEFORE:  # a library sets itself up in its first call
             _RUN_BEFORE.update(fresh)
             return capture_instance(problem, instance, like, changes)
         graphs = [graph] if graph else []
         for path, (args, kwargs) in {} if graph else whole.calls.items():
             if path and not any(path.startswith(f"{outer.path}.") for outer in graphs):
-                part = Tracer(problem, instance.model.get_submodule(path), path, earlier.get(path), {})
                 with suppress(Exception):  # its arguments came of a made-up value, or a hook would have changed them
-                    graphs += filter(None, [part.run(args, kwargs)])
+                    graphs += filter(None, [traced(path, args, kwargs)])
     tensors = (*whole.inputs.values(), *whole.weights.values())
     return Capture(tuple(graphs), whole.failure, tuple(whole.recorder.ops), tensors)
 

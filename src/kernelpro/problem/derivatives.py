@@ -73,6 +73,11 @@ def copy(grad: Tensor, x: Tensor) -> Gradients:
     return {"x": grad}
 
 
+@derivative("copy")
+def overwrite(grad: Tensor, x: Tensor) -> Gradients:
+    return {"src": grad}
+
+
 @derivative("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 def reshape(grad: Tensor, x: Tensor) -> Gradients:
     return {"x": grad.reshape_as(x)}

@@ -131,7 +131,7 @@ class Execution:
         return _key(code) in self.codes
 
     def _run_instructions(self, code: CodeType) -> Iterator[tuple[int, Sequence[dis.Instruction]]]:
-        instructions, lines = _instructions(code), self.lines.get(_key(code), ())
+        instructions, lines = instructions_of(code), self.lines.get(_key(code), ())
         for place, instruction in enumerate(instructions):
             if instruction.positions and instruction.positions.lineno in lines:
                 yield place, instructions
@@ -172,7 +172,7 @@ class Execution:
             x
             for code in self.codes.values()
             if not is_installed(code.co_filename)
-            for x in pairwise(_instructions(code))
+            for x in pairwise(instructions_of(code))
         )
         return any(a.opname == "PUSH_EXC_INFO" and b.opname != "WITH_EXCEPT_START" for a, b in pairs)
 
@@ -212,17 +212,17 @@ def _is_for_one_device(frame: FrameType) -> bool:
 @lru_cache(maxsize=1024)
 def compares_with_booleans(code: CodeType) -> bool:
     """As in `self.training is True`, which only a real bool passes."""
-    return any(type(a.argval) is bool and b.opname == "IS_OP" for a, b in pairwise(_instructions(code)))
+    return any(type(a.argval) is bool and b.opname == "IS_OP" for a, b in pairwise(instructions_of(code)))
 
 
 @lru_cache(maxsize=1024)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
     return [x for x in dis.get_instructions(code) if x.opname not in IGNORED]
 
 
 def _imported(code: CodeType) -> dict[str, str]:
     """For each variable that an import in `code` binds: what it imports, as `part_of` takes it."""
-    instructions, found, module = _instructions(code), dict[str, str](), ""
+    instructions, found, module = instructions_of(code), dict[str, str](), ""
     for place, (instruction, following) in enumerate(pairwise(instructions)):
         if instruction.opname == "IMPORT_NAME":
             level, names = (x.argval for x in instructions[place - 2 : place])

@@ -129,6 +129,7 @@ class Graph:
     has_opened_ops: bool = False  # it has the parts of a composite op, since autocast changes one of them
     asks_for_types: bool = False  # it may treat an int otherwise than a float
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    rolled: frozenset[tuple[str, int]] = frozenset()  # the function and line of each loop that was captured once
     layers: dict[str, str] = field(default_factory=dict, compare=False)  # the class of each that was called
     size_names: dict[tuple[int, int], str] = field(default_factory=dict, compare=False)  # by value and dimension
 

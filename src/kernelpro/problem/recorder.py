@@ -10,7 +10,7 @@ import inspect
 import logging
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -72,6 +72,8 @@ class Recorder(TorchDispatchMode):
         self.measured: dict[int, dict[str, None]] = defaultdict(dict)  # the same for tensors outside the graph, by id
         self.requires_grad: dict[Value, bool] | None = None  # the answers for inputs and weights
         self.failures: list[str] = []
+        self.tensors: dict[Value, torch.Tensor] = {}
+        self.rolling: Any = None  # the `Rolling` of a forward's capture
         self.skipped: list[
             tuple[int, Op]
         ] = []  # calls that returned their input and ran no op, and the next op's number
@@ -80,8 +82,15 @@ class Recorder(TorchDispatchMode):
         shape = tuple(tensor.shape)
         value = Value(self.count, tensor.dtype, tuple(size == 1 for size in shape), shape, tensor.stride())
         self.values[id(tensor)] = tensor, value
+        self.tensors[value] = tensor
         self.count += 1
         return value
+
+    def fresh(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A declared tensor, for which the caller adds the op."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.fake_mode:
+            self.declare(tensor := torch.empty(shape, dtype=dtype, device=device))
+        return tensor
 
     def value(self, tensor: torch.Tensor) -> Value:
         if id(tensor) not in self.values:
@@ -133,7 +142,8 @@ class Recorder(TorchDispatchMode):
         try:
             result = func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            raise Uncapturable(f"{self.line()}: the result of {name} has a size that depends on values") from None
+            if (result := self.rolling and self.rolling.made_up(name, args)) is None:
+                raise Uncapturable(f"{self.line()}: the result of {name} has a size that depends on values") from None
         except (UnsupportedOperatorException, NotImplementedError):
             raise Uncapturable(f"{self.line()}: {name} cannot be run without its values") from None
         operands = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
@@ -228,6 +238,8 @@ class _Formulas(TorchFunctionMode):
                 return self._sizes(name, *args, **kwargs)
             recorder.measured[id(tensor)]["shape"] = None
             return func(*args, **kwargs)
+        if recorder.rolling and (rolled := self._in_rolled_loop(name, args, kwargs)) is not NotImplemented:
+            return rolled
         if name in ("tolist", "numpy", "__array__", "data_ptr", "stride", "register_hook", "retain_grad"):
             raise Uncapturable(f"{recorder.line()}: it calls {name}() on a tensor")
         if func in COMPOSITES and (parts := self._composite(func, args, kwargs)) is not None:
@@ -248,6 +260,12 @@ class _Formulas(TorchFunctionMode):
                 {} if name in ("device", "__hash__") else {"dtype": None, "ndim": None}
             )
         return result if name in GUARDED or not _is_called_by_user() else self._answer(name, tensor, kwargs, result)
+
+    def _in_rolled_loop(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name not in ("stack", "cat", "concat", "concatenate", "item", "__bool__"):
+            return NotImplemented
+        with self:
+            return self.recorder.rolling.called(name, args, kwargs)
 
     def _composite(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         schema, function = func._schema.arguments, COMPOSITES[func]
@@ -303,6 +321,10 @@ class _Formulas(TorchFunctionMode):
         widths = list(map(_axes_indexed, items))
         dim = 0
         for position, item in enumerate(items):
+            if isinstance(item, slice) and self.recorder.rolling and self.recorder.rolling.body:
+                with self:
+                    ends = [x.item() if isinstance(x, torch.Tensor) else x for x in (item.start, item.stop)]
+                item = slice(*ends, item.step)
             if isinstance(item, slice) and not any(isinstance(x, torch.Tensor) for x in (item.start, item.stop)):
                 if item.start is not None or item.stop is not None:
                     tensor = self._call(aten.slice.Tensor, (tensor, dim, item.start, item.stop), {}, skip=2)

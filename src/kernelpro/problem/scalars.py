@@ -187,10 +187,15 @@ for _name, _method in _methods.items():
     setattr(_Traced, f"__{_name}__", _method)
 
 
+INDICES = torch.int32, torch.int64
+
+
 def _conversion(kind: type) -> Callable[..., Any]:
     follow = _function(kind.__name__, kind)
 
     def convert(*given: Any, **options: Any) -> Any:
+        if kind is int and len(given) == 1 and isinstance(given[0], torch.Tensor) and given[0].dtype in INDICES:
+            return given[0].item()
         is_already = len(given) == 1 and isinstance(given[0], Traced) and isinstance(given[0], kind)
         return given[0] if is_already else follow(*given, **options)
 
@@ -205,7 +210,13 @@ def _type(*given: Any) -> Any:
     return given[0].__class__ if len(given) == 1 and isinstance(given[0], Traced) else type(*given)
 
 
-_CONVERSIONS = {"<int>": _conversion(int), "<float>": _conversion(float), "<len>": _length, "<type>": _type}
+_CONVERSIONS: dict[str, Any] = {
+    "<int>": _conversion(int),
+    "<float>": _conversion(float),
+    "<len>": _length,
+    "<type>": _type,
+}
+_CONVERSIONS |= {"<range>": range, "<reversed>": reversed, "<enumerate>": enumerate}
 
 
 def _followed(code: CodeType, names: Container[str]) -> CodeType:
@@ -229,9 +240,9 @@ def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[
 
 
 @contextmanager
-def following(branches: list[Term], functions: Iterable[FunctionType]) -> Iterator[None]:
+def following(branches: list[Term], functions: Iterable[FunctionType], **own: Any) -> Iterator[None]:
     """Follow numbers through `math`, and the conversions of `functions`; collect comparisons."""
-    conversions: dict[str, Any] = _CONVERSIONS
+    conversions = _CONVERSIONS | own
     followers: dict[str, Any] = {name: _function(f"math.{name}", getattr(math, name)) for name in MATH}
     with ExitStack() as undo:
         undo.callback(_branches.reset, _branches.set(branches))

@@ -15,11 +15,13 @@ from typing import NamedTuple
 from kernelpro.problem.capture import Capture, capture, run_for_real
 from kernelpro.problem.graph import SMALLEST_SIZE, Op
 from kernelpro.problem.opfile import Problem, unload
+from kernelpro.problem.scalars import value_of
 from kernelpro.problem.source import GENERATORS, needed_by, parse, splice
 from kernelpro.records import InputError
 
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
+STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
 MOST_CAPTURED_OPS = 6_000  # bounds the search for a deep model, each of whose captures takes a second
@@ -65,7 +67,9 @@ def _flops(op: Op) -> int:
         image = shapes[0] if "transpose" in op.name else op.results[0].shape
         # The interpreter pays for each step of each tile, however few channels fill it.
         return 2 * prod(image) // image[1] * prod(shapes[1][2:]) * max(image[1] * shapes[1][1], 256)
-    if op.name in ("linear", "matmul", "mm", "bmm"):
+    if op.name == "scan_begin":
+        return 64 * STEP_COST * value_of(op.arguments["trips"]) * -(-op.results[0].numel // 512)
+    if op.name in ("linear", "matmul", "mm", "bmm", "_grouped_mm", "kernelpro.grouped_matmul"):
         return 2 * op.results[0].numel * shapes[0][-1]
     if op.name in ("addmm", "baddbmm", "scaled_dot_product_attention"):
         return 2 * op.results[0].numel * max(shapes[1][-2:])

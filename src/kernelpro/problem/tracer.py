@@ -8,7 +8,7 @@ import inspect
 import itertools
 import keyword
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -30,6 +30,7 @@ from kernelpro.problem.matching import part_of
 from kernelpro.problem.model_settings import BOOKKEEPING, DEFERRED, Describer, Reads
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.recorder import Recorder, recording
+from kernelpro.problem.rolling import Key, Rolling
 from kernelpro.problem.scalars import Term, Traced, following, own_functions, term_of, traced
 
 GLOBAL_HOOKS = [
@@ -49,6 +50,7 @@ class Tracer:
         path: str,
         like: Graph | None,
         changes: Mapping[str, Any],
+        unrolled: Collection[Key] = (),
     ) -> None:
         self.problem, self.module, self.path, self.like, self.changes = problem, module, path, like, changes
         self.autocast, self.moved_to = problem.autocast_dtype, ""
@@ -72,6 +74,13 @@ class Tracer:
         self.failures: list[str] = []  # after which the forward runs on, so that its submodules' calls are seen
         self.differentiated: set[str] = set()
         self.held_constant: set[int] = set()  # the ids of floating-point inputs that need no gradient
+        self.rolling = self.recorder.rolling = Rolling(
+            self.recorder,
+            lambda x: x in like.rolled if like else x not in unrolled,
+            not problem.backward,
+            self.assigned,
+        )
+        self.rolling.is_known = like is not None
         self._patches = ExitStack()
         self._watched_classes: set[type] = set()
         self._namespaces: dict[int, _Namespace] = {}
@@ -88,9 +97,9 @@ class Tracer:
             return with_gradients(graph, self.differentiated, self.recorder.count, self._device(), self.like)
         except Exception as error:
             earlier = self._earlier_failure()  # a made-up value, or a hook that did not run, may be the cause
-            if not earlier and not isinstance(error, Uncapturable):
+            if not earlier and not isinstance(error, Uncapturable) and (self.like or not self.rolling.tried):
                 raise
-            self.failure = earlier or str(error)
+            self.failure = earlier or str(error) or "a loop cannot be rolled at these sizes"
             return None
 
     def forward_under(self, device: str, autocast: torch.dtype | None, args: Any, kwargs: Any) -> Graph:
@@ -112,7 +121,7 @@ class Tracer:
     def _forward(self, args: Any, kwargs: Any) -> Graph:
         if "forward" in vars(self.module):
             self.failures.append("the module's forward has been replaced on the instance")
-        branches: list[Term] = []
+        branches = self.rolling.branches
         signature = inspect.signature(self.module.forward)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -121,7 +130,7 @@ class Tracer:
         functions = own_functions(self.problem.modules(), map(type, self.module.modules()))
         placing = self.problem.placing(self._device().type)
         with self._grad_mode(), autocasting(self._device().type, self.autocast):
-            with self._free_globals(signature) as free, following(branches, functions):
+            with self._free_globals(signature) as free, following(branches, functions, **self.rolling.conversions()):
                 self.snapshot.add("self", self.module)
                 self.snapshot.add("an argument", (args, kwargs))
                 try:
@@ -130,7 +139,12 @@ class Tracer:
                 finally:
                     changed = self.snapshot.restore()
                 result = self._result(result)
-            caught = [str(error) for error in self.execution.raised if isinstance(error, Uncapturable)]
+                self.rolling.check((result, [self.recorder.value(x) for x in self.assigned.values()]))
+            caught = [
+                str(error) or "it catches an error"
+                for error in self.execution.raised
+                if isinstance(error, Uncapturable)
+            ]
             changes = [f"the forward changes {changed}"] if changed else []
             if failure := self._earlier_failure() or next(iter(caught + self.recorder.failures + changes), None):
                 raise Uncapturable(failure)
@@ -162,6 +176,7 @@ class Tracer:
             enters_autocast=bool(self.execution.autocasts),
             has_opened_ops=self.recorder.has_opened_ops,
             asks_for_types=not {"isinstance", "<type>", "type"}.isdisjoint(self.execution.names()),
+            rolled=frozenset(self.rolling.tried),
             layers=self.recorder.naming.layers,
             size_names=self.recorder.naming.sizes,
         )
@@ -402,7 +417,11 @@ class Tracer:
                 self.lacked.append(f"not hasattr({text}, {name!r})")
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
+        def to_list(tensor: torch.Tensor, original: Any = FakeTensor.tolist) -> Any:
+            return original(tensor) if (listed := self.rolling.as_list(tensor)) is None else listed
+
         with self._patches:
+            self._patches.enter_context(patch.object(FakeTensor, "tolist", to_list))
             self._watch_class(module_class)
             self._patches.enter_context(patch.object(FakeTensor, "__getattr__", missing, create=True))
             self._patches.enter_context(patch.multiple(module_class, __setattr__=write, _call_impl=enter))

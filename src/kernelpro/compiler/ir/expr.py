@@ -46,6 +46,7 @@ class Tensor:
     layer: str = ""  # how the forward reads the innermost layer in which that op ran
     function: str = ""  # the user's function that ran it, or the class whose forward did, unless that is the model
     origin: str = ""  # for a library result whose sizes are read from it: what its symbols know it by
+    made_from: tuple[Tensor, ...] = ()  # for a result of a scan, which has no definition: what its kernel reads
     is_partial: bool = False  # it holds the first stage of a split reduction or matmul
 
     @property

@@ -30,6 +30,7 @@ from kernelpro.compiler.ir.index import (
     Poly,
     Symbol,
 )
+from kernelpro.compiler.ir.recurrences import Recurrence
 from kernelpro.compiler.ir.traversal import walk
 
 
@@ -71,10 +72,12 @@ class Kernel:
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
     groups: Groups | None = None
+    recurrence: Recurrence | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        return list(walk(*(store.value for store in self.stores)))
+        carried = (*self.recurrence.firsts, *self.recurrence.nexts) if self.recurrence else ()
+        return list(walk(*carried, *(store.value for store in self.stores)))
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -129,7 +132,9 @@ class Kernel:
         """Whether its reductions need whole rows in one tile, since they sit in a matmul's epilogue or in a window."""
         if self.whole_rows or self.row_group:
             return True
-        return bool(self.across) and bool(self.dots or any(x.axes - {self.row, self.col} for x in self.across))
+        return bool(self.across) and bool(
+            self.dots or self.recurrence or any(x.axes - {self.row, self.col} for x in self.across)
+        )
 
     @cached_property
     def inputs(self) -> list[Tensor]:
@@ -153,6 +158,8 @@ class Kernel:
     @cached_property
     def ops(self) -> str:
         """The main ones that it does."""
+        if self.recurrence:
+            return "scan"
         labels = [x.label for x in self.exprs if isinstance(x, Alias)] + [tensor.label for tensor in self.outputs]
         said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]
         if len(said) > 4:
@@ -163,6 +170,7 @@ class Kernel:
     def key(self) -> str:
         """The same for kernels with the same ops and sizes, which share a schedule: a repeated block is tuned once."""
         axes = (*self.batch, *self.phases, self.row, *filter(None, [self.col]), *(dot.inner for dot in self.dots))
+        axes += (self.recurrence.step,) if self.recurrence else ()
         sizes = ["+".join(str(x.extent.hint) for x in (self.rows if axis is self.row else [axis])) for axis in axes]
         form = (
             " shared" if self.row_group else "" if not self.across else " resident" if self.must_reside else " across"

@@ -46,6 +46,7 @@ class Fusions:
     """What a backend can put in one kernel."""
 
     attention: bool = True
+    scans: bool = True  # a loop over a sequence, with its state in registers
     groups: bool = True  # of rows in a matmul
     chunks: bool = True  # the host loops over chunks of rows
     deep_epilogues: bool = True

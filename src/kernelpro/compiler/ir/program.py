@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.expr import (
     Tensor,
 )
 from kernelpro.compiler.ir.index import Atom, Axis, Poly
+from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import tensors_read
@@ -52,6 +53,7 @@ class Program:
     softmaxes: dict[Tensor, Softmax] = field(default_factory=dict)
     wide: dict[Tensor, Poly] = field(default_factory=dict)  # the width of each that is to exist only in chunks of rows
     early: set[Tensor] = field(default_factory=set)  # gradients that the forward works out
+    scans: dict[Tensor, Kernel] = field(default_factory=dict)  # the kernel that writes each result of a scan
     effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
     meanings: dict[Poly, str] = field(default_factory=dict)  # of sizes, such as "channels"
     size_variables: dict[Atom, str] = field(default_factory=dict)  # what the user's code calls them
@@ -73,7 +75,9 @@ def returned(program: Program) -> list[Tensor]:
 
 def sources(tensor: Tensor) -> list[Tensor]:
     """What a tensor is made from."""
-    return tensors_read(tensor.body) if tensor.body is not None else tensor.call.tensors if tensor.call else []
+    if tensor.body is not None:
+        return tensors_read(tensor.body)
+    return tensor.call.tensors if tensor.call else list(tensor.made_from)
 
 
 def live_tensors(program: Program) -> list[Tensor]:

@@ -27,6 +27,7 @@ class Sizes:
         self.symbols: dict[Any, Symbol] = {}
         self.bindings: dict[Atom, Poly] = {}
         self.conditions: dict[Condition, None] = {}
+        self.counters: dict[Term, Poly] = {}  # the axis of each rolled loop
         self.learnt = False
 
     def fork(self) -> Sizes:
@@ -134,6 +135,8 @@ class Sizes:
         """A captured formula as a `Poly` if it is integer arithmetic on sizes, else as a `Scalar`."""
         if not isinstance(term, Term):
             return poly(term) if type(term) is int else term
+        if term.op == "counter":
+            return self.counters[term]
         if term.op == "dim":
             return dimension(*term.operands)
         is_size = as_size and type(term.value) is int

@@ -67,7 +67,7 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     sides, ends = _without_padding(dot, tile)
     sides, scales = zip(*(block_scale(dot, side) for side in sides), strict=True)
     loop, k_start = _along_k(c, dot, tile, block)
-    loop, is_inside = _with_ends(loop, dot, ends, _step(dot, scales, block))
+    loop, is_inside = _with_ends(loop, dot, list(map(c.index, ends)), _step(dot, scales, block))
     across, down = Axis("k", dot.inner.extent), Axis("k_down", dot.inner.extent)
     lanes = (Binding(x.poly, Lanes(k_start, block, dim), is_inside(x)) for x, dim in ((across, 1), (down, 0)))
     operands = []

@@ -36,6 +36,7 @@ from kernelpro.compiler.loops.ir import (
 )
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul
+from kernelpro.compiler.loops.recurrences import over_steps
 from kernelpro.compiler.loops.reductions import (
     carries_of,
     reduce_in_tile,
@@ -84,7 +85,9 @@ class _TileLowering(KernelLowering):
         accumulate_in_place(self)
         if self.schedule.chained:
             chain_accumulators(self)
-        if self.is_looped:
+        if kernel.recurrence:
+            effects = over_steps(self, kernel.recurrence)
+        elif self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)
         else:
             effects = self._stores(list(kernel.stores))

@@ -38,6 +38,7 @@ from kernelpro.compiler.lower.context import RULES, Context, Unsupported, memory
 from kernelpro.compiler.lower.dimensions import note_meanings
 from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.rounding import round_before_steps
+from kernelpro.compiler.lower.scans import RolledLoop
 from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin, name_of
@@ -83,6 +84,7 @@ class _Lowering(Context):
     def run(self) -> Program:
         graph = self.program.graph
         self.viewing: dict[int, Op] = {}
+        self.loops: dict[Value, RolledLoop] = {}  # by their first result
         self.made_from: dict[int, Tensor] = {}  # for a view: the state of its memory when it was lowered
         self.external = {
             value.id: self._external(text, value) for text, value in (graph.inputs | graph.weights).items()
@@ -120,7 +122,7 @@ class _Lowering(Context):
         if not isinstance(leaf, Value):
             return self.host(leaf) if isinstance(leaf, Term) else leaf
         tensor = self._get(leaf)
-        if tensor.body is not None and not tensor.is_view:
+        if (tensor.body is not None and not tensor.is_view) or tensor.made_from:
             tensor.order = memory_order(leaf)
             is_alone = sum(isinstance(x, Value) for x in tree_leaves(self.program.graph.result)) <= 1
             tensor.name = name or self.program.graph.names.get(leaf.id, "out" if is_alone else f"{tensor.label}_out")
@@ -190,7 +192,9 @@ class _Lowering(Context):
                 supported(depth == 0)
                 self._keep(library_call(self, arguments))
             return
-        if op.taped:
+        if op.name.startswith("scan_"):
+            results = self._in_scan(op, arguments)
+        elif op.taped:
             results = self._taped(op, arguments)
         elif op.shares is not None and _same_view(op):
             results = [self.current[op.shares]]
@@ -219,6 +223,16 @@ class _Lowering(Context):
                 self.made_from[value.id] = self.current[self._root(value.id)]
         while self.updates:
             self._assign(*self.updates.pop(0))
+
+    def _in_scan(self, op: Op, arguments: dict[str, Any]) -> list[Tensor]:
+        if op.name == "scan_begin":
+            self.open_loop = RolledLoop(self, *arguments.values())
+            return list(self.open_loop.firsts)
+        if op.name == "scan_end":
+            finals = self.open_loop.end(*arguments.values())
+            self.loops[op.results[0]] = self.open_loop
+            return finals
+        return [self.loops[op.arguments["self"]].stack(*list(arguments.values())[1:])]
 
     def _keep(self, call: Call) -> None:
         call.has_effect = True
@@ -290,6 +304,8 @@ class _Lowering(Context):
 
     def _in_pytorch(self, op: Op, arguments: dict[str, Any], depth: int) -> list[Tensor]:
         supported(depth == 0)
+        if op.name == "kernelpro.grouped_matmul":
+            raise CannotLower(f"{op.line}: the loop needs a grouped matmul, and there is none for these operands here")
         if op.name in gradients.ONLY_OURS:
             raise CannotLower(f"{op.line}: the compiler has no gradient for this view, or for this type")
         call = library_call(self, arguments)
@@ -304,7 +320,7 @@ class _Lowering(Context):
 
     def _taped(self, op: Op, arguments: dict[str, Any]) -> list[Tensor]:
         """Either pass of an op whose gradients autograd gives. Each kernel for attention has layouts of its own."""
-        if gradients_of := self.tapes.get(arguments.get("<tape>")):
+        if gradients_of := "<tape>" in arguments and self.tapes.get(arguments["<tape>"]):
             terms = gradients_of(*arguments["<gradients>"])
             for value, term in zip(op.results, terms, strict=True):
                 term.order = memory_order(value)

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Put, Tensor, cast
-from kernelpro.compiler.ir.program import Program
-from kernelpro.compiler.ir.traversal import rewrite, tensors_read, walk
+from kernelpro.compiler.ir.program import Program, sources
+from kernelpro.compiler.ir.traversal import rewrite, walk
 
 
 def round_before_steps(program: Program) -> None:
@@ -20,13 +20,11 @@ def round_before_steps(program: Program) -> None:
     for tensor in reversed(program.tensors):
         if tensor not in used:
             continue
-        sources = tensor.call.tensors if tensor.call else []
-        sources = tensors_read(tensor.body) if tensor.body is not None else sources
-        used.update(sources)
+        used.update(sources(tensor))
         is_deciding = tensor in exact or tensor in program.stepped or not tensor.dtype.is_floating_point
         if not is_deciding or (tensor.body is not None and any(isinstance(x, Dot) for x in walk(tensor.body))):
             continue
-        exact.update(sources)
+        exact.update(sources(tensor))
         if tensor.body is not None and not isinstance(tensor.body, Put):
             body = rewrite(tensor.body, _correctly_rounded)
             tensor.body = cast(body, tensor.dtype) if tensor in exact and tensor.dtype.is_floating_point else body

@@ -71,7 +71,14 @@ class _Cutter:
         return row, index[tensor.shape.index(self.widths[tensor])]
 
     def cut(self, kernel: Kernel) -> Kernel | None:
-        if kernel.scatters or kernel.row_tile or kernel.row_group or kernel.chains or kernel.groups:
+        if (
+            kernel.scatters
+            or kernel.row_tile
+            or kernel.row_group
+            or kernel.chains
+            or kernel.groups
+            or kernel.recurrence
+        ):
             return None
         if not kernel.col and (width := kernel.row.extent.divided(self.rows)) and width is not ONE:
             kernel = as_tile(kernel, TileAxis("row", self.rows), TileAxis("col", width))

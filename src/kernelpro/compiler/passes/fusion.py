@@ -66,7 +66,7 @@ def _require_makers(kernels: list[Kernel]) -> None:
 
 def _between_pointwise(tensors: set[Tensor], kernels: list[Kernel]) -> set[Tensor]:
     """Those that no kernel with a loop writes or reads. Inlined into a loop, they might be worked out many times."""
-    looping = [kernel for kernel in kernels if any(store.value.has_loop for store in kernel.stores)]
+    looping = [kernel for kernel in kernels if kernel.recurrence or any(x.value.has_loop for x in kernel.stores)]
     return tensors.difference(*((*kernel.inputs, *kernel.outputs) for kernel in looping))
 
 
@@ -139,6 +139,8 @@ class _Attempt:
                 self.overwritten.add(tensor.replaces)
             elif tensor.body is not None and not tensor.is_view:
                 self._visit(tensor)
+            elif (scan := self.program.scans.get(tensor)) and self.kernels.keys().isdisjoint(scan.outputs):
+                self._visit_scan(tensor, scan, set(tensors))
         self._store_shared(tensors)
         return [kernel for tensor, kernel in self.kernels.items() if tensor in self.stored]
 
@@ -184,6 +186,17 @@ class _Attempt:
         if staged := self._in_stages(tensor, value, kernel):
             value, kernel = staged, self._fitted(tensor, staged) or kernel
         self.values[tensor], self.kernels[tensor] = value, kernel
+
+    def _visit_scan(self, tensor: Tensor, kernel: Kernel, live: set[Tensor]) -> None:
+        """Pointwise work before the loop goes into it."""
+        assert kernel.recurrence
+        for source in (x for load in kernel.loads for x in self._inputs(load)):
+            value = self.values[source]
+            if value.has_loop or value.depth > DEEPEST // 4 or not self.overwritten.isdisjoint(tensors_read(value)):
+                self.stored.add(source)
+        stores = tuple(replace(x, value=self._inlined(x.value)) for x in kernel.stores if x.tensor in live)
+        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=kernel.recurrence.mapped(self._inlined))
+        self.stored.add(tensor)
 
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:
         if (tensor, value) not in self.tiles:
@@ -288,7 +301,7 @@ class _Attempt:
             kernels = (
                 {self.owner.get(tensor, tensor)} if tensor in self.stored or tensor in self.owner else users[tensor]
             )
-            for source in sources(tensor) if tensor.body is not None else ():
+            for source in sources(tensor) if tensor.body is not None or tensor.made_from else ():
                 users[source] |= kernels
 
 

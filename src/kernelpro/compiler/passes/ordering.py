@@ -82,6 +82,7 @@ def numbers(step: Step) -> Iterator[Poly | Scalar]:
         return
     for tensor in (*step.inputs, *step.outputs):
         yield from tensor.shape
+    yield from [step.recurrence.step.extent] if step.recurrence else ()
     for expr in step.exprs:
         yield from [expr] if isinstance(expr, Scalar) else (*expr.indices(), *(axis.extent for axis in expr.bound()))
 
@@ -258,7 +259,7 @@ class _Dependencies:
     def merge_with_earlier(self, kernel: Kernel) -> Kernel | None:
         if kernel.chains:
             return self._share_loop(kernel)
-        if kernel.dots or kernel.scatters:
+        if kernel.dots or kernel.scatters or kernel.recurrence:
             return None
         place = self.edges.nodes[kernel]["place"]
         sharing = (step for x in kernel.inputs for step in self.readers[x] if step in self.edges)
@@ -269,7 +270,7 @@ class _Dependencies:
             for other in dict.fromkeys(earlier)
             if isinstance(other, Kernel)
             and other is not kernel
-            and not (other.dots or other.scatters)
+            and not (other.dots or other.scatters or other.recurrence)
             and self._runs_with(other, kernel)
         ]
         for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
@@ -365,7 +366,7 @@ def _may_overwrite(kernel: Kernel, memory: Tensor, new: Tensor) -> bool:
     shared = is_broadcast and any(
         x in old for other in kernel.stores if other is not store for x in find(Load, other.value)
     )
-    return not kernel.dots and not shared and all(load.index == store.index for load in old)
+    return not (kernel.dots or kernel.recurrence) and not shared and all(load.index == store.index for load in old)
 
 
 def _aligned(first: Kernel, second: Kernel) -> tuple[Kernel, Kernel] | None:

@@ -43,7 +43,7 @@ def _scaled(*options: dict[str, float]) -> OnSchedule:
 
 def _stages(more: int) -> OnSchedule:
     def change(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-        if kernel.dots:
+        if kernel.dots or kernel.recurrence:
             yield replace(schedule, num_stages=schedule.num_stages + more)
 
     return change

@@ -60,6 +60,8 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
         return attention_schedule(kernel, target)
     if kernel.dots:
         return _for_quantised_weights(kernel, target) or _for_matmul(kernel, target)
+    if kernel.recurrence:
+        return _for_scan(kernel, target)
     if kernel.loops_over_rows:
         return _for_row_loops(kernel, target)
     return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
@@ -88,6 +90,16 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
                 min(power_of_two(rows), elements // width, 2 if is_strided else elements), width, num_warps=4
             )
     return Schedule(min(elements, power_of_two(count)), 0, num_warps=4, flat=True, peeled=pays_to_peel(kernel, False))
+
+
+def _for_scan(kernel: Kernel, target: Target) -> Schedule:
+    """Its steps follow one another, so only the state is there to share out: small tiles, and loads well ahead."""
+    assert kernel.col
+    rows, cols = kernel.row.extent.hint, kernel.col.extent.hint
+    elements = min(1024, max(32, power_of_two(rows * cols // (8 * target.cores))))
+    width = power_of_two(cols) if kernel.across else _fitting(cols, elements)
+    height = min(power_of_two(rows), max(1, elements // width))
+    return Schedule(height, width, max(1, height * width // 128), resident=bool(kernel.across), num_stages=4)
 
 
 def _for_row_loops(kernel: Kernel, target: Target) -> Schedule:
@@ -260,6 +272,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         if not (schedule.block_n == whole if schedule.resident else least <= schedule.block_n <= whole):
             return False
     per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
+    if kernel.recurrence and not 1 <= schedule.num_stages <= 8:
+        return False
     if not kernel.dots:
         return per_thread <= 128 and (per_thread >= 1 or schedule.num_warps <= 4)
     shortest = shortest_step(main_dot(kernel))

@@ -25,6 +25,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.kernel import Kernel, Store
+from kernelpro.compiler.ir.recurrences import State
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
 from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
 
@@ -59,7 +60,7 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
     uses = Counter(child for expr in kernel.exprs for child in expr.children)
 
     def leaves(expr: Expr, label: str) -> list[Expr]:
-        is_own = not (isinstance(expr, Load | Scalar) or (isinstance(expr, Alias) and expr.label != label))
+        is_own = not (isinstance(expr, Load | Scalar | State) or (isinstance(expr, Alias) and expr.label != label))
         return list(dict.fromkeys(x for child in expr.children for x in leaves(child, label))) if is_own else [expr]
 
     def show(expr: Expr) -> str:
@@ -81,6 +82,8 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
             return names.of(expr.tensor, name_of(expr.tensor)) + _subscript(expr, kernel.loads)
         if isinstance(expr, Scalar | Constant):
             return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
+        if isinstance(expr, State):
+            return names.of(expr, expr.name)
         if isinstance(expr, Checked):
             return show(expr.value)
         if isinstance(expr, Position):
@@ -114,6 +117,10 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
             return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
         return f"{name.removeprefix('fast_').removeprefix('softmax_')}({', '.join(shown)})"
 
+    if recurrence := kernel.recurrence:
+        for state, value in zip(recurrence.states, recurrence.nexts, strict=True):
+            text, known[value] = spelled(value), f"next_{show(state)}"
+            lines.append(f"for each step: {known[value]} = {text}")
     for store in kernel.stores:
         text = call(store.tensor.label, store.value) if not isinstance(store.value, Alias) else spelled(store.value)
         if known.get(store.value) != store.tensor.name or f"{store.tensor.name} = {text}" not in lines:

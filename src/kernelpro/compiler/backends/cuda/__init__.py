@@ -41,7 +41,13 @@ class CudaBackend(Backend):
     title = "CUDA"
     forward = CudaForward
     fusions = Fusions(
-        attention=False, groups=False, chunks=False, deep_epilogues=False, reductions_in_windows=False, horizontal=False
+        attention=False,
+        scans=False,
+        groups=False,
+        chunks=False,
+        deep_epilogues=False,
+        reductions_in_windows=False,
+        horizontal=False,
     )
     moves = tuple(replace(x, on_schedule=schedules.other_forms) if x.name == "other-form" else x for x in MOVES)
     repairs = REPAIRS

@@ -56,6 +56,7 @@ class TritonPrinter(Printer):
         super().__init__(names, name_of)
         self.descriptors: dict[Descriptor, str] = {}
         self.builtins: set[Builtin] = set()
+        self.is_scan = False
         self.divisors: dict[Divisor, str] = {}
         self.stages = 0  # of the kernel's pipeline
         self._constants = Names()  # apart from the others, since a launcher passes them by name
@@ -85,7 +86,7 @@ class TritonPrinter(Printer):
                     (start, stop, step) if step is not integer(1) else (stop,) if start is integer(0) else (start, stop)
                 )
                 steps = f"{'tl.static_range' if unroll is True else 'range'}({', '.join(map(self.text, limits))})"
-                if any(map(_scales_a_product, body)):  # by itself Triton loads only the operands ahead
+                if self.is_scan or any(map(_scales_a_product, body)):  # by itself Triton loads only the operands ahead
                     steps = f"tl.{steps[:-1]}, num_stages={self.stages})"
                 with nullcontext() if unroll is True else self.names.scope():  # an unrolled loop's variables outlive it
                     header = [f"# {comment}"] * bool(comment) + [f"for {self.text(counter)} in {steps}:"]

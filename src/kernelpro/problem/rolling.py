@@ -1,0 +1,273 @@
+"""Capture a Python loop once, for any number of iterations.
+
+The body runs one time. Its counter is a symbol, and each variable that it carries is replaced by a stand-in. If that
+changed nothing else in Python, every iteration does the same, and the body becomes a scan (`scans.py`) or one pass over
+all groups (`segments.py`). Otherwise the forward is captured again with that loop unrolled.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelpro.problem.effects import ObjectSnapshot
+from kernelpro.problem.graph import SMALLEST_SIZE, Op, Uncapturable
+from kernelpro.problem.loop_body import Body, CannotRoll, Collected, changes_by_iteration, need, values_used
+from kernelpro.problem.loop_sites import Site, is_for_a_loop, loop_site, set_variables
+from kernelpro.problem.recorder import Recorder
+from kernelpro.problem.scalars import INDICES, Term, Traced, holds, term_of, traced, value_of
+from kernelpro.problem.scans import as_scan
+from kernelpro.problem.segments import as_groups
+
+Key = tuple[str, int]
+SELECTS_ROWS = {"==", "where", "nonzero", "item", "<int>", "index_add_"}  # a body with none has no groups of rows
+TO_LIST = "tolist", 0  # it counts as a loop, since only a rolled loop can use its result
+MOST_UNROLLED = 128  # steps; 256 of a selective scan took four minutes to compile
+ROWS = 1009  # made up, for a selection whose size depends on values
+ITEMS = 2, 5, 7  # made up, for the integers that a body reads from tensors
+
+
+class Rolling:
+    """The loops of one capture."""
+
+    def __init__(
+        self, recorder: Recorder, may_roll: Callable[[Key], bool], may_scan: bool, assigned: Mapping[str, Tensor]
+    ) -> None:
+        self.recorder, self.may_roll, self.may_scan, self.assigned = recorder, may_roll, may_scan, assigned
+        self.branches: list[Term] = []
+        self.tried: list[Key] = []
+        self.body: Body | None = None
+        self.is_empty = False  # in a second run of the body, for a group with no rows
+        self.items: dict[Any, Term] = {}
+        self.hidden: set[int] = set()  # the values of bodies, which nothing later may use
+        self.inside: list[Op | Term] = []
+        self.is_known = False  # an earlier capture has said which loops roll
+
+    def conversions(self) -> dict[str, Any]:
+        """In place of Python's own, in the user's functions."""
+
+        def steps(*bounds: Any) -> Any:
+            return _Range(self, *bounds) if is_for_a_loop(sys._getframe(1)) else range(*bounds)
+
+        def backwards(items: Any) -> Any:
+            return items.reversed() if isinstance(items, _Range) else reversed(items)
+
+        def numbered(items: Any, *start: Any, **named: Any) -> Any:
+            is_plain = isinstance(items, Listed) and not (start or named) and is_for_a_loop(sys._getframe(1))
+            return Listed(self, items.tensor, is_numbered=True) if is_plain else enumerate(items, *start, **named)
+
+        return {"<range>": steps, "<reversed>": backwards, "<enumerate>": numbered}
+
+    def site(self, frame: FrameType, trips: Any) -> Site | None:
+        """The loop that the frame enters, if it is to be rolled."""
+        if self.body or not (site := loop_site(frame)) or not self.may_roll(site.key):
+            return None
+        is_long = self.may_scan and isinstance(trips, Traced) and (trips.term.value >= SMALLEST_SIZE or self.is_known)
+        has_groups = TO_LIST in self.tried or not SELECTS_ROWS.isdisjoint(site.words)
+        return site if value_of(term_of(trips)) > 1 and (is_long or has_groups) else None
+
+    def run(
+        self, frame: FrameType, site: Site, trips: Any, counter_at: Callable[[Any], Any], item: Any
+    ) -> Iterator[Any]:
+        """Yields `item(counter)` for the one iteration."""
+        self.tried.append(site.key)
+        holds(">", term_of(trips), 0)
+        step = Term("counter", (len(self.tried),), value_of(term_of(trips)) - 1)
+        body = Body(step, trips, term_of(counter := counter_at(traced(step))))
+        given = self._stand_ins(frame, site, body)
+        steady = {name: value for name, value in frame.f_locals.items() if name not in given}
+        with self._recording(frame, steady, body):
+            yield item(counter)
+        if not self._has_groups(body):
+            need(self.may_scan)
+            results, kept = as_scan(self.recorder, body)
+            self.inside += kept
+        else:
+            skipping = None
+            if body.tests or any(changes_by_iteration(x) or self._is_ragged(x, body) for x in body.branches):
+                skipping, self.is_empty = (
+                    Body(step, trips, body.counter, tensors=dict(body.tensors), numbers=dict(body.numbers)),
+                    True,
+                )
+                set_variables(frame, given)
+                with self._recording(frame, steady, skipping):
+                    yield item(counter)
+                self.is_empty = False
+            results = as_groups(self.recorder, body, skipping)
+        for collected in body.lists:
+            collected.is_open = False
+        set_variables(frame, results)
+
+    def _is_ragged(self, branch: Term, body: Body) -> bool:
+        return any(ROWS in x.shape for x in body.makers if x.id in values_used(branch))
+
+    def _has_groups(self, body: Body) -> bool:
+        return bool(self.items) or any(
+            op.name in ("where", "nonzero", "nonzero_numpy", "index") and ROWS in op.results[0].shape for op in body.ops
+        )
+
+    def _stand_ins(self, frame: FrameType, site: Site, body: Body) -> dict[str, Any]:
+        given: dict[str, Any] = {}
+        for name in sorted(frame.f_locals.keys() & (site.words | site.stored)):
+            value = frame.f_locals[name]
+            if name in site.stored and isinstance(value, Tensor):
+                given[name] = self.recorder.fresh(self.recorder.value(value).shape, value.dtype, value.device)
+                body.tensors[name] = value, self.recorder.value(given[name]), None
+            elif name in site.stored and isinstance(value, int) and not isinstance(value, bool):
+                term = Term("carried", (len(self.tried), name), value_of(term_of(value)))
+                given[name], body.numbers[name] = traced(term), (term_of(value), term, None)
+            elif type(value) is list and not value and "append" in site.words:
+                set_variables(frame, {name: (collected := Collected())})
+                unshared: list[Any] = []
+                need(sys.getrefcount(value) <= sys.getrefcount(unshared))  # or another name would miss the items
+                body.lists.append(collected)
+            else:
+                need(not isinstance(value, Iterator))
+        set_variables(frame, given)
+        return given
+
+    @contextmanager
+    def _recording(self, frame: FrameType, steady: dict[str, Any], body: Body) -> Iterator[None]:
+        """The ops and branches of the block go to `body`, and not to the graph."""
+        recorder, snapshot = self.recorder, ObjectSnapshot()
+        for name, value in steady.items():
+            snapshot.add(name, None if isinstance(value, Collected | Listed | Traced) else value)
+        snapshot.add_globals(frame)
+        ops, branches, assigned = len(recorder.ops), len(self.branches), dict(self.assigned)
+        stand_ins = {id(recorder.tensors[own]) for _, own, _ in body.tensors.values()}
+        outside = {key: known for key, known in recorder.values.items() if key not in stand_ins}
+        self.body, self.items = body, {}
+        yield
+        self.body, after = None, dict(frame.f_locals)
+        body.ops, body.branches = recorder.ops[ops:], self.branches[branches:]
+        del recorder.ops[ops:], self.branches[branches:]
+        recorder.values |= outside  # a write in place has given its tensor a value of the body's
+        self.hidden.update(x.id for x in (*body.makers, *(own for _, own, _ in body.tensors.values())))
+        recorder.skipped = [x for x in recorder.skipped if x[1].results[0].id not in self.hidden]
+        need(all(after.get(name) is value for name, value in steady.items()))
+        need(not snapshot.changed() and all(assigned.get(text) is x for text, x in self.assigned.items()))
+        body.tensors = {name: (first, own, after.get(name)) for name, (first, own, _) in body.tensors.items()}
+        body.numbers = {name: (first, own, term_of(after.get(name))) for name, (first, own, _) in body.numbers.items()}
+
+    def check(self, results: Any) -> None:
+        """After the forward: nothing of one iteration may have been used outside its loop."""
+        inside = set(map(id, self.inside))
+        later = [op.arguments for op in self.recorder.ops if id(op) not in inside]
+        later += [results, *(x for x in self.branches if id(x) not in inside)] if self.tried else []
+        need(not self.body)
+        need(not self.tried or (not changes_by_iteration(later) and self.hidden.isdisjoint(values_used(later))))
+
+    def called(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a torch function that has one only because of a rolled loop; else `NotImplemented`."""
+        first = args[0] if args else None
+        if isinstance(first, Collected) and name in ("stack", "cat", "concat", "concatenate"):
+            need(
+                first.stacked
+                and len(args) + len(kwargs) <= 2
+                and kwargs.keys() <= {"dim"}
+                and first.appended is not None
+            )
+            return first.stacked(name, int(kwargs.get("dim", [*args, 0][1])))
+        is_integers = isinstance(first, Tensor) and first.dtype in INDICES
+        if self.body and name == "item" and is_integers and first.ndim == 0:
+            return self.item(first)
+        if self.body and name == "__bool__":
+            self.body.tests.append(self.recorder.value(args[0]))
+            return not self.is_empty
+        return NotImplemented
+
+    def as_list(self, tensor: Tensor) -> Listed | None:
+        """For `tolist()`."""
+        if tensor.dtype not in INDICES or tensor.ndim != 1 or self.body or not self.may_roll(TO_LIST):
+            return None
+        self.tried += [TO_LIST] * (TO_LIST not in self.tried)
+        return Listed(self, tensor)
+
+    def item(self, tensor: Tensor) -> Any:
+        """One term for an element, however often it is read."""
+        value = self.recorder.value(tensor)
+        op = next(op for op in reversed(self.recorder.ops) if value in op.results)
+        need(op.name == "select" and len(self.items) < len(ITEMS))
+        key = op.arguments["self"], op.arguments["index"]
+        return traced(self.items.setdefault(key, Term("item", key, 0 if self.is_empty else ITEMS[len(self.items)])))
+
+    def made_up(self, name: str, args: Any) -> Any:
+        """The result of an op whose size depends on values."""
+        if not self.body:
+            return None
+        rows, source = 0 if self.is_empty else ROWS, args[0]
+        if name == "index":
+            mask, *others = args[1]
+            need(mask is not None and not others)
+            return source.new_empty((rows, *source.shape[mask.ndim :]))
+        need(name in ("nonzero", "nonzero_numpy", "where"))
+        if name == "nonzero":
+            return source.new_empty((rows, source.ndim), dtype=torch.int64)
+        return [source.new_empty(rows, dtype=torch.int64) for _ in source.shape]
+
+
+class _Range:
+    def __init__(self, rolling: Rolling, *bounds: Any) -> None:
+        range(*(value_of(term_of(x)) for x in bounds))  # raises what Python would
+        self.rolling = rolling
+        self.start, self.stop, self.step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+
+    def reversed(self) -> Any:
+        if self.step != 1:
+            return reversed(range(self.start, self.stop, self.step))
+        return _Range(self.rolling, self.stop - 1, self.start - 1, -1)
+
+    def __iter__(self) -> Iterator[Any]:
+        frame, start, step = sys._getframe(1), self.start, int(self.step)
+        is_from_zero = type(start) is int and start == 0
+        trips = (self.stop if is_from_zero else self.stop - start) if step == 1 else start - self.stop
+        if abs(step) != 1 or not (site := self.rolling.site(frame, trips)):
+            if isinstance(trips, Traced) and trips.term.value > MOST_UNROLLED * abs(step):
+                return self._briefly(range(start, self.stop, step))
+            return iter(range(start, self.stop, step))
+        counter_at = (lambda x: x if is_from_zero else start + x) if step == 1 else (lambda x: start - x)
+        return self.rolling.run(frame, site, trips, counter_at, lambda counter: counter)
+
+    def _briefly(self, steps: range) -> Iterator[int]:
+        """A long loop may run only if it does no work on tensors."""
+        recorder = self.rolling.recorder
+        count, line = len(recorder.ops), recorder.line()
+        for step in steps:
+            if len(recorder.ops) > count + MOST_UNROLLED:
+                raise Uncapturable(
+                    f"{line}: its {len(steps)} steps are too many to unroll, and are no scan that the compiler knows"
+                )
+            yield step
+
+
+class Listed:
+    """In place of a tensor's `tolist()`: only a rolled loop can read its items."""
+
+    def __init__(self, rolling: Rolling, tensor: Tensor, is_numbered: bool = False) -> None:
+        self.rolling, self.tensor, self.is_numbered = rolling, tensor, is_numbered
+
+    def __getitem__(self, index: Any) -> Any:
+        need(self.rolling.body and isinstance(index, Traced))
+        return self.rolling.item(self.tensor[index])
+
+    def __iter__(self) -> Iterator[Any]:
+        frame, trips = sys._getframe(1), self.tensor.shape[0]
+        if not (site := self.rolling.site(frame, trips)):
+            raise CannotRoll
+        return self.rolling.run(
+            frame, site, trips, lambda x: x, lambda i: (i, self[i]) if self.is_numbered else self[i]
+        )
+
+    def __eq__(self, other: object) -> bool:
+        raise CannotRoll
+
+    def __bool__(self) -> bool:
+        raise CannotRoll
+
+    __hash__ = None  # type: ignore[assignment]
