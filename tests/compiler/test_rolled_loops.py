@@ -231,7 +231,9 @@ def test_an_expert_that_reads_what_another_wrote_is_left_alone(loop_op):
 @pytest.mark.parametrize("backward", [False, True])
 def test_grouped_mm_with_a_gather_and_an_activation(loop_op, backward):
     body = "gate, up = torch._grouped_mm(x[w], z.mT, y).chunk(2, -1)\nreturn F.silu(gate) * up"
-    inputs = "R(99, 24).bfloat16(), torch.tensor([150, 150, 157, 304]).int(), R(4, 256, 24).bfloat16(), I(0, 99, (304,))"
+    inputs = (
+        "R(99, 24).bfloat16(), torch.tensor([150, 150, 157, 304]).int(), R(4, 256, 24).bfloat16(), I(0, 99, (304,))"
+    )
     op = loop_op(body, inputs, backward=backward)
     assert backward or [len(kernel.dots) for kernel in op.kernels() if kernel.groups] == [2]
     assert "_grouped_mm" not in op.library_calls

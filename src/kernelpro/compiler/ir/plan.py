@@ -24,6 +24,9 @@ class Schedule:
     swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
     unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers
     chained: bool = False  # of two matmuls that are added, one starts its accumulator at the other's result
+    sliced: bool = False  # a matmul's epilogue takes half of the tile's columns at a time
+    tma_stores: bool = False  # its results leave through the copy engine
+    for_many_tokens: tuple[int, ...] = ()  # if the example has few: block_m, block_n, block_k, num_warps and num_stages
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Structure:
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
     exact_matmuls: bool = False  # fp32 matmuls use no TF32, not even as tf32x3
+    late_row_scales: bool = False  # a norm's scale follows the matmul, whose loop sums the norm's squares
 
 
 @dataclass(frozen=True)

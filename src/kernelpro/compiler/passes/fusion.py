@@ -212,6 +212,8 @@ class _Attempt:
         """An epilogue must leave a matmul tiles as full, and as many, as it needs."""
         if not self.fusions.reductions_in_windows and any(x.axes - {kernel.row, kernel.col} for x in kernel.across):
             return False
+        if kernel.along_k and not self.structure.late_row_scales:
+            return False
         if kernel.dots and not self.structure.deep_epilogues and (kernel.across or kernel.windows):
             return False
         for alone in filter(None, (self.alone.get(dot.inner) for dot in kernel.dots)):
@@ -233,7 +235,9 @@ class _Attempt:
             return None
         if own.bound() not in self.partials:
             if isinstance(value, Dot):
-                partials = split_k(tensor, value, kernel, self.cores, self.structure.programs_per_core)
+                partials = split_k(
+                    tensor, value, kernel, self.program.sizes, self.cores, self.structure.programs_per_core
+                )
             else:
                 assert isinstance(value, Reduce)
                 programs = self.cores * self.structure.programs_per_core
