@@ -6,6 +6,7 @@ one launch. The padding of matmuls, which Inductor decides by timing, is off.
 """
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -72,7 +73,10 @@ def _traced(problem: Problem) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]
 
 def _stop(graph: GraphLowering) -> None:
     code = graph.codegen()[0].value
-    raise _Generated(code, graph.count_bytes()[0])
+    # The scheduler takes a fused kernel or a library call to touch at most `int(1e9)` elements of each buffer.
+    with patch.object(scheduler, "int", lambda _: sys.maxsize, create=True):
+        moved = sum(node.get_read_write_buffers_sizes_impl(True, True) for node in graph.scheduler.nodes)
+    raise _Generated(code, moved)
 
 
 @contextmanager
