@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from kernelpro.compiler.ir.chains import Attend, Chain
 from kernelpro.compiler.ir.expr import (
     Alias,
-    Attend,
     Checked,
     Dot,
     Expr,
@@ -23,6 +23,7 @@ from kernelpro.compiler.ir.expr import (
     open_guards,
     substitute,
 )
+from kernelpro.compiler.ir.groups import Groups
 from kernelpro.compiler.ir.index import (
     Axis,
     Interned,
@@ -69,6 +70,7 @@ class Kernel:
     row_tile: tuple[Axis, Symbol] | None = None  # for reductions down the rows: which tile this is, and its height
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
+    groups: Groups | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -91,8 +93,10 @@ class Kernel:
         return [expr for expr in self.exprs if isinstance(expr, Reduce) and expr.how == "window"]
 
     @cached_property
-    def attention(self) -> Attend | None:
-        return next((expr for expr in self.exprs if isinstance(expr, Attend)), None)
+    def chains(self) -> list[Chain]:
+        """They share one loop over the keys."""
+        found = (x.with_field(0) if isinstance(x, Attend) else x for x in self.exprs if isinstance(x, Chain))
+        return list(dict.fromkeys(found))
 
     @cached_property
     def row_group(self) -> Axis | None:
@@ -129,7 +133,9 @@ class Kernel:
 
     @cached_property
     def inputs(self) -> list[Tensor]:
-        return list(dict.fromkeys(load.tensor for load in self.loads))
+        return list(
+            dict.fromkeys([*(load.tensor for load in self.loads), *([self.groups.ends] if self.groups else [])])
+        )
 
     @property
     def outputs(self) -> list[Tensor]:
@@ -161,7 +167,7 @@ class Kernel:
         form = (
             " shared" if self.row_group else "" if not self.across else " resident" if self.must_reside else " across"
         )
-        return f"{self.ops} {'x'.join(sizes)}{form}{' matmul' * bool(self.dots)}"
+        return f"{self.ops} {'x'.join(sizes)}{form}{' matmul' * bool(self.dots)}{' chain' * len(self.chains)}"
 
     def substitute(self, values: Mapping[Axis, Poly], row: Axis, col: Axis | None) -> Kernel:
         return replace(self, row=row, col=col, stores=tuple(store.substitute(values) for store in self.stores))

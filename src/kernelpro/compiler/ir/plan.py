@@ -21,6 +21,9 @@ class Schedule:
     peeled: bool = False  # blocks away from the edges of an odd size go unmasked
     paired: bool = False  # one program does both phases of a stride-2 transposed convolution along its width
     transposed_loads: bool = False  # a matmul's operands are loaded with their contiguous axis last, then transposed
+    swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
+    unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers
+    chained: bool = False  # of two matmuls that are added, one starts its accumulator at the other's result
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Structure:
     library: frozenset[str] = frozenset()  # matmuls left to cuBLAS or cuDNN
     repacked: frozenset[str] = frozenset()  # matmuls whose operands are packed if by default they are not, or back
     rewrites: bool = True  # apply exact algebraic rewrites
+    chains: bool = True  # a matmul makes its left operand from other matmuls as it goes, as attention does
+    chunks_from: int = 1 << 27  # elements of a wide matmul that is only reduced; from so many on it runs in chunks
     deep_epilogues: bool = True  # pooling and reductions go into a matmul's kernel, not only pointwise ops
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
@@ -41,6 +46,8 @@ class Fusions:
     """What a backend can put in one kernel."""
 
     attention: bool = True
+    groups: bool = True  # of rows in a matmul
+    chunks: bool = True  # the host loops over chunks of rows
     deep_epilogues: bool = True
     reductions_in_windows: bool = True
     horizontal: bool = True  # independent pointwise kernels of different shapes

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from functools import reduce
 
-from kernelpro.compiler.ir.expr import Apply, Attend, Dot, Expr, Reduce, Scan
+from kernelpro.compiler.ir.chains import Chain
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Reduce, Scan
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
-from kernelpro.compiler.loops.attention import lower_attention
+from kernelpro.compiler.loops.accumulators import accumulate_in_place, chain_accumulators
+from kernelpro.compiler.loops.attention import lower_chains
+from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
 from kernelpro.compiler.loops.ir import (
     BLOCK,
     BLOCK_M,
@@ -31,6 +34,7 @@ from kernelpro.compiler.loops.ir import (
     new_scope,
     op,
 )
+from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul
 from kernelpro.compiler.loops.reductions import (
     carries_of,
@@ -62,8 +66,8 @@ class _TileLowering(KernelLowering):
     def lower_loop(self, expr: Expr) -> Expr:
         if isinstance(expr, Dot):
             return lower_matmul(self, expr, self.tile, self.transposed)
-        if isinstance(expr, Attend):
-            self.bindings += lower_attention(self, expr, self.tile, self.schedule.transposed_loads)
+        if isinstance(expr, Chain):
+            self.bindings += lower_chains(self, self.tile, self.schedule.transposed_loads)
             return self.lowered[expr]
         if isinstance(expr, Scan):
             return (scan_in_loop if self.is_looped else scan_in_tile)(self, expr)
@@ -77,6 +81,9 @@ class _TileLowering(KernelLowering):
         if kernel.parts:
             return self._parts()
         tasks = self._place_tile(integer(task) if self.schedule.persistent_programs else PROGRAM_ID)
+        accumulate_in_place(self)
+        if self.schedule.chained:
+            chain_accumulators(self)
         if self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)
         else:
@@ -95,24 +102,33 @@ class _TileLowering(KernelLowering):
         row_tile, col_tile = kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", ONE), Axis("col_tile", ONE)
         counts = {axis: integer(axis.extent) for axis in kernel.batch}
         if row.extent is not ONE:
-            counts[row_tile] = named("row_tiles", op("cdiv", row.extent, block_m))
+            tiles = row_tiles(kernel.groups, row) if kernel.groups else op("cdiv", row.extent, block_m)
+            counts[row_tile] = named("row_tiles", tiles)
         if col and not kernel.spans_columns:
             counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
         counts |= {axis: integer(axis.extent) for axis in kernel.phases}
+        tasks = reduce(lambda a, b: op("mul", a, b), counts.values()) if counts else integer(1)
         is_wide = kernel.dots and col and col.extent.hint >= GROUP_M * self.schedule.block_n
         if is_wide and {row_tile, col_tile} <= counts.keys():
             self._bind_grouped(task, counts, row_tile, col_tile)
         else:
-            self._bind_digits(task, counts)
+            is_reversed = row_tile in counts and kernel.chains and has_longer_last_rows(kernel)
+            self._bind_digits(
+                named("longest_first", op("sub", op("sub", tasks, 1), task)) if is_reversed else task, counts
+            )
         if row_tile in counts:
             self.tile[row] = Lanes(op("mul", row_tile, block_m), block_m, 0 if col else None)
         if col and not self.is_looped:
             self.tile[col] = Lanes(op("mul", col_tile, BLOCK_N) if col_tile in counts else None, BLOCK_N, 1)
-        self.bindings += [bind(axis, lanes, masked=True) for axis, lanes in self.tile.items()]
+        ends = {axis: integer(axis.extent) for axis in self.tile}
+        if kernel.groups:
+            bindings, self.tile[row], ends[row], self.has_terms = place_in_group(self, kernel.groups, row_tile)
+            self.bindings += bindings
+        self.bindings += [Binding(axis.poly, lanes, op("lt", axis, ends[axis])) for axis, lanes in self.tile.items()]
         for axis, lanes in self.tile.items() if self.schedule.transposed_loads and kernel.dots else ():
             self.transposed[axis] = Axis("row_across" if axis is row else "col_down", axis.extent)
             self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))
-        return reduce(lambda a, b: op("mul", a, b), counts.values()) if counts else integer(1)
+        return tasks
 
     def _bind_digits(self, number: Expr, counts: dict[Axis, Expr]) -> None:
         for place, (axis, count) in reversed(list(enumerate(counts.items()))):
