@@ -43,7 +43,7 @@ def timed_beside(
                 call = partial(stepper.of(model, peer(model, inputs)), *inputs)
                 found = [tensor.clone() for tensor in tree_leaves(call())]
         except (Exception, _TooSlow) as error:
-            skipped[name] = f"not ready in {limit_s} s" if isinstance(error, _TooSlow) else first_line(error)
+            skipped[name] = f"not ready in {limit_s} s" if isinstance(error, _TooSlow) else first_line(error)[:200]
             continue
         if _agree(found, expected := expected or found):
             calls[name] = call
