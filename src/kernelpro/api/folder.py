@@ -19,6 +19,7 @@ from kernelpro.search.store import RunStore
 
 DATABASE, KERNEL, UNVERIFIED, RESULT, REPORT = "run.db", "kernel.py", "unverified.py", "result.json", "report.html"
 OUTPUTS = (KERNEL, UNVERIFIED, RESULT, REPORT)
+OP_FILE = "op.py"  # kept by a run of a benchmark's definition
 SCRATCH, LOCK = ".kernelpro-scratch", ".kernelpro-lock"
 FLOOR_BUDGET, DEPENDENCIES = "floor_budget", "dependencies"
 DEFAULT_PARENT = Path("runs")
@@ -78,7 +79,7 @@ def deliver(folder: Path, name: str, source: str | None, ours: Collection[str]) 
     """
     known = {b"", *(text.encode(errors="backslashreplace") for text in ours)}
     for number in count(1):
-        path = folder / (name if number == 1 else f"{Path(name).stem}_{number}.py")
+        path = folder / (name if number == 1 else f"{Path(name).stem}_{number}{Path(name).suffix}")
         with writing(path):
             if not path.exists() or path.read_bytes() in known:
                 break

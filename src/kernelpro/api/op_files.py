@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelpro import cure
+from kernelpro.definitions.locating import is_definition
 from kernelpro.problem import Problem, load_problem
 from kernelpro.problem.opfile import read_python
 from kernelpro.problem.shrink import forget
-from kernelpro.records import Autocast, Candidate
+from kernelpro.records import Autocast, Candidate, InputError
 
 
 def load_op(
@@ -18,6 +19,8 @@ def load_op(
     """`op` is a path, or `cure:NAME` for one of CURE's kernels."""
     scheme, _, name = str(op).partition(":")
     path = cure.op_path(name) if scheme == "cure" and name else op
+    if is_definition(Path(path)):
+        raise InputError(f"{op} is not an op file. If it is a benchmark's definition, `optimize` writes one as op.py")
     forget(Path(path).absolute())
     return load_problem(path, {size: str(value) for size, value in (sizes or {}).items()}, backward, autocast)
 

@@ -41,7 +41,9 @@ class Command(TyperCommand):
 
 @with_model_options
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A KernelBench checkout, or a folder of op files.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A KernelBench checkout, or a folder of op files or of definitions.")
+    ],
     level: Annotated[list[str] | None, typer.Option(metavar="N...", help="Default: 1 2 3.")] = None,
     ids: Annotated[list[str] | None, typer.Option(metavar="ID...", help="Such as 5 10-20, or names: a,b.")] = None,
     protocol: Annotated[
@@ -65,7 +67,7 @@ def command(
     timeout: Timeout = None,
     add: Annotated[list[Path] | None, typer.Option(metavar="DIR", help="Take in a shard run elsewhere.")] = None,
     export: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write kernels for KernelBench's evaluator.")
+        Path | None, typer.Option(metavar="DIR", help="Write kernels or solutions for the benchmark's evaluator.")
     ] = None,
     knowledge: options.KnowledgePath = None,
     seed: options.Seed = 0,

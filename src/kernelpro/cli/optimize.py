@@ -15,7 +15,13 @@ from kernelpro.llm.choice import Models
 
 @with_model_options
 def command(
-    op: options.OpFile,
+    op: Annotated[
+        Path,
+        typer.Argument(
+            metavar="OP.PY",
+            help="Defines Model (or one function) and get_inputs(). Or a SOL-ExecBench or flashinfer-bench definition.",
+        ),
+    ],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write. Default: runs/OP.")] = None,
     target: options.TargetName = None,
     backend: options.BackendName = "triton",
@@ -33,6 +39,12 @@ def command(
     jobs: Annotated[int | None, typer.Option(min=1, help="Candidates in flight. 1 makes a search repeatable.")] = None,
     knowledge: options.KnowledgePath = None,
     seed: options.Seed = 0,
+    workloads: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A definition's workloads. Default: found from its place.")
+    ] = None,
+    workload: Annotated[
+        str | None, typer.Option(metavar="UUID", help="The workload to optimise at. Default: the largest.")
+    ] = None,
     as_json: options.AsJson = False,
     *,
     models: Models,
@@ -61,7 +73,9 @@ def command(
         sandbox.warm_up()
         from kernelpro.api.optimize import optimize_file
 
-        result, folder = optimize_file(op, settings, limits, out, start, watch, models)
+        result, folder = optimize_file(
+            op, settings, limits, out, start, watch, models, workloads=workloads, workload=workload
+        )
 
     from kernelpro.cli.figures import print_result
     from kernelpro.report.result import EXIT_STATUS

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from kernelpro.agents.settings import Settings
 from kernelpro.api.folder import changed_settings
+from kernelpro.definitions.solution import SOLUTION
 from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.kernelbench.protocols import PROTOCOLS, Protocol, ProtocolName
 from kernelpro.records import InputError, Knowledge
@@ -91,14 +92,20 @@ class Batch:
                 self.put(entry)
 
     def export(self, destination: Path) -> int:
-        """Write the verified kernels under the names that KernelBench's eval_from_generations.py reads."""
+        """Write the verified kernels under the names that KernelBench's eval_from_generations.py reads.
+
+        A definition's solution is written under the problem's name.
+        """
+        solved = [e.op for e in self.entries() if e.is_correct and (self.folder / e.op.folder / SOLUTION).is_file()]
         numbered = [e for e in self.entries() if e.is_correct and e.op.level.isdigit() and e.op.id is not None]
         with writing(destination):
             destination.mkdir(parents=True, exist_ok=True)
             for op, result in ((entry.op, entry.result) for entry in numbered):
                 name = f"level_{op.level}_problem_{op.id}_sample_0_kernel.py"
                 write_bytes(destination / name, (self.folder / op.folder / result.kernel_file).read_bytes())
-        return len(numbered)
+            for op in solved:
+                write_bytes(destination / f"{op.name}.json", (self.folder / op.folder / SOLUTION).read_bytes())
+        return len(numbered) + len(solved)
 
 
 def open_batch(folder: Path) -> Batch:

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kernelpro.definitions.locating import is_definition
+from kernelpro.definitions.stored import portable_files
 from kernelpro.kernelbench.job_pool import JobPool
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.kernelbench.worker import BatchWorker
@@ -54,7 +56,10 @@ def cluster_pool(address: str, target: str | None, workers: int | None) -> Itera
 def _send(task: Any, job: BatchJob) -> BatchEntry:
     import ray
 
-    sources = {str(path.relative_to(job.path.parent)): path.read_bytes() for path in _sources(job.path)}
+    try:
+        sources = portable_files(job.path) if is_definition(job.path) else _sources(job.path)
+    except InputError as error:
+        return failure(job, str(error))
     try:
         entry, outputs = ray.get(task.remote(job, sources, _read(job.folder)))
     except ray.exceptions.RayError as error:
@@ -63,9 +68,10 @@ def _send(task: Any, job: BatchJob) -> BatchEntry:
     return entry
 
 
-def _sources(op: Path) -> list[Path]:
+def _sources(op: Path) -> Files:
     """What the op could import from beside it: modules, and packages one folder down."""
-    return [*op.parent.glob("*.py"), *op.parent.glob("*/*.py")]
+    paths = [*op.parent.glob("*.py"), *op.parent.glob("*/*.py")]
+    return {str(path.relative_to(op.parent)): path.read_bytes() for path in paths}
 
 
 def _describe(target: str | None) -> Host:

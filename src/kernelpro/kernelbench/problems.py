@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelpro.definitions.locating import DEFINITION, find_definitions, workloads_file
 from kernelpro.records import InputError
 
 DEFAULT_LEVELS = ("1", "2", "3")  # level 4 downloads models
@@ -42,8 +43,13 @@ def find_ops(root: Path, levels: Sequence[str] = (), ids: Sequence[str] = ()) ->
         for level, folder in _level_folders(root, levels).items()
         for path, content in _op_files(folder).items()
     }
+    # A folder of definitions may hold references, kernels and scripts too.
+    if (root / DEFINITION).is_file() or not any(b"get_inputs" in _read(path) for path in found.values()):
+        found = _definitions(root) or found
     if not found:
-        raise InputError(f"{root} holds no op files: give a KernelBench checkout or a folder of .py files")
+        raise InputError(
+            f"{root} holds no op files: give a KernelBench checkout, or a folder of .py files or of definitions"
+        )
     if unknown := [wanted for wanted in ids if not any(_matches(op, wanted) for op in found)]:
         raise InputError(f"--ids: no problem in {root} matches {', '.join(unknown)}")
     chosen = [op for op in found if not ids or any(_matches(op, wanted) for wanted in ids)]
@@ -65,17 +71,29 @@ def _level_folders(root: Path, levels: Sequence[str]) -> dict[str, Path]:
 
 def _op_files(folder: Path) -> dict[Path, bytes]:
     """Every Python file but the helpers. A broken op is kept, so that the batch reports it."""
-    try:
-        contents = {path: path.read_bytes() for path in folder.glob("[!_.]*.py") if path.is_file()}
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    contents = {path: _read(path) for path in folder.glob("[!_.]*.py") if path.is_file()}
     imported = {name for text in contents.values() for name in re.findall(rb"(?:from|import)\s+(\w+)", text)}
     return {
         path: text for path, text in contents.items() if b"get_inputs" in text or path.stem.encode() not in imported
     }
 
 
+def _definitions(root: Path) -> dict[OpFile, Path]:
+    found = {}
+    for name, path in find_definitions(root).items():
+        content = b"".join(map(_read, filter(None, [path, workloads_file(path)])))
+        found[OpFile(NO_LEVEL, name, hashlib.sha256(content).hexdigest())] = path.absolute()
+    return found
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
 def _matches(op: OpFile, wanted: str) -> bool:
     if span := re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", wanted):
         return op.id is not None and int(span[1]) <= op.id <= int(span[2] or span[1])
-    return op.name == wanted.removesuffix(".py")
+    return op.name == wanted.removesuffix(".py").removesuffix(".json")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+from dataclasses import replace
 
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.records import InputError
@@ -19,6 +20,7 @@ def solve(job: BatchJob) -> BatchEntry:
     torch.set_grad_enabled(True)
     try:
         result, _ = optimize_file(job.path, job.settings, job.limits, job.folder, models=job.models)
+        result = replace(result, problem=job.op.name)  # two definitions in a batch may give themselves one name
         outages = [finding.message for finding in result.findings if finding.rule == result.ending == "provider-down"]
         return BatchEntry(job.op, job.limits.budget, result, outages[0] if outages else None)  # an error is tried again
     except InputError as error:

@@ -22,6 +22,7 @@ SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
+MOST_TRIED_COST = 1 << 27  # an op that asserts its sizes may keep tens of gigabytes of inputs, which are not drawn
 MOST_CAPTURED_OPS = 6_000  # bounds the search for a deep model, each of whose captures takes a second
 
 
@@ -129,6 +130,8 @@ class _Search:
     def runnable(self, sizes: Sizes) -> Problem | None:
         """Fake tensors do not show an index out of range. Lowering the literals that are no size may mend one."""
         if all(value.dtype.is_floating_point for value in self.full.tensors):
+            return self.resized(sizes)
+        if (self.cost(sizes) or 0) > MOST_TRIED_COST:
             return self.resized(sizes)
         lowered = {
             x: min([x.value, *(new - 1 for size, new in sizes.items() if size.value > x.value)]) for x in self.bounds
