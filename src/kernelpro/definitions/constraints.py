@@ -10,15 +10,26 @@ from contextlib import suppress
 from kernelpro.definitions import arithmetic
 from kernelpro.definitions.schema import Definition
 
+LENGTHS = r"(len|lens|lengths)$"
+
 
 def on_axes(definition: Definition, sizes: Mapping[str, int]) -> dict[ast.Compare, bool]:
     """The comparisons of axes, and whether each holds."""
     found = {}
-    for text in definition.constraints or ():
+    for text in (*(definition.constraints or ()), *_implied(definition)):
         with suppress(ValueError):
             if isinstance(node := arithmetic.parsed(text), ast.Compare):
                 found[node] = bool(arithmetic.evaluate(node, sizes))
     return found
+
+
+def _implied(definition: Definition) -> list[str]:
+    """Offsets have one entry more than there are sequences, which not all definitions say."""
+    shapes = {name: spec.shape or [] for name, spec in definition.inputs.items() if spec.is_integer}
+    lists = {name: shape[0] for name, shape in shapes.items() if len(shape) == 1 and shape[0] in definition.var_axes}
+    offsets = {lists[name] for name in totals(definition) if name in lists}
+    lengths = {axis for name, axis in lists.items() if re.search(LENGTHS, name)} - offsets
+    return [f"{offsets.pop()} == {lengths.pop()} + 1"] if len(offsets) == len(lengths) == 1 else []
 
 
 def derived_axes(definition: Definition, comparisons: list[ast.Compare]) -> dict[str, ast.expr]:

@@ -14,7 +14,6 @@ from kernelpro.definitions.schema import Definition
 
 OFFSETS = r"indptr|cu_seq|offsets$"
 INDICES = r"(indices|index|idx|ids|table|tables|positions|slots|slot_mapping)$"
-LENGTHS = r"(len|lens|lengths)$"
 INDEXED = r"cache|state(?!s)|pool|embed|weight"
 PAGE_SIZE = r"(page|block)_size"
 
@@ -57,7 +56,7 @@ def _total(definition: Definition, name: str) -> str | None:
 def _longest(definition: Definition, name: str) -> list[str]:
     """The axes whose product bounds a length: a page, or a row of a page table."""
     page = [axis for axis in definition.axes if re.fullmatch(PAGE_SIZE, axis)][:1]
-    if not (page and re.search(LENGTHS, name)):
+    if not (page and re.search(constraints.LENGTHS, name)):
         return []
     if "last_page" in name:
         return page

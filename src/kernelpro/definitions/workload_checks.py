@@ -78,7 +78,8 @@ class WorkloadChecker:
         first, *dry_runs = self._dry_runs(candidate, problems)
         known, checks = _traits(first) if first else set(), list[WorkloadCheck]()
         for workload, dry in zip(workloads, dry_runs, strict=True):
-            check = WorkloadCheck(workload.uuid, workload.axes, "covered", dry and sum(x.time_ms for x in dry.steps))
+            estimated_ms = sum(step.time_ms for step in dry.steps) if dry else None
+            check = WorkloadCheck(workload.uuid, workload.axes, "covered", estimated_ms)
             is_smallest = all(earlier.status == "fallback" for earlier in checks)
             if workload == at:
                 check = replace(check, status="verified")

@@ -91,7 +91,10 @@ def reduced_problems(problem: Problem) -> tuple[Problem, ...]:
     least = search.shrunk(small, 0)
     longer = filter(None, (search.lengthened(least, small, size) for size in full))
     found = [small, *(sizes for sizes, _ in zip(longer, range(MOST_LONG_PROBLEMS), strict=False))]
-    return tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))) or (search.resized(small),)
+    if runnable := tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))):
+        return runnable
+    # Its sizes may be tied in a way that only values show. Then the fault is not the op's, if it runs as declared.
+    return ((search.runnable(full) if _cost(search.full) <= MOST_TRIED_COST else None) or search.resized(small),)
 
 
 @lru_cache(maxsize=4)
