@@ -25,7 +25,7 @@ from kernelpro.definitions.notes import CHECKS_FILE
 from kernelpro.definitions.op_file import translate
 from kernelpro.definitions.reading import read_benchmark
 from kernelpro.definitions.schema import shape_of
-from kernelpro.definitions.workload_checks import WorkloadChecks
+from kernelpro.definitions.workload_checks import COVERED, WorkloadChecks
 from kernelpro.kernelbench.batch import open_batch
 from kernelpro.kernelbench.jobs import BatchEntry
 from kernelpro.problem import load_problem
@@ -84,7 +84,7 @@ def finished(row: Row, entry: BatchEntry, folder: Path) -> Row:
         row,
         generated=entry.result.candidates > 0,
         verified=verified,
-        workloads_covered=sum(check.status in ("verified", "covered") for check in checks),
+        workloads_covered=sum(check.status in COVERED for check in checks),
         left_to_pytorch=" ".join(entry.result.library_calls) if verified else "",
         cause="" if verified else cause_of(entry),
     )

@@ -70,7 +70,8 @@ def optimize_file(
         translation.write_data(run.folder)
         for finding in about_choice(benchmark, chosen, bool(settings.sizes)):
             run.note(finding)
-        checker = WorkloadChecker(benchmark, run.target, settings.terms, Path(scratch), models.unconfined)
+        on_gpu = run.evaluator.gpu_seconds is not None
+        checker = WorkloadChecker(benchmark, run.target, settings.terms, Path(scratch), on_gpu, models.unconfined)
         return _solve(run, checker, None if settings.sizes else chosen, limits, deadline), run.folder
 
 

@@ -8,7 +8,7 @@ from kernelpro.definitions.choosing import MADE_UP
 from kernelpro.definitions.reading import Benchmark
 from kernelpro.definitions.schema import Workload
 from kernelpro.definitions.stored import missing_inputs
-from kernelpro.definitions.workload_checks import WorkloadCheck
+from kernelpro.definitions.workload_checks import COVERED, WorkloadCheck
 from kernelpro.records import Finding
 
 CHECKS_FILE = "workload_checks.json"
@@ -23,18 +23,19 @@ def about_choice(benchmark: Benchmark, workload: Workload, is_resized: bool) -> 
     else:
         message = f"This {benchmark.format} definition was optimised at workload {workload.uuid}: {sizes}."
         yield Finding("workload", "info", message)
+    if (arguments := benchmark.definition.arguments) != list(benchmark.definition.inputs):
+        message = f"The inputs are not listed as run() takes them ({', '.join(arguments)}), so it gets them by name."
+        yield Finding("input-order", "warning", message, "Mend the definition: its evaluator passes them in order.")
     if missing := missing_inputs(benchmark, workload):
         message = f"The workload's tensor files are not there, so values were made up for {', '.join(missing)}."
         yield Finding("made-up-inputs", "warning", message, f"Download {workload.stored[missing[0]].path}.")
 
 
 def about_checks(checks: Sequence[WorkloadCheck]) -> Iterator[Finding]:
-    by_status = {status: [x for x in checks if x.status == status] for status in ("verified", "covered")}
-    verified, covered = map(len, by_status.values())
-    message = (
-        f"The kernels run for {verified + covered} of {len(checks)} workloads. They were verified at {verified}, and "
-        f"compiled for {covered} more that launch nothing new. {CHECKS_FILE} lists them."
-    )
+    counts = {status: sum(check.status == status for check in checks) for status in COVERED}
+    parts = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
+    message = f"The kernels run for {sum(counts.values())} of {len(checks)} workloads ({parts or 'none'}). "
+    message += f"{CHECKS_FILE} lists them."
     yield Finding("workloads-covered", "info", message)
     if left := [check for check in checks if check.status == "fallback"]:
         fix = "To make kernels for one of them, name it with --workload."

@@ -107,12 +107,13 @@ class _Writer:
         return found
 
     def source(self) -> str:
-        parameters = ", ".join(free_names(self.definition.inputs, ("self", "run", "super")).values())
+        names = free_names(self.definition.inputs, ("self", "run", "super"))
+        parameters, arguments = ", ".join(names.values()), ", ".join(names[x] for x in self.definition.arguments)
         inputs = self._get_inputs()
         parts = [
             renamed(self.definition.reference, self.moved).rstrip(),
             "# Above is the definition's reference. kernelpro wrote the rest.\nimport torch\n\n" + self._assignments(),
-            f"class Model(torch.nn.Module):\n    def forward(self, {parameters}):\n        return run({parameters})",
+            f"class Model(torch.nn.Module):\n    def forward(self, {parameters}):\n        return run({arguments})",
             *(text for name, text in HELPERS.items() if f"{name}(" in inputs),
             inputs,
         ]

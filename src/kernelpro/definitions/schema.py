@@ -86,19 +86,27 @@ class Definition(BaseModel):
             compile(self.reference, "<reference>", "exec", dont_inherit=True)
         except SyntaxError as error:
             raise ValueError(f"reference, line {error.lineno}: syntax error: {error.msg}") from None
-        functions = {x.name: x for x in parse(self.reference).body if isinstance(x, ast.FunctionDef)}
         for name in filter(None, ("run", self.custom_inputs_entrypoint)):
-            if name not in functions:
+            if name not in self._functions():
                 raise ValueError(f"the reference defines no function {name!r}")
-        signature = functions["run"].args
-        parameters = [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
-        too_many = len(self.inputs) > len(parameters) and not signature.vararg
-        is_reordered = set(parameters) == set(self.inputs) and parameters != list(self.inputs)
-        if too_many or is_reordered or len(self.inputs) < len(parameters) - len(signature.defaults):
-            raise ValueError(
-                f"run() takes {parameters}, but the inputs, which are passed in order, are {[*self.inputs]}"
-            )
+        signature, parameters, count = self._functions()["run"].args, self._parameters(), len(self.arguments)
+        if (count > len(parameters) and not signature.vararg) or count < len(parameters) - len(signature.defaults):
+            raise ValueError(f"run() takes {parameters}, but the inputs are {list(self.inputs)}")
         return self
+
+    def _functions(self) -> dict[str, ast.FunctionDef]:
+        return {x.name: x for x in parse(self.reference).body if isinstance(x, ast.FunctionDef)}
+
+    def _parameters(self) -> list[str]:
+        signature = self._functions()["run"].args
+        return [argument.arg for argument in (*signature.posonlyargs, *signature.args)]
+
+    @property
+    def arguments(self) -> list[str]:
+        """The inputs as run() gets them. Some published definitions list them in another order, or have one more."""
+        parameters = self._parameters()
+        by_name = set(parameters) <= set(self.inputs) and not self._functions()["run"].args.vararg
+        return parameters if by_name else list(self.inputs)
 
     @property
     def var_axes(self) -> list[str]:

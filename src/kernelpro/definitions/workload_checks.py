@@ -1,7 +1,7 @@
 """Whether a kernel file that was verified at one workload is right for the others.
 
-Each workload gets a dry run at its own sizes. The verifier then runs at the smallest, and at any whose dry run shows
-something that no verified workload's did.
+Each workload gets a dry run at its own sizes, and the cheap probes if those sizes can be run here. Every check is run
+at the smallest, and at any whose dry run shows something that no verified workload's did.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from kernelpro.definitions.reading import Benchmark
 from kernelpro.definitions.schema import Workload
 from kernelpro.hardware import Target
 from kernelpro.problem import Problem, load_problem, reduced_problems
+from kernelpro.problem.shrink import LONG_COST, cost
 from kernelpro.records import Candidate, Finding, InputError, MachineError, Terms
 from kernelpro.sandbox.process.rpc import Failure
 from kernelpro.sandbox.session import PATIENCE_S, Sandbox
@@ -26,7 +27,8 @@ from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.workers.full_size import DryRun, DryRunWorker
 from kernelpro.sandbox.workers.pool import BUILD_PATIENCE, WorkerPool
 
-Status = Literal["verified", "covered", "fallback", "undecided", "rejected"]
+Status = Literal["verified", "compared", "compiled", "fallback", "undecided", "rejected"]
+COVERED: tuple[Status, ...] = ("verified", "compared", "compiled")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class WorkloadChecker:
     target: Target
     terms: Terms
     scratch: Path
-    unconfined: bool = False
+    on_gpu: bool
+    unconfined: bool
 
     def check(
         self, candidate: Candidate, verified: Problem, at: Workload | None, announce: Callable[[str], None]
@@ -77,9 +80,9 @@ class WorkloadChecker:
         problems = [verified, *(self._problem(workload, shapes_only=True) for workload in workloads)]
         first, *dry_runs = self._dry_runs(candidate, problems)
         known, checks = _traits(first) if first else set(), list[WorkloadCheck]()
-        for workload, dry in zip(workloads, dry_runs, strict=True):
+        for workload, problem, dry in zip(workloads, problems[1:], dry_runs, strict=True):
             estimated_ms = sum(step.time_ms for step in dry.steps) if dry else None
-            check = WorkloadCheck(workload.uuid, workload.axes, "covered", estimated_ms)
+            check = WorkloadCheck(workload.uuid, workload.axes, "compiled", estimated_ms)
             is_smallest = all(earlier.status == "fallback" for earlier in checks)
             if workload == at:
                 check = replace(check, status="verified")
@@ -87,8 +90,10 @@ class WorkloadChecker:
                 check = replace(check, status="fallback")
             elif is_smallest or not dry or _errors(dry) or not _traits(dry) <= known:
                 announce(f"verifying at {workload}")
-                check = self._verified(candidate, workload, check)
+                check = self._judged(candidate, workload, check, complete=True)
                 known |= _traits(dry) if dry and check.status == "verified" else set()
+            elif self.on_gpu or _is_small(problem):
+                check = self._judged(candidate, workload, check, complete=False)
             checks.append(check)
             if check.status == "rejected":
                 break
@@ -112,21 +117,33 @@ class WorkloadChecker:
                     return
                 yield None
 
-    def _verified(self, candidate: Candidate, workload: Workload, check: WorkloadCheck) -> WorkloadCheck:
+    def _judged(self, candidate: Candidate, workload: Workload, check: WorkloadCheck, complete: bool) -> WorkloadCheck:
+        """The cheap probes run at the first size only, so for them that is the workload's own."""
         try:
             problem = self._problem(workload)
-            reduced = reduced_problems(problem)
-            with Sandbox(problem, reduced, self.target, self.terms, self.scratch, unconfined=self.unconfined) as box:
-                verdict = box.verify(candidate, complete=True)
+            sizes = reduced_problems(problem) if complete else (problem,)
+            with Sandbox(problem, sizes, self.target, self.terms, self.scratch, unconfined=self.unconfined) as sandbox:
+                verdict = sandbox.verify(candidate, complete)
         except MachineError:
             raise
         except InputError as error:
             return replace(check, status="undecided", reason=Finding("bad-workload", "warning", str(error)))
         if verdict.verdict == "accept":
-            return replace(check, status="verified")
+            return replace(check, status="verified" if complete else "compared")
         if (reason := verdict.findings[0]).rule == "kernel-not-launched":
             return replace(check, status="fallback")
-        return replace(check, status="rejected" if verdict.verdict == "reject" else "undecided", reason=reason)
+        if verdict.verdict == "undecided":
+            return replace(check, status="undecided", reason=reason) if complete else check
+        if not complete and reason.rule in ("memory", "hang"):  # those limits are meant for reduced sizes
+            return self._judged(candidate, workload, check, complete=True)
+        return replace(check, status="rejected", reason=reason)
+
+
+def _is_small(problem: Problem) -> bool:
+    try:
+        return cost(problem) <= LONG_COST
+    except InputError:
+        return True  # the sandbox then says why the reference refuses it
 
 
 def _errors(dry: DryRun) -> bool:

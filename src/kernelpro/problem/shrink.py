@@ -93,8 +93,9 @@ def reduced_problems(problem: Problem) -> tuple[Problem, ...]:
     found = [small, *(sizes for sizes, _ in zip(longer, range(MOST_LONG_PROBLEMS), strict=False))]
     if runnable := tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))):
         return runnable
-    # Its sizes may be tied in a way that only values show. Then the fault is not the op's, if it runs as declared.
-    return ((search.runnable(full) if _cost(search.full) <= MOST_TRIED_COST else None) or search.resized(small),)
+    # Its sizes may be tied in a way that the capture did not show. An error at other sizes is then not the op's fault.
+    may_be_tied = not search.full.graphs or _cost(search.full) <= MOST_TRIED_COST
+    return ((may_be_tied and search.runnable(full)) or search.resized(small),)
 
 
 @lru_cache(maxsize=4)
@@ -131,8 +132,11 @@ class _Search:
                 yield from [_Size(value, tied)] if (tied := tuple(x for x in nodes if not alone[x])) else []
 
     def runnable(self, sizes: Sizes) -> Problem | None:
-        """Fake tensors do not show an index out of range. Lowering the literals that are no size may mend one."""
-        if all(value.dtype.is_floating_point for value in self.full.tensors):
+        """Fake tensors show neither an index out of range, nor what follows a branch on values.
+
+        Lowering the literals that are no size may mend an index.
+        """
+        if self.full.graphs and all(value.dtype.is_floating_point for value in self.full.tensors):
             return self.resized(sizes)
         if (self.cost(sizes) or 0) > MOST_TRIED_COST:
             return self.resized(sizes)
