@@ -120,3 +120,13 @@ def test_options_that_do_not_suit_the_input_are_refused(norm, as_sol, tmp_path):
         optimize_file(tmp_path / "op.py", workloads="lines.jsonl")
     with pytest.raises(InputError, match="`optimize` writes one"):
         kernelpro.check(as_sol(norm), "kernel.py")
+
+
+def test_ctrl_c_during_the_workload_checks_leaves_a_solution_and_says_so(norm, norm_workloads, as_sol, tmp_path):
+    def interrupt(progress):
+        if progress.stage.startswith("compiling the kernels for"):
+            raise KeyboardInterrupt
+
+    result, folder = optimize_file(as_sol(norm, norm_workloads), SETTINGS, ONE, tmp_path / "run", watch=interrupt)
+    assert result.ending == "interrupted" and "workloads-unchecked" in [finding.rule for finding in result.findings]
+    assert (folder / "solution.json").exists() and not (folder / "workload_checks.json").exists()

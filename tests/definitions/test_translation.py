@@ -170,7 +170,9 @@ def test_inputs_that_are_listed_out_of_order_reach_the_reference_by_name(as_trac
 def test_every_type_and_rank_is_drawn(as_sol, problem_of):
     names = ["float64", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int64", "bool"]
     inputs = {f"x_{name}": f"{name} n 3" for name in names} | {"zero_d": "float16", "packed": "float4_e2m1 3 n"}
-    *tensors, zero_d, packed = problem_of(as_sol(defined({"n": VAR}, **inputs), [workload({"n": 10})])).inputs()
+    problem = problem_of(as_sol(defined({"n": VAR}, "return packed", **inputs), [workload({"n": 10})]))
+    *tensors, zero_d, _ = problem.inputs()
+    packed = problem.model()(*problem.inputs())
     assert [(x.dtype, x.shape) for x in tensors] == [(getattr(torch, name), (10, 3)) for name in names]
     assert (zero_d.shape, packed.shape, packed.dtype) == ((), (3, 5), torch.float4_e2m1fn_x2)
 

@@ -107,8 +107,12 @@ class _Writer:
         return found
 
     def source(self) -> str:
-        names = free_names(self.definition.inputs, ("self", "run", "super"))
-        parameters, arguments = ", ".join(names.values()), ", ".join(names[x] for x in self.definition.arguments)
+        names = free_names(self.definition.inputs, ("self", "run", "super", "torch"))
+        views = {name: ".view(torch.float4_e2m1fn_x2)" * x.is_packed for name, x in self.definition.inputs.items()}
+        parameters, arguments = (
+            ", ".join(names.values()),
+            ", ".join(names[x] + views[x] for x in self.definition.arguments),
+        )
         inputs = self._get_inputs()
         parts = [
             renamed(self.definition.reference, self.moved).rstrip(),
@@ -156,7 +160,7 @@ class _Writer:
         if name in self.scalars:
             return self.scalar_names[name]
         if given and given.type == "custom":
-            return f"custom[{name!a}]"
+            return f"custom[{name!a}]" + ".view(torch.uint8)" * spec.is_packed
         is_recorded = name in self.workload.stored
         valid = (
             stand_in(self.definition, name, self.variables) if is_recorded or self.workload.uuid == MADE_UP else None

@@ -39,7 +39,7 @@ def random_input(benchmark: Benchmark, name: str, sizes: Sequence[str]) -> str:
     if spec.is_integer:
         bound = 128 if spec.dtype == "int8" else 1024
         return f"torch.randint(int(-{bound}.0), int({bound}.0), {shape}, dtype={dtype})"  # a float is not resized
-    if spec.dtype.startswith("float4"):
+    if spec.is_packed:
         return f"example_fp4({shape})"
     if spec.dtype.startswith("float8"):
         return f"torch.randn({shape}).clamp(-2.0, 2.0).to({dtype})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ def _read_workloads(path: Path, definition: Definition) -> tuple[tuple[Workload,
     found: dict[str, Workload] = {}
     are_traces = False
     with _naming(str(path)):
-        lines = _text(path).split("\n")
+        lines = re.split(r"\r\n?|\n", _text(path))
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue

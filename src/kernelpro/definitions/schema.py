@@ -55,6 +55,11 @@ class TensorSpec(BaseModel):
     def is_integer(self) -> bool:
         return self.dtype.startswith("int")
 
+    @property
+    def is_packed(self) -> bool:
+        """PyTorch can neither convert nor compare fp4, so the op takes such an input as bytes."""
+        return self.dtype.startswith("float4") and bool(self.shape)
+
 
 class Definition(BaseModel):
     name: Text

@@ -45,11 +45,12 @@ def solution_text(benchmark: Benchmark, candidate: Candidate, target: Target) ->
 def _with_entry_point(benchmark: Benchmark, source: str) -> tuple[str, str]:
     """One file, since one benchmark imports a solution as a package and the other as a module."""
     entry, model = free_names(["solve", "SOLVER"], re.findall(r"\w+", source)).values()
-    names = free_names(benchmark.definition.inputs, (model, "outputs", "isinstance", "dict", "tuple"))
+    names = free_names(benchmark.definition.inputs, (model, "outputs", "isinstance", "dict", "tuple", "torch"))
+    views = [names[name] + ".view(torch.uint8)" * spec.is_packed for name, spec in benchmark.definition.inputs.items()]
     parameters, outputs = ", ".join(names.values()), ascii(list(benchmark.definition.outputs))
     function = (
         f"def {entry}({parameters}):\n"
-        f"    outputs = {model}({parameters})\n"
+        f"    outputs = {model}({', '.join(views)})\n"
         f"    return tuple(outputs[name] for name in {outputs}) if isinstance(outputs, dict) else outputs\n"
     )
     return f"{source.rstrip()}\n\n\n{model} = ModelNew()\n\n\n{function}", entry

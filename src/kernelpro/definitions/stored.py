@@ -55,5 +55,5 @@ def read_tensors(benchmark: Benchmark, workload: Workload) -> dict[str, torch.Te
                 f"{path}: {key!r} is {dtype} {list(tensor.shape)}, "
                 f"but workload {workload.uuid} needs {spec.dtype} {list(shape)}"
             )
-        tensors[name] = tensor
+        tensors[name] = tensor.view(torch.uint8) if spec.is_packed else tensor
     return tensors
