@@ -118,6 +118,8 @@ class Compiler:
         plans = {"everything generated": first}
         if self.backend.has_library and (matmuls := self.builder.matmuls()):
             plans["library matmuls with fused tails"] = replace(first, library=frozenset(matmuls))
+            if any(steps.loops for steps in self.builder.steps(first)):
+                plans["everything generated, with no loop over chunks"] = replace(first, chunks_from=0)
             plans["everything generated, without rewrites"] = replace(first, rewrites=False)
         plans |= {
             f"{summary}, in a CUDA graph": replace(plans[summary], cuda_graph=True) for summary in list(plans)[:2]

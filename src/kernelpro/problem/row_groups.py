@@ -53,7 +53,8 @@ class RowGroups:
     def places(self) -> list[Tensor]:
         """Of the sorted rows in `ids`, as `torch.where` gives them."""
         assert self.ids is not None and self.order is not None
-        rest, places = self.order, list[Tensor]()
+        # Dividing 64-bit integers is a call, around which a matmul's epilogue would spill its accumulator.
+        rest, places = self.order.int() if self.rows < 2**31 else self.order, list[Tensor]()
         for dim in range(self.ids.ndim - 1, 0, -1):
             size = self.ids.shape[dim]
             rest, places = rest // size, [rest % size, *places]

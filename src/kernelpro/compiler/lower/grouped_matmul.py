@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def grouped_matmul(c: Context, x: Tensor, mat2: Tensor, offs: Tensor | None, out
     inner = Axis("k", depth)
     left = matmul_operand(c, x, [1], how, ONE_TILE if by_rows and _only_gathers(x) else shape[-1].hint)
     right = matmul_operand(c, mat2, [len(mat2.shape) - 2], how, x.shape[0].hint)
-    ends = offs if offs.body is None else c.copies.get((offs, "ends")) or _stored(c, offs)
+    ends = offs if offs.body is None else _stored(c, offs, "group_ends", lambda i: offs[i])
 
     def dot(first: Expr, second: Expr) -> Dot:
         return Dot((), (), inner, first, second, how.operand_type, how.precision, product(shape).hint)
@@ -46,21 +47,24 @@ def grouped_matmul(c: Context, x: Tensor, mat2: Tensor, offs: Tensor | None, out
 
     def of_terms(index: Index) -> Dot:
         group, row, col = index
-        before = within([group - 1], ends[(group - 1,)], constant(0, ends.dtype))
-        start, end = (clamped(Number(edge), depth + 1) for edge in (before, ends[(group,)]))
+        start, end = (clamped(Number(edges[(group,)]), depth + 1) for edges in (starts, ends))
         operands = left[row, start + inner.poly], right[start + inner.poly, col]
         return dot(*(within([end - start - 1 - inner.poly], side, constant(0, side.dtype)) for side in operands))
 
     if by_rows:
         c.sizes.require(c.sizes.equate(count, mat2.shape[0]), "<", block_for(count.hint + 1))
+    else:
+        zero = constant(0, offs.dtype)
+        starts = _stored(c, offs, "group_starts", lambda i: within([i[0] - 1], offs[(i[0] - 1,)], zero))
     total = c.define(shape, of_rows if by_rows else of_terms, torch.float32, "matmul")
     return c.define(shape, lambda i: total[i])
 
 
-def _stored(c: Context, offs: Tensor) -> Tensor:
-    ends = c.copies[offs, "ends"] = c.define(offs.shape, lambda i: offs[i], offs.dtype, "group_ends")
-    c.program.stored.add(ends)
-    return ends
+def _stored(c: Context, offs: Tensor, name: str, element: Callable[[Index], Expr]) -> Tensor:
+    if (offs, name) not in c.copies:
+        c.copies[offs, name] = c.define(offs.shape, element, offs.dtype, name)
+        c.program.stored.add(c.copies[offs, name])
+    return c.copies[offs, name]
 
 
 def _only_gathers(x: Tensor) -> bool:

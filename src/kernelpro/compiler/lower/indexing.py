@@ -128,7 +128,7 @@ def gather(c: Context, x: Tensor, dim: int, index: Tensor) -> Tensor:
     supported(x.shape and len(index.shape) == len(x.shape))
     dim = wrap(dim, len(x.shape))
     for wanted, size in zip(replaced(index.shape, dim), replaced(x.shape, dim), strict=True):
-        c.sizes.require(wanted, "<=", size)
+        c.sizes.require(wanted, "==" if wanted.hint == size.hint > 1 and x.body is not None else "<=", size)
     index = checked(c, index, x.shape[dim])
     return c.define(index.shape, lambda i: x[replaced(i, dim, clamped(at(index, i), x.shape[dim]))])
 

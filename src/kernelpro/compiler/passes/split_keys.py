@@ -16,11 +16,21 @@ from kernelpro.compiler.ir.tiling import tile
 
 LONGEST_STEP = 128  # keys; parts begin at multiples of it, so no step runs from one part into the next
 SHORTEST_PART = 256
+PART_STEPS = 2  # take about as long as writing a part's result and reading it again
 
 
 def attention_height(kernel: Kernel) -> int:
     """Two warp groups of 64 rows each; one where fp32 operands take twice the registers."""
     return min(block_for(kernel.row.extent.hint), 64 if kernel.dots[0].operand_type == torch.float32 else 128)
+
+
+def _for_whole_waves(tiles: int, cores: int, keys: int) -> int:
+    """192 tiles take two waves on 132 cores. In two parts each, they take three waves that are half as long."""
+
+    def steps(count: int) -> int:
+        return -(-tiles * count // cores) * (-(-keys // (count * LONGEST_STEP)) + PART_STEPS * (count > 1))
+
+    return min(range(1, 5), key=steps)
 
 
 def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_core: int) -> tuple[Kernel, Expr] | None:
@@ -29,6 +39,7 @@ def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_co
     tiles = kernel.points * -(-kernel.row.extent.hint // height)
     # A tall tile fills a core by itself. Short ones wait on memory, so a core takes several.
     count = min(cores * per_core // (4 if height >= 64 else 1) // tiles, length.hint // SHORTEST_PART)
+    count = max(count, _for_whole_waves(tiles, cores, length.hint) if height >= 64 and per_core >= 4 else 1)
     if count < 2:
         return None
     part = Axis("split", poly(count))

@@ -122,6 +122,10 @@ def _toggle(name: str) -> OnStructure:
     return toggle
 
 
+def _chunk(structure: Structure, matmuls: list[str]) -> Iterator[Structure]:
+    yield replace(structure, chunks_from=0 if structure.chunks_from else Structure.chunks_from)
+
+
 def _split(factor: float) -> OnStructure:
     def change(structure: Structure, matmuls: list[str]) -> Iterator[Structure]:
         if 1 <= (programs := int(structure.programs_per_core * factor)) <= 64:
@@ -230,6 +234,13 @@ MOVES = (
         "switch between scaling a matmul's rows before it and after it",
         on_structure=_toggle("late_row_scales"),
     ),
+    Move(
+        "chain",
+        ("precision", "wrong-values", "register-spills"),
+        "switch between chained matmuls, as in attention, and storing what is between them",
+        on_structure=_toggle("chains"),
+    ),
+    Move("chunk", ("at-memory-roof",), "switch between a wide matmul in chunks of rows and whole", on_structure=_chunk),
     Move("split-more", ("small-grid", "tail-wave"), "split long reductions over more programs", on_structure=_split(4)),
     Move(
         "split-less",
@@ -244,4 +255,13 @@ MOVES = (
         on_structure=_toggle("cuda_graph"),
     ),
 )
-REPAIRS = ("use-library", "rewrite", "epilogue-depth", "smaller-tile", "smaller-block-k", "other-form", "split-less")
+REPAIRS = (
+    "use-library",
+    "rewrite",
+    "chain",
+    "epilogue-depth",
+    "smaller-tile",
+    "smaller-block-k",
+    "other-form",
+    "split-less",
+)
