@@ -246,7 +246,7 @@ class _Formulas(TorchFunctionMode):
             return parts
         if name in ("__getitem__", "__setitem__"):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
-        result = self._call(func, args, kwargs)
+        result = self._with_selections(func, args, kwargs)
         if result is tensor and (name == "contiguous" or "memory_format" in kwargs) and id(tensor) in recorder.values:
             value = recorder.values[id(result)][1]
             recorder.skipped.append((len(recorder.ops), Op("contiguous", {"self": value}, (value,), value.id)))
@@ -260,6 +260,15 @@ class _Formulas(TorchFunctionMode):
                 {} if name in ("device", "__hash__") else {"dtype": None, "ndim": None}
             )
         return result if name in GUARDED or not _is_called_by_user() else self._answer(name, tensor, kwargs, result)
+
+    def _with_selections(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        ops, rolling = self.recorder.ops, self.recorder.rolling
+        count, result = len(ops), self._call(func, args, kwargs)
+        if not rolling or rolling.body or not rolling.selections.are_in(ops[count:]):
+            return result
+        recorded, ops[count:] = ops[count:], []
+        with self:
+            return rolling.selections.replayed(recorded, result)
 
     def _in_rolled_loop(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name not in ("stack", "cat", "concat", "concatenate", "item", "__bool__"):
@@ -323,8 +332,8 @@ class _Formulas(TorchFunctionMode):
         for position, item in enumerate(items):
             if isinstance(item, slice) and self.recorder.rolling and self.recorder.rolling.body:
                 with self:
-                    ends = [x.item() if isinstance(x, torch.Tensor) else x for x in (item.start, item.stop)]
-                item = slice(*ends, item.step)
+                    start, stop = (x.item() if isinstance(x, torch.Tensor) else x for x in (item.start, item.stop))
+                item = slice(start, stop, item.step)
             if isinstance(item, slice) and not any(isinstance(x, torch.Tensor) for x in (item.start, item.stop)):
                 if item.start is not None or item.stop is not None:
                     tensor = self._call(aten.slice.Tensor, (tensor, dim, item.start, item.stop), {}, skip=2)

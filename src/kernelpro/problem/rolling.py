@@ -24,6 +24,7 @@ from kernelpro.problem.recorder import Recorder
 from kernelpro.problem.scalars import INDICES, Term, Traced, holds, term_of, traced, value_of
 from kernelpro.problem.scans import as_scan
 from kernelpro.problem.segments import as_groups
+from kernelpro.problem.selections import Selections
 
 Key = tuple[str, int]
 SELECTS_ROWS = {"==", "where", "nonzero", "item", "<int>", "index_add_"}  # a body with none has no groups of rows
@@ -41,6 +42,7 @@ class Rolling:
     ) -> None:
         self.recorder, self.may_roll, self.may_scan, self.assigned = recorder, may_roll, may_scan, assigned
         self.branches: list[Term] = []
+        self.selections = Selections(recorder)
         self.tried: list[Key] = []
         self.body: Body | None = None
         self.is_empty = False  # in a second run of the body, for a group with no rows
@@ -157,15 +159,21 @@ class Rolling:
 
     def check(self, results: Any) -> None:
         """After the forward: nothing of one iteration may have been used outside its loop."""
+        try:
+            self.selections.settle(self.branches)
+            used = values_used([results, *(op.arguments for op in self.recorder.ops)]) if self.selections.wholes else ()
+            need({value.id for value in self.selections.wholes}.isdisjoint(used))
+        except CannotRoll:
+            raise Uncapturable(self.selections.failure) from None
         inside = set(map(id, self.inside))
-        later = [op.arguments for op in self.recorder.ops if id(op) not in inside]
+        later: list[Any] = [op.arguments for op in self.recorder.ops if id(op) not in inside]
         later += [results, *(x for x in self.branches if id(x) not in inside)] if self.tried else []
         need(not self.body)
         need(not self.tried or (not changes_by_iteration(later) and self.hidden.isdisjoint(values_used(later))))
 
     def called(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of a torch function that has one only because of a rolled loop; else `NotImplemented`."""
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if isinstance(first, Collected) and name in ("stack", "cat", "concat", "concatenate"):
             need(
                 first.stacked
@@ -199,13 +207,15 @@ class Rolling:
 
     def made_up(self, name: str, args: Any) -> Any:
         """The result of an op whose size depends on values."""
-        if not self.body:
+        if not self.body and name not in ("index", "masked_select"):
             return None
         rows, source = 0 if self.is_empty else ROWS, args[0]
         if name == "index":
             mask, *others = args[1]
-            need(mask is not None and not others)
-            return source.new_empty((rows, *source.shape[mask.ndim :]))
+            is_plain = mask is not None and mask.dtype == torch.bool and not others
+            return source.new_empty((rows, *source.shape[mask.ndim :])) if is_plain else None
+        if name == "masked_select":
+            return source.new_empty(rows)
         need(name in ("nonzero", "nonzero_numpy", "where"))
         if name == "nonzero":
             return source.new_empty((rows, source.ndim), dtype=torch.int64)

@@ -6,50 +6,22 @@ The body's ops are run again here on the rows of all iterations, sorted by itera
 
 from __future__ import annotations
 
-import operator
 import sys
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.graph import Op, Value
-from kernelpro.problem.loop_body import Body, CannotRoll, changes_by_iteration, need, terms_in, values_used
+from kernelpro.problem.loop_body import Body, CannotRoll, changes_by_iteration, need, terms_in
 from kernelpro.problem.recorder import Recorder
 from kernelpro.problem.row_groups import RowGroups, grouped_matmul, sliced_groups, sorted_groups
-from kernelpro.problem.scalars import ARITHMETIC, Term, holds, term_of, traced
+from kernelpro.problem.row_ops import Kind, RowOps, Whole, where_rows
+from kernelpro.problem.scalars import Term, holds, term_of
 
-# "rows" has the rows of all iterations along dimension 0, and "columns" is its transpose. "each" has one more dimension
-# in front, for the iteration. "match" is an integer tensor, and stands for where that equals the counter.
-Kind = Literal["shared", "rows", "columns", "each", "match"]
-CASTS = {"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "where", "softplus", "rsub", "square"}
-ALONG_DIMS = {
-    "chunk",
-    "split",
-    "split_with_sizes",
-    "slice",
-    "select",
-    "narrow",
-    "unsqueeze",
-    "squeeze",
-    "unbind",
-    "glu",
-}
-ALONG_DIMS |= {"sum", "mean", "amax", "amin", "softmax", "log_softmax", "cat", "unflatten"}
 TRANSPOSES = {"t", "numpy_T", "mT", "transpose"}
-OPERATORS = {symbol: getattr(operator, name) for name, symbol in ARITHMETIC.items()} | {"exact": operator.floordiv}
-
-
-@dataclass(frozen=True)
-class Whole:
-    """A tensor of the body, for all iterations."""
-
-    kind: Kind
-    tensor: Tensor
-    picks: int | None = None  # for a result of `where`: the dimension whose indices it holds
 
 
 def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str, Any]:
@@ -70,8 +42,8 @@ def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str
             for name, (_, own, last) in skipping.numbers.items()
         )
         need(all(stays))
-    for collected in (x for x in body.lists if x.appended is not None):
-        whole = replay.whole(recorder.value(collected.appended))
+    for collected, item in [(x, x.appended) for x in body.lists if x.appended is not None]:
+        whole = replay.whole(recorder.value(item))
         need(whole.kind == "each")
         collected.stacked = partial(_stacked, whole.tensor)
     carried = {name: state for name, state in body.tensors.items() if replay.is_used(state[1])}
@@ -79,9 +51,10 @@ def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str
     return {name: first for name, (first, _, _) in carried.items()}
 
 
-class _Replay:
+class _Replay(RowOps):
     def __init__(self, recorder: Recorder, body: Body, skips: bool) -> None:
-        self.recorder, self.body, self.makers, self.skips = recorder, body, body.makers, skips
+        super().__init__(recorder)
+        self.body, self.makers, self.skips = body, body.makers, skips
         self.wholes = {own: Whole("shared", first) for first, own, _ in body.tensors.values()}
         self.groups: RowGroups | None = None
         self.source: Any = None  # what the groups were made from: a match, or the bounds of a slice
@@ -92,33 +65,9 @@ class _Replay:
     def is_used(self, value: Value) -> bool:
         return any(value in op.tensors() for op in self.body.ops)
 
-    def whole(self, value: Value) -> Whole:
-        return self.wholes.get(value) or Whole("shared", self.recorder.tensors[value])
-
-    def number(self, term: Any) -> Any:
-        """It may not be made from the number of an iteration's rows."""
-        if not isinstance(term, Term):
-            return term
-        need(not changes_by_iteration(term))
-        own = {value.id: whole for value, whole in self.wholes.items()}
-        if own.keys().isdisjoint(values_used(term)):
-            return traced(term)
-        if term.op != "dim":
-            need(term.op in OPERATORS)
-            return OPERATORS[term.op](*map(self.number, term.operands))
-        whole, dim = own[term.operands[0]], term.operands[1]
-        need(not self._counts_rows(term) and (whole.kind != "match" or whole.tensor.ndim))
-        return whole.tensor.shape[dim + (whole.kind == "each")]
-
     def _counts_rows(self, term: Any) -> bool:
-        kinds = {value.id: whole.kind for value, whole in self.wholes.items()}
-        if isinstance(term, Term) and term.op == "*":  # as `numel` is
-            return any(map(self._counts_rows, term.operands)) and all(
-                x == 1 or isinstance(x, Term) for x in term.operands
-            )
-        if isinstance(term, Term) and term.op == "dim":
-            return (kinds.get(term.operands[0]), term.operands[1]) in (("rows", 0), ("columns", 1))
-        return self.adds_counts and term in self.source[1].operands and term != self.source[0]
+        is_count = self.adds_counts and term in self.source[1].operands and term != self.source[0]
+        return is_count or super()._counts_rows(term)
 
     def tests_for_rows(self, branch: Term) -> bool:
         left, right = branch.operands
@@ -144,12 +93,6 @@ class _Replay:
             kind, tensors = self._as_it_is(op, given)
             found = [Whole(kind, x) for x in tree_leaves(self._call(op, tensors))]
         self.wholes.update(zip(op.results, found, strict=True))
-
-    def _call(self, op: Op, tensors: list[Tensor]) -> Any:
-        given = iter(tensors)
-        arguments = tree_map(lambda x: next(given) if isinstance(x, Value) else self.number(x), op.arguments)
-        named = {x.name: arguments.pop(x.name) for x in op.overload._schema.arguments if x.kwarg_only}
-        return op.overload(*arguments.values(), **named)
 
     def _picked(self, op: Op, given: list[Whole]) -> list[Whole] | None:
         """The ops by which an iteration gets at what is its own."""
@@ -193,14 +136,10 @@ class _Replay:
         op, order = makers.get(value), list(range(len(value.shape)))
         if op and op.name == "permute":
             op, order = makers.get(op.arguments["self"]), [x % len(order) for x in op.arguments["dims"]]
-        if (
-            not op
-            or op.name != "one_hot"
-            or order.pop(dim) != len(order)
-            or any(x.writes for x in self.recorder.ops[self.recorder.ops.index(op) :])
-        ):
+        if not op or op.name != "one_hot" or order.pop(dim) != len(order):
             return None
-        return self.recorder.tensors[op.arguments["self"]].permute(order)
+        is_current = not any(x.writes for x in self.recorder.ops[self.recorder.ops.index(op) :])
+        return self.recorder.tensors[op.arguments["self"]].permute(order) if is_current else None
 
     def _sort(self, ids: Tensor) -> RowGroups:
         if self.groups is None:
@@ -246,49 +185,11 @@ class _Replay:
         return [Whole("rows", product + self._for_rows(given[2], 2) if bias else product)]
 
     def _for_rows(self, whole: Whole, rank: int) -> Tensor:
-        """An operand beside rows of this rank."""
-        tensor = whole.tensor
-        if whole.kind == "each":
-            assert self.groups
-            need(tensor.ndim <= rank)
-            return tensor[self.groups.of_rows()][(slice(None), *[None] * (rank - tensor.ndim))]
-        is_aligned = tensor.ndim == rank if whole.kind == "rows" else tensor.ndim < rank or tensor.shape[0] == 1
-        need(whole.kind in ("rows", "shared") and is_aligned)
-        return tensor
-
-    def _as_it_is(self, op: Op, given: list[Whole]) -> tuple[Kind, list[Tensor]]:
-        """For an op that does the same to each row, or in each iteration: its result's kind, and its operands."""
-        need(op.overload and torch.Tag.nondeterministic_seeded not in op.overload.tags)
-        kinds, tensors, rank = [x.kind for x in given], [x.tensor for x in given], len(op.results[0].shape)
-        if set(kinds) <= {"shared"}:
-            need(not op.writes)
-            return "shared", tensors
-        is_pointwise = torch.Tag.pointwise in op.overload.tags or op.name in CASTS
-        need(not op.writes or kinds[0] == "rows")
-        if is_pointwise and "rows" in kinds:
-            return "rows", [self._for_rows(x, rank) for x in given]
-        if is_pointwise:
-            need(all(x.kind == "shared" or (x.kind == "each" and x.tensor.ndim == rank + 1) for x in given))
-            return "each", tensors
-        if op.name in ("index", "index_select") and kinds[0] == "shared":
-            indices = op.arguments.get("indices", ())
-            need(None not in indices and op.arguments.get("dim", 0) == 0 and set(kinds[1:]) == {"rows"})
-            need(all(x.ndim == tensors[1].ndim and x.dtype != torch.bool for x in tensors[1:]))
-            return "rows", tensors
-        need(kinds[0] == "rows" and set(kinds[1:]) <= ({"rows"} if op.name == "cat" else {"shared"}))
-        own = tensors[0].ndim
-        if op.name in ALONG_DIMS:
-            dims = tree_leaves(op.arguments.get("dim"))
-            need(
-                dims and all(dim is not None and dim % max(own, rank if op.name == "unsqueeze" else 0) for dim in dims)
-            )
-        elif op.name in ("view", "reshape"):
-            need(own == 1 and tree_leaves(op.arguments.get("size") or op.arguments["shape"]) == [-1, *[1] * (rank - 1)])
-        elif op.name in ("linear", "matmul", "mm"):
-            need(own >= 2 and tensors[1].ndim <= 2)
-        else:
-            need(op.name in ("layer_norm", "rms_norm") and len(op.arguments["normalized_shape"]) < own)
-        return "rows", tensors
+        if whole.kind != "each":
+            return super()._for_rows(whole, rank)
+        assert self.groups
+        need(whole.tensor.ndim <= rank)
+        return whole.tensor[self.groups.of_rows()][(slice(None), *[None] * (rank - whole.tensor.ndim))]
 
     def _write(self, op: Op, given: list[Whole]) -> None:
         """To a tensor that outlives the loop. No iteration may read it, since they now all run at once."""
@@ -310,12 +211,12 @@ class _Replay:
             if kinds[0] == "each" and not self.skips:
                 out.copy_(new)
             else:
-                out.copy_(_where(groups.has_rows() if kinds[0] == "each" else groups.is_in_group(), new, out))
+                out.copy_(where_rows(groups.has_rows() if kinds[0] == "each" else groups.is_in_group(), new, out))
         elif op.name == "index_add_" and kinds == ["shared", "rows", "rows"] and op.arguments["dim"] == 0:
             need(op.arguments["alpha"] == 1)
             index, rows = others
             if index.picks is None or out.shape[0] != self.source.shape[index.picks]:
-                out.index_add_(0, index.tensor, _where(groups.is_in_group(), rows.tensor, 0))
+                out.index_add_(0, index.tensor, where_rows(groups.is_in_group(), rows.tensor, 0))
             else:  # a gather and a sum, with no atomics
                 terms = groups.unsorted(rows.tensor, 0)
                 dims = [dim for dim in range(self.source.ndim) if dim != index.picks]
@@ -331,10 +232,6 @@ class _Replay:
 def _stacked(each: Tensor, name: str, dim: int) -> Tensor:
     need(name == "stack")
     return each.movedim(0, dim).clone(memory_format=torch.contiguous_format)
-
-
-def _where(condition: Tensor, new: Tensor, old: Any) -> Tensor:
-    return torch.where(condition[(..., *[None] * (new.ndim - condition.ndim))], new, old)
 
 
 def _memory(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -31,7 +32,7 @@ MATMULS = {
     "addbmm": (1, 2),
     "_addmm_activation": (1, 2),
 }
-MATMULS |= {"mv": (0, 1), "addmv": (1, 2), "dot": (0, 1)}
+MATMULS |= {"_grouped_mm": (0, 1), "mv": (0, 1), "addmv": (1, 2), "dot": (0, 1)}
 CONVOLUTIONS = {"convolution": (0, 1), "_convolution": (0, 1), "convolution_backward": (0, 1, 2)}
 FUSED_ATTENTION = {
     "_scaled_dot_product_flash_attention_for_cpu": (0, 1, 2),
@@ -151,7 +152,26 @@ class _Float64(TorchDispatchMode):
             written = int(op._schema.is_mutable)
             rest = tree_map_only(torch.Tensor, lambda t: t.double() if is_real(t) else t, args[written:])
             args = (*args[:written], *rest)
-        return op(*args, **kwargs)
+        return (
+            _grouped_mm(*args[:2], [*args, kwargs.get("offs")][2])
+            if name_of(op) == "_grouped_mm"
+            else op(*args, **kwargs)
+        )
+
+
+def _grouped_mm(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
+    """PyTorch has none for float64. It leaves what lies behind the last group unwritten, which is 0 here."""
+    if ends is None:
+        return left @ right
+    groups = [slice(*pair) for pair in pairwise([0, *ends.tolist()])]
+    if left.ndim == right.ndim:
+        return torch.stack([left[:, group] @ right[group] for group in groups])
+    if left.ndim == 3:
+        return _grouped_mm(right.mT, left.mT, ends).mT
+    result = left.new_zeros(len(left), right.shape[-1])
+    for group, matrix in zip(groups, right, strict=True):
+        result[group] = left[group] @ matrix
+    return result
 
 
 @contextmanager
