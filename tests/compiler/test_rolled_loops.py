@@ -88,6 +88,29 @@ def test_time_is_one_kernel_for_any_length(loop_op, name):
     op.check(inputs=eval(SEQUENCES.format(T=37)))
 
 
+LINEAR = """
+    s, ys = w, []
+    for t in range(x.shape[1]):
+        s = {decay} + torch.einsum("bk,bv->bkv", z[:, t], x[:, t]) / 2
+        ys.append((z[:, t, :, None].sin() * s).sum(1).tanh())
+    return torch.stack(ys, 1), s
+"""
+MATRICES = "R(3, {T}, 40), R(3, {T}, 20).clamp(-1, 1).round(decimals=1), R(3, {T}, 20), R(3, 20, 40)"
+
+
+@pytest.mark.parametrize(
+    ("decay", "is_chunked"),
+    [("s", True), ("s * 0.9", True), ("y[:, t, :1, None] * s", True), ("y[:, t, :, None] * s", False)],
+)
+def test_a_matrix_state_with_one_decay_is_chunked(loop_op, decay, is_chunked):
+    op = loop_op(LINEAR.format(decay=decay), MATRICES.format(T=13))
+    assert [kernel.is_chunked_scan for kernel in op.kernels()] == [is_chunked]
+    op.check()
+    inputs = eval(MATRICES.format(T=70))
+    inputs[0][0, 40, 3] = inputs[2][1, 50, 2] = torch.nan
+    op.check(inputs=inputs, tolerance=1e-4)
+
+
 NOT_ROLLED = {
     "a branch on the counter": "h = h * 0.5 + x[:, t] if t % 4 else h",
     "a counter of its own": "n += 1; h = h + x[:, t] * (2 if n == 11 else 1)",

@@ -29,7 +29,7 @@ from kernelpro.problem.selections import Selections
 Key = tuple[str, int]
 SELECTS_ROWS = {"==", "where", "nonzero", "item", "<int>", "index_add_"}  # a body with none has no groups of rows
 TO_LIST = "tolist", 0  # it counts as a loop, since only a rolled loop can use its result
-MOST_UNROLLED = 128  # steps; 256 of a selective scan took four minutes to compile
+LONG_LOOP, MOST_UNROLLED = 64, 2000  # steps and ops; the 4,352 ops of 256 steps of a scan took minutes to compile
 ROWS = 1009  # made up, for a selection whose size depends on values
 ITEMS = 2, 5, 7  # made up, for the integers that a body reads from tensors
 
@@ -238,21 +238,20 @@ class _Range:
         is_from_zero = type(start) is int and start == 0
         trips = (self.stop if is_from_zero else self.stop - start) if step == 1 else start - self.stop
         if abs(step) != 1 or not (site := self.rolling.site(frame, trips)):
-            if isinstance(trips, Traced) and trips.term.value > MOST_UNROLLED * abs(step):
+            if isinstance(trips, Traced) and trips.term.value > LONG_LOOP * abs(step):
                 return self._briefly(range(start, self.stop, step))
             return iter(range(start, self.stop, step))
         counter_at = (lambda x: x if is_from_zero else start + x) if step == 1 else (lambda x: start - x)
         return self.rolling.run(frame, site, trips, counter_at, lambda counter: counter)
 
     def _briefly(self, steps: range) -> Iterator[int]:
-        """A long loop may run only if it does no work on tensors."""
+        """Stops the capture as soon as it is clear that unrolling will give too many ops."""
         recorder = self.rolling.recorder
         count, line = len(recorder.ops), recorder.line()
-        for step in steps:
-            if len(recorder.ops) > count + MOST_UNROLLED:
-                raise Uncapturable(
-                    f"{line}: its {len(steps)} steps are too many to unroll, and are no scan that the compiler knows"
-                )
+        cause = "are no scan that the compiler knows" if self.rolling.may_scan else "a scan has no gradients"
+        for done, step in enumerate(steps):
+            if done > 2 and (len(recorder.ops) - count) * len(steps) > MOST_UNROLLED * done:
+                raise Uncapturable(f"{line}: its {len(steps)} steps are too many to unroll, and {cause}")
             yield step
 
 

@@ -132,14 +132,14 @@ class _Replay(RowOps):
 
     def _under_one_hot(self, value: Value, dim: int) -> Tensor | None:
         """The ids, if `value` is their one-hot form with the classes along `dim`."""
-        makers = {result: op for op in self.recorder.ops for result in op.results}
+        makers = {result: maker for maker in self.recorder.ops for result in maker.results}
         op, order = makers.get(value), list(range(len(value.shape)))
         if op and op.name == "permute":
             op, order = makers.get(op.arguments["self"]), [x % len(order) for x in op.arguments["dims"]]
-        if not op or op.name != "one_hot" or order.pop(dim) != len(order):
+        if op is None or op.name != "one_hot" or order.pop(dim) != len(order):
             return None
-        is_current = not any(x.writes for x in self.recorder.ops[self.recorder.ops.index(op) :])
-        return self.recorder.tensors[op.arguments["self"]].permute(order) if is_current else None
+        ids, later = self.recorder.tensors[op.arguments["self"]], self.recorder.ops[self.recorder.ops.index(op) :]
+        return None if any(x.writes for x in later) else ids.permute(order)
 
     def _sort(self, ids: Tensor) -> RowGroups:
         if self.groups is None:

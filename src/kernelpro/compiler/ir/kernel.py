@@ -30,7 +30,7 @@ from kernelpro.compiler.ir.index import (
     Poly,
     Symbol,
 )
-from kernelpro.compiler.ir.recurrences import Recurrence
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence
 from kernelpro.compiler.ir.traversal import walk
 
 
@@ -72,11 +72,11 @@ class Kernel:
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
     groups: Groups | None = None
-    recurrence: Recurrence | None = None
+    recurrence: Recurrence | ChunkedRecurrence | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
-        carried = (*self.recurrence.firsts, *self.recurrence.nexts) if self.recurrence else ()
+        carried = self.recurrence.exprs if self.recurrence else ()
         return list(walk(*carried, *(store.value for store in self.stores)))
 
     @cached_property
@@ -108,6 +108,10 @@ class Kernel:
     @cached_property
     def row_group(self) -> Axis | None:
         return next((axis for store in self.stores for axis in store.axes if isinstance(axis, RowGroup)), None)
+
+    @property
+    def is_chunked_scan(self) -> bool:
+        return isinstance(self.recurrence, ChunkedRecurrence)
 
     @property
     def asserts(self) -> bool:
@@ -163,7 +167,7 @@ class Kernel:
     def ops(self) -> str:
         """The main ones that it does."""
         if self.recurrence:
-            return "scan"
+            return "chunked_scan" if self.is_chunked_scan else "scan"
         labels = [x.label for x in self.exprs if isinstance(x, Alias)] + [tensor.label for tensor in self.outputs]
         said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]
         if len(said) > 4:

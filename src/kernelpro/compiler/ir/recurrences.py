@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from kernelpro.compiler.ir.expr import Expr, Index
-from kernelpro.compiler.ir.index import Axis
+from kernelpro.compiler.ir.index import Axis, Poly
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,35 @@ class Recurrence:
     states: tuple[State, ...]
     firsts: tuple[Expr, ...]
     nexts: tuple[Expr, ...]
+    dtype: torch.dtype  # in which PyTorch holds the largest state
+    width: Poly  # of that state's last dimension among the rows
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return *self.firsts, *self.nexts
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Recurrence:
-        return Recurrence(self.step, self.states, tuple(map(change, self.firsts)), tuple(map(change, self.nexts)))
+        return replace(self, firsts=tuple(map(change, self.firsts)), nexts=tuple(map(change, self.nexts)))
+
+
+@dataclass(frozen=True)
+class ChunkedRecurrence:
+    """state = decay * state + outer(key, value), and read = query @ state, by matmuls over a chunk of steps at a time.
+
+    The kernel's rows are the channels of a key, and its columns those of a value.
+    """
+
+    step: Axis
+    state: State
+    read: State
+    first: Expr
+    decay: Expr
+    key: Expr
+    value: Expr
+    query: Expr
+    operand_type: torch.dtype
+    precision: str
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.first, self.decay, self.key, self.value, self.query

@@ -189,6 +189,11 @@ class TileScan(TileExpr):
 
 
 @dataclass(frozen=True, eq=False)
+class ScanDown(TileScan):
+    """The same down its rows."""
+
+
+@dataclass(frozen=True, eq=False)
 class TileStore(TileExpr):
     address: Expr
     value: Expr

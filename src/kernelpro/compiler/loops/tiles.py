@@ -10,6 +10,7 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence
 from kernelpro.compiler.loops.accumulators import accumulate_in_place, chain_accumulators
 from kernelpro.compiler.loops.attention import lower_chains
 from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
@@ -36,7 +37,7 @@ from kernelpro.compiler.loops.ir import (
 )
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul, sum_along_k
-from kernelpro.compiler.loops.recurrences import over_steps
+from kernelpro.compiler.loops.recurrences import over_chunks, over_steps
 from kernelpro.compiler.loops.reductions import (
     carries_of,
     reduce_in_tile,
@@ -87,7 +88,9 @@ class _TileLowering(KernelLowering):
         accumulate_in_place(self)
         if self.schedule.chained:
             chain_accumulators(self)
-        if kernel.recurrence:
+        if isinstance(kernel.recurrence, ChunkedRecurrence):
+            effects = over_chunks(self, kernel.recurrence)
+        elif kernel.recurrence:
             effects = over_steps(self, kernel.recurrence)
         elif self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)

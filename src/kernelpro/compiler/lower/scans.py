@@ -171,9 +171,9 @@ class RolledLoop:
                 pending += find(State, nexts[state])
         self._require(not pending and len(nexts) == len({x.number for x in nexts}), "its state's elements move")
         firsts = tuple(self.firsts[self.tensor_of[x]][x.index[1:]] for x in nexts)
-        self.kernel = Kernel(
-            self.row, self.col, (), recurrence=Recurrence(self.step, tuple(nexts), firsts, tuple(nexts.values()))
-        )
+        width = next((x for x in reversed(replaced(self.main.shape, self.across)) if x is not ONE), ONE)
+        recurrence = Recurrence(self.step, tuple(nexts), firsts, tuple(nexts.values()), self.main.dtype, width)
+        self.kernel = Kernel(self.row, self.col, (), recurrence=recurrence)
 
     def _result(self, name: str, shape: Index, dtype: Any) -> Tensor:
         op = self.c.op

@@ -13,9 +13,11 @@ from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned, sources
+from kernelpro.compiler.ir.recurrences import Recurrence
 from kernelpro.compiler.ir.tiling import DEEPEST, tile
 from kernelpro.compiler.ir.traversal import aliased, element, find, rewrite, tensors_read, walk
 from kernelpro.compiler.passes.assertions import checked_apart
+from kernelpro.compiler.passes.chunked_scans import in_chunks_of_steps
 from kernelpro.compiler.passes.split_keys import split_keys
 from kernelpro.compiler.passes.split_reductions import (
     Partials,
@@ -189,13 +191,14 @@ class _Attempt:
 
     def _visit_scan(self, tensor: Tensor, kernel: Kernel, live: set[Tensor]) -> None:
         """Pointwise work before the loop goes into it."""
-        assert kernel.recurrence
+        assert isinstance(kernel.recurrence, Recurrence)
         for source in (x for load in kernel.loads for x in self._inputs(load)):
             value = self.values[source]
             if value.has_loop or value.depth > DEEPEST // 4 or not self.overwritten.isdisjoint(tensors_read(value)):
                 self.stored.add(source)
         stores = tuple(replace(x, value=self._inlined(x.value)) for x in kernel.stores if x.tensor in live)
-        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=kernel.recurrence.mapped(self._inlined))
+        kernel = replace(kernel, stores=stores, recurrence=kernel.recurrence.mapped(self._inlined))
+        self.kernels[tensor] = (in_chunks_of_steps(kernel, self.program) if self.structure.chains else None) or kernel
         self.stored.add(tensor)
 
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:

@@ -99,6 +99,9 @@ def _for_scan(kernel: Kernel, target: Target) -> Schedule:
     """Its steps follow one another, so only the state is there to share out: small tiles, and loads well ahead."""
     assert kernel.col
     rows, cols = kernel.row.extent.hint, kernel.col.extent.hint
+    if kernel.is_chunked_scan:
+        is_sparse = kernel.points * -(-cols // 64) < target.cores or kernel.outputs[0].dtype == torch.float32
+        return Schedule(power_of_two(rows), min(power_of_two(cols), 32 if is_sparse else 64), 4, num_stages=2)
     elements = min(1024, max(32, power_of_two(rows * cols // (8 * target.cores))))
     width = power_of_two(cols) if kernel.across else _fitting(cols, elements)
     height = min(power_of_two(rows), max(1, elements // width))
@@ -308,6 +311,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         if not (schedule.block_n == whole if schedule.resident else least <= schedule.block_n <= whole):
             return False
     per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
+    if kernel.is_chunked_scan and (schedule.block_m < kernel.row.extent.hint or not 16 <= schedule.block_n <= 128):
+        return False
     if kernel.recurrence and not 1 <= schedule.num_stages <= 8:
         return False
     if not kernel.dots:

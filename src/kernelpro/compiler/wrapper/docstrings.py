@@ -25,7 +25,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.kernel import Kernel, Store
-from kernelpro.compiler.ir.recurrences import State
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, State
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
 from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
 
@@ -117,7 +117,10 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
             return f"rounded({shown[0]})" if is_round_trip and inner.dtype.is_floating_point else shown[0]
         return f"{name.removeprefix('fast_').removeprefix('softmax_')}({', '.join(shown)})"
 
-    if recurrence := kernel.recurrence:
+    if isinstance(recurrence := kernel.recurrence, ChunkedRecurrence):
+        held, (decay, key, added, query) = show(recurrence.state), (bracketed(show(x)) for x in recurrence.exprs[1:])
+        lines.append(f"for each step: {held} = {decay} * {held} + outer({key}, {added}), and read = {query} @ {held}")
+    elif recurrence:
         for state, value in zip(recurrence.states, recurrence.nexts, strict=True):
             text, known[value] = spelled(value), f"next_{show(state)}"
             lines.append(f"for each step: {known[value]} = {text}")

@@ -152,11 +152,7 @@ class _Float64(TorchDispatchMode):
             written = int(op._schema.is_mutable)
             rest = tree_map_only(torch.Tensor, lambda t: t.double() if is_real(t) else t, args[written:])
             args = (*args[:written], *rest)
-        return (
-            _grouped_mm(*args[:2], [*args, kwargs.get("offs")][2])
-            if name_of(op) == "_grouped_mm"
-            else op(*args, **kwargs)
-        )
+        return _grouped_mm(*[*args, kwargs.get("offs")][:3]) if name_of(op) == "_grouped_mm" else op(*args, **kwargs)
 
 
 def _grouped_mm(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:

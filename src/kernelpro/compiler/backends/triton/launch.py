@@ -159,7 +159,7 @@ class TritonForward(Forward):
 
     def _tile(self, text: Launcher, kernel: Kernel, schedule: Schedule) -> tuple[str, str]:
         """Shorter rows than the schedule was made for get a tile with more of them."""
-        if not kernel.col or (kernel.dots and not schedule.resident):
+        if not kernel.col or kernel.is_chunked_scan or (kernel.dots and not schedule.resident):
             return str(schedule.block_m), str(schedule.block_n)
         width = kernel.col.extent
         if schedule.resident:

@@ -27,6 +27,7 @@ from kernelpro.compiler.loops.ir import (
     DescriptorLoad,
     Full,
     Lanes,
+    ScanDown,
     TileDot,
     TileLoad,
     TileReduce,
@@ -198,7 +199,7 @@ class TritonPrinter(Printer):
             case Address(terms=terms):
                 return self.pointer(expr.tensor) + self.offsets(expr), self.ADD if terms else self.ATOM
             case TileScan(kind=kind, value=value):
-                return f"tl.cum{kind}({self.text(value)}, 1)", self.ATOM
+                return f"tl.cum{kind}({self.text(value)}, {int(not isinstance(expr, ScanDown))})", self.ATOM
             case TileReduce():
                 return self._reduction(expr), self.ATOM
         assert isinstance(expr, Apply)
