@@ -29,11 +29,14 @@ def compiled_with_graphs(model: Any, inputs: list[Tensor]) -> Forward:
 
 
 def cudnn_attention(model: Any, inputs: list[Tensor]) -> Forward:
+    """The choice is made outside the graph, which would leave it in force for the other peers if it raised."""
+    traced = torch.compile(lambda *inputs: model(*inputs), dynamic=False)
+
     def forward(*inputs: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return model(*inputs)
+            return traced(*inputs)
 
-    return torch.compile(forward, dynamic=False)
+    return forward
 
 
 def flex_causal(model: Any, inputs: list[Tensor]) -> Forward:
