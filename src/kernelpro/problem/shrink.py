@@ -15,13 +15,16 @@ from typing import NamedTuple
 from kernelpro.problem.capture import Capture, capture, run_for_real
 from kernelpro.problem.graph import SMALLEST_SIZE, Op
 from kernelpro.problem.opfile import Problem, unload
+from kernelpro.problem.scalars import value_of
 from kernelpro.problem.source import GENERATORS, needed_by, parse, splice
 from kernelpro.records import InputError
 
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
+STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
+MOST_TRIED_COST = 1 << 27  # an op that asserts its sizes may keep tens of gigabytes of inputs, which are not drawn
 MOST_CAPTURED_OPS = 6_000  # bounds the search for a deep model, each of whose captures takes a second
 
 
@@ -65,7 +68,9 @@ def _flops(op: Op) -> int:
         image = shapes[0] if "transpose" in op.name else op.results[0].shape
         # The interpreter pays for each step of each tile, however few channels fill it.
         return 2 * prod(image) // image[1] * prod(shapes[1][2:]) * max(image[1] * shapes[1][1], 256)
-    if op.name in ("linear", "matmul", "mm", "bmm"):
+    if op.name == "scan_begin":
+        return 64 * STEP_COST * value_of(op.arguments["trips"]) * -(-op.results[0].numel // 512)
+    if op.name in ("linear", "matmul", "mm", "bmm", "_grouped_mm", "kernelpro.grouped_matmul"):
         return 2 * op.results[0].numel * shapes[0][-1]
     if op.name in ("addmm", "baddbmm", "scaled_dot_product_attention"):
         return 2 * op.results[0].numel * max(shapes[1][-2:])
@@ -90,7 +95,11 @@ def reduced_problems(problem: Problem) -> tuple[Problem, ...]:
     least = search.shrunk(small, 0)
     longer = filter(None, (search.lengthened(least, small, size) for size in full))
     found = [small, *(sizes for sizes, _ in zip(longer, range(MOST_LONG_PROBLEMS), strict=False))]
-    return tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))) or (search.resized(small),)
+    if runnable := tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))):
+        return runnable
+    # Its sizes may be tied in a way that the capture did not show. An error at other sizes is then not the op's fault.
+    may_be_tied = not search.full.graphs or _cost(search.full) <= MOST_TRIED_COST
+    return ((may_be_tied and search.runnable(full)) or search.resized(small),)
 
 
 @lru_cache(maxsize=4)
@@ -127,8 +136,13 @@ class _Search:
                 yield from [_Size(value, tied)] if (tied := tuple(x for x in nodes if not alone[x])) else []
 
     def runnable(self, sizes: Sizes) -> Problem | None:
-        """Fake tensors do not show an index out of range. Lowering the literals that are no size may mend one."""
-        if all(value.dtype.is_floating_point for value in self.full.tensors):
+        """Fake tensors show neither an index out of range, nor what follows a branch on values.
+
+        Lowering the literals that are no size may mend an index.
+        """
+        if self.full.graphs and all(value.dtype.is_floating_point for value in self.full.tensors):
+            return self.resized(sizes)
+        if (self.cost(sizes) or 0) > MOST_TRIED_COST:
             return self.resized(sizes)
         lowered = {
             x: min([x.value, *(new - 1 for size, new in sizes.items() if size.value > x.value)]) for x in self.bounds

@@ -66,7 +66,7 @@ def _require_makers(kernels: list[Kernel]) -> None:
 
 def _between_pointwise(tensors: set[Tensor], kernels: list[Kernel]) -> set[Tensor]:
     """Those that no kernel with a loop writes or reads. Inlined into a loop, they might be worked out many times."""
-    looping = [kernel for kernel in kernels if any(store.value.has_loop for store in kernel.stores)]
+    looping = [kernel for kernel in kernels if kernel.recurrence or any(x.value.has_loop for x in kernel.stores)]
     return tensors.difference(*((*kernel.inputs, *kernel.outputs) for kernel in looping))
 
 
@@ -139,6 +139,8 @@ class _Attempt:
                 self.overwritten.add(tensor.replaces)
             elif tensor.body is not None and not tensor.is_view:
                 self._visit(tensor)
+            elif (scan := self.program.scans.get(tensor)) and self.kernels.keys().isdisjoint(scan.outputs):
+                self._visit_scan(tensor, scan, set(tensors))
         self._store_shared(tensors)
         return [kernel for tensor, kernel in self.kernels.items() if tensor in self.stored]
 
@@ -185,6 +187,17 @@ class _Attempt:
             value, kernel = staged, self._fitted(tensor, staged) or kernel
         self.values[tensor], self.kernels[tensor] = value, kernel
 
+    def _visit_scan(self, tensor: Tensor, kernel: Kernel, live: set[Tensor]) -> None:
+        """Pointwise work before the loop goes into it."""
+        assert kernel.recurrence
+        for source in (x for load in kernel.loads for x in self._inputs(load)):
+            value = self.values[source]
+            if value.has_loop or value.depth > DEEPEST // 4 or not self.overwritten.isdisjoint(tensors_read(value)):
+                self.stored.add(source)
+        stores = tuple(replace(x, value=self._inlined(x.value)) for x in kernel.stores if x.tensor in live)
+        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=kernel.recurrence.mapped(self._inlined))
+        self.stored.add(tensor)
+
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:
         if (tensor, value) not in self.tiles:
             is_small = value.depth <= DEEPEST and sum(1 for _ in walk(value)) <= LARGEST_EXPRESSION
@@ -198,6 +211,8 @@ class _Attempt:
     def _suits_matmuls(self, kernel: Kernel) -> bool:
         """An epilogue must leave a matmul tiles as full, and as many, as it needs."""
         if not self.fusions.reductions_in_windows and any(x.axes - {kernel.row, kernel.col} for x in kernel.across):
+            return False
+        if kernel.along_k and not self.structure.late_row_scales:
             return False
         if kernel.dots and not self.structure.deep_epilogues and (kernel.across or kernel.windows):
             return False
@@ -220,7 +235,9 @@ class _Attempt:
             return None
         if own.bound() not in self.partials:
             if isinstance(value, Dot):
-                partials = split_k(tensor, value, kernel, self.cores, self.structure.programs_per_core)
+                partials = split_k(
+                    tensor, value, kernel, self.program.sizes, self.cores, self.structure.programs_per_core
+                )
             else:
                 assert isinstance(value, Reduce)
                 programs = self.cores * self.structure.programs_per_core
@@ -288,7 +305,7 @@ class _Attempt:
             kernels = (
                 {self.owner.get(tensor, tensor)} if tensor in self.stored or tensor in self.owner else users[tensor]
             )
-            for source in sources(tensor) if tensor.body is not None else ():
+            for source in sources(tensor) if tensor.body is not None or tensor.made_from else ():
                 users[source] |= kernels
 
 
