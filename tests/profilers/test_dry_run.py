@@ -21,7 +21,7 @@ from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
-from kernelpro.profilers.readers import ttir
+from kernelpro.profilers.readers import sass, ttir
 from kernelpro.records import Measurement
 
 H200 = load_target("h200")
@@ -163,6 +163,14 @@ def test_spills_cost_time():
     assert spilling.binary.spill_bytes > 0 == fitting.binary.spill_bytes
     assert spilling.time_ms > 1.4 * fitting.time_ms  # measured: 0.52 against 0.26 ms
     assert warnings(spilling)[0] == "register-spills"
+
+
+def test_only_spills_inside_the_matmuls_loop_count_for_each_of_its_steps():
+    lines = ["STL [R1], R4", "LDL R5, [R1]", "HGMMA.64x256x16 R24, gdesc[UR4], R24", "@P0 BRA 0x10", "LDL R4, [R1]"]
+    lines += ["@P1 BRA 0x0", "LDL R4, [R1]", "EXIT", "BRA 0x20"]
+    listing = "".join(f"    /*{16 * at:04x}*/    {line} ;\n" for at, line in enumerate(lines))
+    assert sass.spills_in_main_loop(listing) == 1
+    assert sass.spills_in_main_loop(listing.replace("HGMMA", "FFMA")) == 3
 
 
 def test_a_second_pass_hits_l2_only_if_rows_are_short():

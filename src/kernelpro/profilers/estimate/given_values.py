@@ -20,7 +20,11 @@ Built = TypeVar("Built")
 
 
 def given_values(
-    problem: Problem, instance: Instance, directory: Path | None = None, interpreter: Interpreter | None = None
+    problem: Problem,
+    instance: Instance,
+    directory: Path | None = None,
+    interpreter: Interpreter | None = None,
+    seed: int = 0,
 ) -> Values:
     """Nothing is drawn until a value is needed. A candidate's weight holds what its namesake in the op does."""
     values = Values(interpreter)
@@ -30,8 +34,8 @@ def given_values(
         for name, tensor in tensors_of(built).items():
             values.adopt(tensor, partial(_source, sources, name))
 
-    adopt(instance.inputs, problem.inputs, _by_position)
-    adopt(instance.model, problem.model, _by_name)
+    adopt(instance.inputs, partial(problem.inputs, seed=seed), _by_position)
+    adopt(instance.model, partial(problem.model, seed=seed), _by_name)
     return values
 
 

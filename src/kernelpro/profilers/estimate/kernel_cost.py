@@ -194,9 +194,11 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
     stored = (access for access in work.accesses if access.kind != "load" and not access.request)
     clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
     clocks += sum(dot.computed * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
-    # Spills sit partly in the main loop and partly after it.
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))
-    return clocks + sass.count(code.opcodes, "LDL", "STL") * warps * SPILL_CLOCKS * max(1, repeats / 2)
+    tiles = min((access.executions for access in work.accesses if access.kind != "load"), default=1)
+    in_loop, all_spills = code.spills_in_main_loop, sass.count(code.opcodes, "LDL", "STL")
+    spills = in_loop * max(1, repeats) + (all_spills - in_loop) * max(1, min(tiles, repeats) if work.dots else 1)
+    return clocks + spills * warps * SPILL_CLOCKS
 
 
 def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Code) -> bool:

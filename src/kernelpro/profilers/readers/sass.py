@@ -17,6 +17,7 @@ from kernelpro.records import InputError
 TENSOR_OPCODES = ("HMMA", "IMMA", "QMMA", "DMMA", "BMMA")
 WARPGROUP_OPCODES = ("HGMMA", "IGMMA", "QGMMA", "BGMMA", "UTCHMMA", "UTCQMMA", "UTCIMMA", "UTCOMMA")
 _INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]{4,}\*/\s+\{?\s*(?:@!?\w+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_ADDRESSED = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z]\w*)[^;\n]*?(0x[0-9a-f]+)?\s*;", re.MULTILINE)
 _LISTING = re.compile(r"^\s*(?:Function : |\.text\.)(\S+?):?\s*$", re.MULTILINE)
 _USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
 _PTXAS = re.compile(r"Compiling entry function '(\S+)' for 'sm_(\d+)\w*'(.*?Used (\d+) registers[^\n]*)", re.DOTALL)
@@ -33,6 +34,7 @@ class Code:
     registers: int | None = None
     local_bytes: int | None = None  # per thread; spills show as stack
     static_shared_bytes: int | None = None
+    spills_in_main_loop: int = 0  # loads and stores of spilled registers; known only for a kernel of Triton's
 
 
 def looks_like_code(text: str) -> bool:
@@ -90,9 +92,21 @@ def read_cubin(cubin: bytes) -> Code:
             done = run_tool("cuobjdump", "--dump-resource-usage", "--dump-sass", file.name)
         done.check_returncode()
         listing = cache.put(re.sub(r"\s*/\* 0x\w+ \*/", "", done.stdout), "kernel.sass", binary=False)
-    codes = read_text(Path(listing).read_text(), "the compiled kernel")
+    codes = read_text(text := Path(listing).read_text(), "the compiled kernel")
     opcodes = sum((Counter(code.opcodes) for code in codes), Counter[str]())
-    return replace(max(codes, key=lambda code: code.registers or 0), opcodes=dict(opcodes))
+    spills = spills_in_main_loop(text) if count(opcodes, "LDL", "STL") else 0
+    return replace(max(codes, key=lambda code: code.registers or 0), opcodes=dict(opcodes), spills_in_main_loop=spills)
+
+
+def spills_in_main_loop(listing: str) -> int:
+    """The main loops are the innermost ones that use the tensor cores or, if none does, all of them."""
+    lines = [(int(at, 16), name, int(target or "0", 16)) for at, name, target in _ADDRESSED.findall(listing)]
+    # Slow paths lie after the last exit, and branch back without being loops.
+    last = max((at for at, name, _ in lines if name == "EXIT"), default=0)
+    loops = [range(target, at) for at, name, target in lines if name == "BRA" and target < at < last]
+    matmuls = [at for at, name, _ in lines if name in (*TENSOR_OPCODES, *WARPGROUP_OPCODES)]
+    main = {min(around, key=len) for at in matmuls if (around := [loop for loop in loops if at in loop])} or set(loops)
+    return sum(any(at in loop for loop in main) for at, name, _ in lines if name in ("LDL", "STL"))
 
 
 def count(opcodes: dict[str, int], *families: str) -> int:

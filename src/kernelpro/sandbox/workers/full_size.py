@@ -79,7 +79,7 @@ class DryRunWorker:
         dtype = self.setup.declared.autocast_dtype
         with chdir(self.setup.directory):
             step = _FakeStepper(self.setup.declared, self.device).of(instance.model)
-        values = given_values(self.setup.declared, instance, self.setup.directory, _interpreter)
+        values = given_values(self.setup.declared, instance, self.setup.directory, _interpreter, self.setup.terms.seed)
 
         def call() -> Any:
             log.launches = []
