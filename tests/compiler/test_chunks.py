@@ -31,6 +31,12 @@ LOSSES = {
         BATCHED,
         HEAD,
     ),
+    "shifted, as Hugging Face does it": (
+        "s = self.layer(x).float(); t = s[..., :-1, :].contiguous(); "
+        "F.cross_entropy(t.view(-1, s.shape[-1]), y[..., 1:].contiguous().view(-1))",
+        BATCHED,
+        HEAD,
+    ),
     "a z-loss": ("s = self.layer(x); F.cross_entropy(s, y) + s.logsumexp(-1).square().mean() / 10", FLAT, HEAD),
     "a root of the loss": ("F.cross_entropy(self.layer(x), y).sqrt()", FLAT, HEAD),
     "log-probabilities": ("self.layer(x).log_softmax(-1).gather(-1, y[..., None])", BATCHED, WITH_BIAS),

@@ -17,12 +17,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kernelpro import tools
 from kernelpro.hardware import load_target
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors
+from kernelpro.problem import load_problem
+from kernelpro.problem.shrink import with_fewer_steps
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
 from kernelpro.profilers.readers import sass, ttir
-from kernelpro.records import Measurement
+from kernelpro.records import Measurement, Terms
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers import full_size
 
 H200 = load_target("h200")
 GIB = 1 << 30
@@ -351,3 +355,20 @@ def test_estimates_stay_near_the_times_measured_on_an_h200(fixtures):
     for (label, call), row in islice(zip(jobs, rows, strict=True), 0, None, 33):
         steps = dry_run(call, H200, "tf32" if label["variant"] == "torch_tf32" else "match")
         assert sum(step.time_ms for step in steps) == pytest.approx(row["ms"], rel=0.35), row
+
+
+def test_a_long_scan_is_worked_out_from_two_short_ones(tmp_path, monkeypatch):
+    (path := tmp_path / "op.py").write_text(
+        "import torch\n\n\ndef op(x):\n    h, ys = x[:, 0], []\n    for t in range(x.shape[1]):\n"
+        "        h = h * x[:, t]\n        ys.append(h)\n    return torch.stack(ys, 1)\n\n\n"
+        "def get_inputs():\n    return [torch.randn(32, 160, 4096)]\n"
+    )
+    problem = load_problem(path)
+    worker = full_size.DryRunWorker(Setup([problem], problem, "cpu", load_target("h100"), Terms(), tmp_path))
+    whole = worker.reference("match")
+    monkeypatch.setattr(full_size, "SHORT_SCAN", 16)
+    assert with_fewer_steps(problem, 16)[2] == 10
+    short = worker.reference("match")
+    assert [step.launches for step in short.steps] == [step.launches for step in whole.steps]
+    assert (short.peak_bytes, short.least) == (whole.peak_bytes, whole.least)
+    assert sum(x.time_ms for x in short.steps) == pytest.approx(sum(x.time_ms for x in whole.steps), rel=0.02)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
+from operator import ne
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,6 +109,29 @@ def smallest_problem(problem: Problem) -> Problem:
     search = _Search(problem)
     least = search.shrunk({size: size.value for size in search.sizes()}, 0)
     return search.runnable(search.odd(least)) or problem
+
+
+def with_fewer_steps(problem: Problem, steps: int) -> tuple[Problem, Problem, float] | None:
+    """For an op with a long scan: the op at `steps` and at twice as many, and its own length in units of `steps`.
+
+    None unless its tensors grow in proportion to that length.
+    """
+    lengths = {value_of(op.arguments["trips"]) for op in captured(problem).ops if op.name == "scan_begin"}
+    if len(lengths) != 1 or (length := min(lengths)) < 8 * steps:
+        return None
+    search = _Search(problem)
+    for size in (size for size in search.sizes() if abs(size.value - length) <= 1):
+        if not (search.cost({size: steps}) and search.cost({size: 2 * steps})):
+            continue
+        short, longer = (search.resized({size: count}) for count in (steps, 2 * steps))
+        ops = captured(short, like=problem).ops
+        pairs = (
+            pair for a, b in zip(ops, search.full.ops, strict=True) for pair in zip(a.results, b.results, strict=True)
+        )
+        is_linear = all(sum(map(ne, ours.shape, full.shape)) <= 1 for ours, full in pairs)
+        if is_linear and all(value_of(op.arguments["trips"]) <= steps + 1 for op in ops if op.name == "scan_begin"):
+            return short, longer, size.value / steps
+    return None
 
 
 class _Search:

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.clauses import clauses_and_branches
+from kernelpro.problem.early_slices import with_early_slices
 from kernelpro.problem.effects import ObjectSnapshot
 from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
 from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Op, Uncapturable, Value, variable_for
@@ -158,7 +159,7 @@ class Tracer:
             )
         if "<type>" in self.execution.names():
             clauses += [f"type({text}).__name__ == {name!r}" for text, name in self.float_types.items()]
-        return Graph(
+        graph = Graph(
             self.path,
             _parameters(signature),
             self.inputs,
@@ -180,6 +181,7 @@ class Tracer:
             layers=self.recorder.naming.layers,
             size_names=self.recorder.naming.sizes,
         )
+        return with_early_slices(graph)
 
     def _result(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):

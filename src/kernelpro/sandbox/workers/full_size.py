@@ -17,6 +17,7 @@ from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
 from kernelpro.problem.autocast import autocasting
+from kernelpro.problem.shrink import with_fewer_steps
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
@@ -36,6 +37,7 @@ from kernelpro.sandbox.workers.loading import import_candidate
 from kernelpro.tools.prediction import predict
 
 INTERPRETED_STEPS = 200_000
+SHORT_SCAN = 64  # steps
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,14 @@ class DryRunWorker:
         self.device = "cpu" if is_on_cpu else "cuda"
 
     def reference(self, precision: Precision) -> DryRun:
+        """Each op takes over a millisecond on fake tensors, so a long scan is worked out from two short ones."""
+        with chdir(self.setup.directory):
+            shortened = with_fewer_steps(self.setup.declared, SHORT_SCAN)
+        if shortened:
+            *problems, length = shortened
+            short, longer = (DryRunWorker(replace(self.setup, declared=x)).reference(precision) for x in problems)
+            if [step.name for step in short.steps] == [step.name for step in longer.steps]:
+                return _extrapolated(short, longer, length)
         with fake_cuda_tensors():
             return self._dry_run(self._instance(None), precision, is_reference=True)
 
@@ -115,6 +125,19 @@ class DryRunWorker:
         lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
         found = (*_rounded_offsets(distinct), *_gaps(instance, recording, self.reads_everything))
         return replace(dry, gaps=found, lines_in_branches=lines, working_lines=tuple(sorted(working.lines)))
+
+
+def _extrapolated(first: Any, second: Any, length: float) -> Any:
+    """Every number in a record, on the line through its values at the lengths 1 and 2."""
+    if first == second or type(second) is bool:
+        return second
+    if isinstance(second, int | float):
+        return type(second)(first + (second - first) * (length - 1))
+    if isinstance(second, DryRun | LeastWork | Step):
+        return type(second)(*_extrapolated(tuple(vars(first).values()), tuple(vars(second).values()), length))
+    if isinstance(second, tuple) and len(first) == len(second):
+        return tuple(_extrapolated(*pair, length) for pair in zip(first, second, strict=True))
+    return second
 
 
 class _FakeStepper(Stepper):
