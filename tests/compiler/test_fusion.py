@@ -24,7 +24,7 @@ TF32 = 3e-3
         ("adamw_step_inplace", 1),
         ("per_token_fp8_quant", 1),
         ("cross_entropy_ignore_index", 2),
-        ("int4_dequant_matmul", 1),
+        ("int4_dequant_matmul", 2),  # its sum is split
         ("swiglu_mlp", 2),
     ],
 )

@@ -56,6 +56,7 @@ class Fusions:
     deep_epilogues: bool = True
     reductions_in_windows: bool = True
     horizontal: bool = True  # independent pointwise kernels of different shapes
+    vector_matmuls: bool = True  # one token meets its quantised weights on the tensor cores, and not in a reduction
 
 
 @dataclass(frozen=True)

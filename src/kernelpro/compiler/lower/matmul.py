@@ -187,7 +187,7 @@ def contract(
         return finished(chain)
 
     # Unpacking a weight and multiplying it by FMA takes longer than reading it, even for one token.
-    is_unpacked = rows == 1 < cols and left.dtype.itemsize == 2 and is_quantised(right)
+    is_unpacked = rows == 1 < cols and left.dtype.itemsize == 2 and c.fusions.vector_matmuls and is_quantised(right)
     is_vector = min(rows, cols) == 1 and not (is_unpacked and not on_tensor_cores().in_library)
     if is_vector or depth.hint == 1:  # each element is used once: a reduction reads it at full speed
         rank = len(shape)
