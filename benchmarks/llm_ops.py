@@ -31,6 +31,7 @@ from kernelpro.problem.blame import first_line
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 COMPILE = "torch.compile"
+COMPILE_SECONDS = "compile_seconds"  # a file of its own, so that a search which is cut off still has the figure
 Figures = dict[str, Any]
 
 
@@ -95,8 +96,8 @@ OPS = {
 
 
 def search(op: Op, folder: Path, options: argparse.Namespace) -> Figures:
-    """`compile_s` runs from loading the op until its first candidate is written."""
-    began, clock = time.monotonic(), folder / "compile_seconds"
+    """The compile time runs from loading the op until its first candidate is written."""
+    began, clock = time.monotonic(), folder / COMPILE_SECONDS
 
     def watch(progress: Any) -> None:
         if progress.stage.startswith("verifying") and not clock.exists():
@@ -108,7 +109,6 @@ def search(op: Op, folder: Path, options: argparse.Namespace) -> Figures:
         raise KeyboardInterrupt
     kept = ("status", "verified_on", "time_ms", "floor_ms", "peak_bytes", "gradient_bytes", "baselines_ms")
     return {name: getattr(result, name) for name in kept} | {
-        "compile_s": float(clock.read_text()) if clock.exists() else None,
         "launches": sum(step.launches for step in result.steps),
         "bytes": sum(step.bytes_moved for step in result.steps),
         "eager_peak_bytes": result.baseline_peak_bytes.get("eager"),
@@ -168,7 +168,7 @@ def number(value: float | None, form: str, unit: float = 1) -> str:
 
 
 def our_cells(ours: Figures) -> list[str]:
-    verdict = f"verified ({ours['verified_on']})" if ours.get("verified_on") else ours.get("status", "failed")
+    verdict = f"verified ({ours['verified_on']})" if ours.get("verified_on") else ours.get("status", "no result")
     cells = [verdict, number(ours.get("compile_s"), ".0f")]
     if not ours.get("time_ms"):
         return cells + ["-"] * 7
@@ -205,6 +205,8 @@ def table(names: Sequence[str], out: Path, options: argparse.Namespace) -> int:
     notes, gains, unverified = [], [], 0
     for name in names:
         ours = figures_of(name, "search", out, options.time_limit)
+        if (clock := out / name / COMPILE_SECONDS).exists():
+            ours["compile_s"] = float(clock.read_text())
         if on_gpu:
             other = figures_of(name, "race", out, options.time_limit)
             cells = peer_cells(times := other.get("ms", {}))
