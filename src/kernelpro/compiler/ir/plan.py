@@ -51,6 +51,7 @@ class Fusions:
 
     attention: bool = True
     scans: bool = True  # a loop over a sequence, with its state in registers
+    sorts: bool = True  # a sort or a selection, where PyTorch would call a sorting kernel
     groups: bool = True  # of rows in a matmul
     chunks: bool = True  # the host loops over chunks of rows
     deep_epilogues: bool = True

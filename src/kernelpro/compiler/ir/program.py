@@ -53,7 +53,9 @@ class Program:
     softmaxes: dict[Tensor, Softmax] = field(default_factory=dict)
     wide: dict[Tensor, Poly] = field(default_factory=dict)  # the width of each that is to exist only in chunks of rows
     early: set[Tensor] = field(default_factory=set)  # gradients that the forward works out
-    scans: dict[Tensor, Kernel] = field(default_factory=dict)  # the kernel that writes each result of a scan
+    scans: dict[Tensor, Kernel] = field(
+        default_factory=dict
+    )  # the kernel that writes each result of a scan, or an inverse
     effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
     meanings: dict[Poly, str] = field(default_factory=dict)  # of sizes, such as "channels"
     size_variables: dict[Atom, str] = field(default_factory=dict)  # what the user's code calls them

@@ -31,6 +31,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     scaled_matmul,
     scatter,
     selection,
+    sorting,
     views,
     windows,
 )

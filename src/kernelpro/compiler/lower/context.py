@@ -70,6 +70,7 @@ class Context:
         self.current: dict[int, Tensor] = {}  # by captured value
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}
+        self.ranges: dict[Tensor, Poly] = {}  # of tensors of places: the size of the dimension that they point into
         self.loops_behind: dict[Tensor, frozenset[Tensor]] = {}
         self.saved: dict[Tensor, Tensor] = {}  # for a reduction of attention's scores: what has it without them
         self.attention: dict[Tensor, Tensor] = {}  # the result that each softmax leads to, by its maximum

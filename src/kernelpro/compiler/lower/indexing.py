@@ -41,7 +41,8 @@ def clamped(value: Number, size: Poly) -> Poly:
 
 def checked(c: Context, indices: Tensor, size: Poly, adjust: Callable[[Number], Number] = lambda x: x) -> Tensor:
     """The user's indices, each asserted to be in range before it loses any bits."""
-    if (highest := _clamped_to(indices)) is not None and highest.hint < size.hint:
+    highest = c.ranges[indices] - 1 if indices in c.ranges else clamped_to(indices)
+    if highest is not None and highest.hint < size.hint:
         c.sizes.require(highest, "<", size)
         return indices
     dtype = indices.dtype if indices.dtype.itemsize >= 4 else torch.int32
@@ -62,7 +63,7 @@ def checked_probabilities(c: Context, x: Tensor) -> Tensor:
     return c.define(x.shape, lambda i: at(x, i) + at(zero, i).to(compute_type(x.dtype)), x.dtype, "probability")
 
 
-def _clamped_to(indices: Tensor) -> Poly | None:
+def clamped_to(indices: Tensor) -> Poly | None:
     """The upper limit, if the op itself has clamped them from 0."""
     first = Load(indices, (ZERO,) * len(indices.shape), ())
     source = seen_through(first, lambda tensor, _: tensor.is_view).tensor

@@ -52,7 +52,9 @@ def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) 
         return Number(Apply("from_ordered_bits", ((bits if largest else ~bits).expr,), torch.float32))
 
     shape = replaced(x.shape, dim, poly(count))
-    return c.define(shape, value), c.define(shape, lambda i: _place(_ranked(best, i, dim)), torch.int64, "places")
+    places = c.define(shape, lambda i: _place(_ranked(best, i, dim)), torch.int64, "places")
+    c.ranges[places] = length
+    return c.define(shape, value), places
 
 
 def _place(key: Number) -> Number:

@@ -189,13 +189,15 @@ class _Attempt:
 
     def _visit_scan(self, tensor: Tensor, kernel: Kernel, live: set[Tensor]) -> None:
         """Pointwise work before the loop goes into it."""
-        assert kernel.recurrence
         for source in (x for load in kernel.loads for x in self._inputs(load)):
             value = self.values[source]
             if value.has_loop or value.depth > DEEPEST // 4 or not self.overwritten.isdisjoint(tensors_read(value)):
                 self.stored.add(source)
         stores = tuple(replace(x, value=self._inlined(x.value)) for x in kernel.stores if x.tensor in live)
-        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=kernel.recurrence.mapped(self._inlined))
+        if kernel.scatters:  # its address is read from memory too
+            stores = tuple(replace(x, index=x.value.indices()) for x in stores)
+        recurrence = kernel.recurrence and kernel.recurrence.mapped(self._inlined)
+        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=recurrence)
         self.stored.add(tensor)
 
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:

@@ -36,7 +36,7 @@ class AscendForward(TritonForward):
 
 class AscendBackend(TritonBackend):
     forward = AscendForward
-    fusions = Fusions(scans=False, groups=False, chunks=False, horizontal=False)
+    fusions = Fusions(scans=False, sorts=False, groups=False, chunks=False, horizontal=False)
     moves, repairs, repairs_by_kernel = moves.MOVES, moves.REPAIRS, True
     first_structure = Structure(exact_matmuls=True, programs_per_core=1)
     has_library = False  # nothing is known of its times

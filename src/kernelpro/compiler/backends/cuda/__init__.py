@@ -43,6 +43,7 @@ class CudaBackend(Backend):
     fusions = Fusions(
         attention=False,
         scans=False,
+        sorts=False,
         groups=False,
         chunks=False,
         deep_epilogues=False,
