@@ -18,7 +18,7 @@ from kernelpro.compiler.ir.index import ONE, ZERO, Atom, Axis, Interned, Poly, f
 
 Index = tuple[Poly, ...]
 Guards = tuple[Poly, ...]  # each must be at least 0
-Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin", "softmax", "moments"]
+Kind = Literal["sum", "prod", "max", "min", "argmax", "argmin", "softmax", "moments", "sort"]
 INDEX = torch.int32  # the type of an index used as a value
 DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -307,7 +307,7 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Expr):
-    """The running sum or product along `over`, up to and including `at`."""
+    """The running sum or product along `over`, up to and including `at`; for "sort", the `at`-th largest."""
 
     kind: Kind
     over: Axis

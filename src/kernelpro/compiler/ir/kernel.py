@@ -30,6 +30,7 @@ from kernelpro.compiler.ir.index import (
     Poly,
     Symbol,
 )
+from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.recurrences import Recurrence
 from kernelpro.compiler.ir.traversal import walk
 
@@ -88,8 +89,14 @@ class Kernel:
         return [expr for expr in self.exprs if isinstance(expr, Dot)]
 
     @cached_property
-    def across(self) -> list[Reduce | Scan]:
-        return [x for x in self.exprs if isinstance(x, Scan) or (isinstance(x, Reduce) and x.how == "across")]
+    def across(self) -> list[Reduce | Scan | Quantile]:
+        return [
+            x for x in self.exprs if isinstance(x, Scan | Quantile) or (isinstance(x, Reduce) and x.how == "across")
+        ]
+
+    @property
+    def sorts(self) -> bool:
+        return any(isinstance(x, Scan) and x.kind == "sort" for x in self.across)
 
     @cached_property
     def along_k(self) -> list[Reduce]:
@@ -134,7 +141,7 @@ class Kernel:
     @property
     def must_reside(self) -> bool:
         """Whether its reductions need whole rows in one tile, since they sit in a matmul's epilogue or in a window."""
-        if self.whole_rows or self.row_group:
+        if self.whole_rows or self.row_group or self.sorts:
             return True
         return bool(self.across) and bool(
             self.dots or self.recurrence or any(x.axes - {self.row, self.col} for x in self.across)

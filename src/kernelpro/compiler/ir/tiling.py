@@ -40,11 +40,13 @@ from kernelpro.compiler.ir.index import (
     unflatten,
 )
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
+from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.traversal import aliased, find, guarded, matmul_beside, rewrite, walk
 
 WIDEST_MATMUL = 256  # columns of a matmul's tile, so also the longest reduction its epilogue can do
 LONGEST_WINDOW = 64  # taps of a loop around a matmul
 WIDEST_IN_WINDOW = 1024
+WIDEST_SORT = 4096
 WIDEST_MOVE = 8192  # elements that a program holds while it moves them within one tensor
 MOST_LOOPS = 12
 DEEPEST = 128  # levels of an expression; writing one out takes up to five of Python's 1,000 frames
@@ -169,7 +171,7 @@ def _around_reductions(store: Store, axes: list[Axis]) -> Kernel | None:
     kernel = _arranged(settled, rows, cols, width)
     if any(isinstance(loop, Scan) and loop.at is not loop.over.poly for loop in kernel.across):
         return None
-    return None if kernel.must_reside and width.hint > WIDEST_IN_WINDOW else kernel
+    return None if kernel.must_reside and width.hint > (WIDEST_SORT if kernel.sorts else WIDEST_IN_WINDOW) else kernel
 
 
 def _around_matmuls(
@@ -274,6 +276,8 @@ def _is_lean(kernel: Kernel) -> bool:
     taps = {axis for window in kernel.windows for axis in window.over}
     runs: dict[Expr | Axis, float] = {}
     for loop in (*kernel.dots, *kernel.across, *kernel.windows):
+        if isinstance(loop, Quantile):  # it is never inlined
+            continue
         count = kernel.points * kernel.row.extent.hint * prod(axis.extent.hint for axis in loop.axes & taps)
         count *= kernel.col.extent.hint if kernel.col in loop.axes else 1
         origin = loop.inner if isinstance(loop, Dot) else loop.with_field(0) if isinstance(loop, Reduce) else loop

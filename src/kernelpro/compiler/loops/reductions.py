@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from kernelpro.compiler.ir.expr import Expr, Position, Reduce, Scan, cast, constant
+from kernelpro.compiler.ir.expr import Apply, Expr, Position, Reduce, Scan, cast, constant
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import Axis, Poly, product
 from kernelpro.compiler.ir.kernel import Store
@@ -109,6 +109,8 @@ def reduce_window(c: KernelLowering, reduce: Reduce) -> Expr:
 
 
 def scan_in_tile(c: KernelLowering, scan: Scan) -> Expr:
+    if scan.kind == "sort":
+        return named("ranked", Apply("sort_rows", (_scanned(c, scan),), scan.dtype))
     return named(f"cum{scan.kind}", TileScan(scan.kind, _scanned(c, scan)))
 
 

@@ -10,6 +10,7 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.loops.accumulators import accumulate_in_place, chain_accumulators
 from kernelpro.compiler.loops.attention import lower_chains
 from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
@@ -36,6 +37,7 @@ from kernelpro.compiler.loops.ir import (
 )
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul, sum_along_k
+from kernelpro.compiler.loops.quantiles import search_quantile
 from kernelpro.compiler.loops.recurrences import over_steps
 from kernelpro.compiler.loops.reductions import (
     carries_of,
@@ -70,6 +72,8 @@ class _TileLowering(KernelLowering):
         if isinstance(expr, Chain):
             self.bindings += lower_chains(self, self.tile, self.schedule.transposed_loads)
             return self.lowered[expr]
+        if isinstance(expr, Quantile):
+            return search_quantile(self, expr, self.is_looped)
         if isinstance(expr, Scan):
             return (scan_in_loop if self.is_looped else scan_in_tile)(self, expr)
         assert isinstance(expr, Reduce)

@@ -31,6 +31,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     scaled_matmul,
     scatter,
     selection,
+    sort_users,
     sorting,
     views,
     windows,
@@ -270,6 +271,8 @@ class _Lowering(Context):
         return results
 
     def _by_rule(self, op: Op, arguments: dict[str, Any]) -> Any:
+        if (result := sort_users.without_sort(self, arguments)) is not None:
+            return result
         rule = RULES[op.name]
         if rule in (pointwise.pointwise, scatter.scatter_into_copy):
             return rule(self, arguments)
@@ -317,6 +320,8 @@ class _Lowering(Context):
         ]
         for result in call.results:
             result.layer = op.layer
+        if op.name in ("sort", "argsort"):
+            sort_users.note_sort(self, arguments, call.results)
         return call.results
 
     def _taped(self, op: Op, arguments: dict[str, Any]) -> list[Tensor]:
@@ -346,7 +351,8 @@ class _Lowering(Context):
         """An op that changes its argument: its functional twin and an assignment, or else PyTorch does it in place."""
         target = next(value for value in op.tensors() if value.id == op.writes[0])
         arguments = self._arguments(op)
-        twin = None if scatter.is_scatter(op.name, arguments) else functional_twin(op, target)
+        is_scatter = scatter.is_scatter(op.name, arguments) and not sort_users.undone_sort(self, arguments)
+        twin = None if is_scatter else functional_twin(op, target)
         results = twin and self._defined(twin, {k: v for k, v in arguments.items() if k != "out"}, depth)
         self.op = op
         if results and len(op.writes) == 1:

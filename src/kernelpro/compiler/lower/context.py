@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -61,6 +62,35 @@ def memory_order(value: Value) -> tuple[int, ...]:
     return tuple(next(by_stride) if dim in movable else dim for dim in range(len(value.shape)))
 
 
+@dataclass(frozen=True)
+class Sort:
+    """One that is left to PyTorch. An `argsort` has no values."""
+
+    x: Tensor
+    dim: int
+    descending: bool
+    values: Tensor | None
+    order: Tensor
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [self.values, self.order] if self.values else [self.order]
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The largest, in order."""
+
+    x: Tensor
+    dim: int
+    values: Tensor
+    places: Tensor
+
+    @property
+    def count(self) -> Poly:
+        return self.values.shape[self.dim]
+
+
 class Context:
     op: Op
 
@@ -71,6 +101,9 @@ class Context:
         self.updates: list[tuple[Value, Tensor]] = []  # for rules whose op changes arguments without saying so
         self.copies: dict[Any, Tensor] = {}
         self.ranges: dict[Tensor, Poly] = {}  # of tensors of places: the size of the dimension that they point into
+        self.sorts: dict[Tensor, Sort] = {}  # by each result
+        self.top_ks: dict[Tensor, TopK] = {}  # by their values
+        self.masked_sorts: dict[Sort, Any] = {}  # the `MaskedSort` of each that has one
         self.loops_behind: dict[Tensor, frozenset[Tensor]] = {}
         self.saved: dict[Tensor, Tensor] = {}  # for a reduction of attention's scores: what has it without them
         self.attention: dict[Tensor, Tensor] = {}  # the result that each softmax leads to, by its maximum

@@ -1,64 +1,121 @@
-"""A small top-k, as a chain of maxima over integers that hold both a value and its place."""
+"""Top-k, on keys that hold a value and its place: a chain of maxima for a small k, else sorts in registers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import isqrt
 from typing import Any
 
 import torch
 
-from kernelpro.compiler.ir.expr import Alias, Apply, Index, Kind, Position, Tensor, constant
+from kernelpro.compiler.ir.expr import Alias, Apply, Index, Position, Tensor, constant
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import ONE, ZERO, Poly, named, poly
 from kernelpro.compiler.ir.reduction_kinds import neutral
+from kernelpro.compiler.ir.tiling import WIDEST_SORT
 from kernelpro.compiler.ir.traversal import within
-from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
+from kernelpro.compiler.lower.context import Context, TopK, at, lowers, replaced, supported, wrap
 from kernelpro.compiler.lower.indexing import clamped
 from kernelpro.compiler.lower.reductions import reduced
+from kernelpro.compiler.lower.sort_keys import FLOATS, KEYED, NO_KEY, PLACE_MASK, key_of, ordinal, place_of, sorted_keys
+from kernelpro.problem.scalars import value_of
 
 Element = Callable[[Index], Number]
-Key = Callable[[Number, Poly], Number]  # of a value at a place
 
 LARGEST_K = 8  # each rank is one more reduction of the row
+LARGEST_SORTED_K = 1024
 LONGEST_ROW = 4096  # that is ranked whole
 SMALLEST_CHUNK = 256
-PLACE_MASK = 2**31 - 1
-NO_KEY = torch.iinfo(torch.int64).min
 
 
 @lowers("topk")
 def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
     """Equal values come in the order of their places, and a NaN is larger than any number, as in PyTorch."""
-    supported(x.shape and sorted and x.dtype in (torch.float32, torch.float16, torch.bfloat16))
-    dim, count = wrap(dim, len(x.shape)), c.fixed(k)
+    supported(x.shape)
+    dim = wrap(dim, len(x.shape))
     length = x.shape[dim]
-    supported(count <= LARGEST_K and length.hint < PLACE_MASK)
-    c.sizes.require(length, ">=", count)
+    supported(length.hint < PLACE_MASK)
     c.sizes.require(length, "<", PLACE_MASK)
-
-    def key(value: Number, place: Poly) -> Number:
-        """No two keys of a row are equal, so the next rank is the largest key below the last."""
-        bits = Number(Apply("ordered_bits", (value.expr,), torch.int32))
-        ordinal = (bits if largest else ~bits).to(torch.int64)
-        return ordinal.apply("shl", 32) | (PLACE_MASK - Number(Position(place)))
-
-    if length.hint <= LONGEST_ROW:
-        best = _best(c, x.shape, dim, lambda i: key(Number(x[i]), i[dim]), count)
+    if value_of(k) <= LARGEST_K and x.dtype in FLOATS:
+        values, places = _by_maxima(c, x, dim, c.fixed(k), largest)
     else:
-        best = _best_of_chunks(c, x, dim, key, count, "max" if largest else "min")
+        values, places = by_sorting(c, x, dim, c.extent(c.size(k)), largest)
+    c.ranges[places] = length
+    if largest and sorted:
+        c.top_ks[values] = TopK(x, dim, values, places)
+    return values, places
+
+
+def by_sorting(c: Context, x: Tensor, dim: int, count: Poly, largest: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` of a stable sort. The values are read from their places, since a key has no negative zero."""
+    length = x.shape[dim]
+    supported(c.fusions.sorts and c.structure.rewrites and x.dtype in KEYED and length is not ONE)
+    supported(count.hint <= LARGEST_SORTED_K or length.hint <= WIDEST_SORT)
+    c.sizes.require(length, ">=", count)
+    keys = _sorted_best(c, x.shape, dim, lambda i: ordinal(Number(x[i]), not largest), count, "ranked")
+    shape = replaced(x.shape, dim, count)
+    places = c.define(shape, lambda i: place_of(Number(keys[i])), torch.int64, "places")
+    return c.define(shape, lambda i: x[replaced(i, dim, clamped(at(places, i), length))], x.dtype), places
+
+
+def _sorted_best(c: Context, shape: Index, dim: int, ordinals: Element, count: Poly, name: str) -> Tensor:
+    """Sorted keys that begin with the `count` largest. Those lie in the `count` chunks with the largest maxima."""
+    length = shape[dim]
+    if length.hint <= WIDEST_SORT:
+        return sorted_keys(c, shape, dim, lambda i: key_of(ordinals(i), i[dim]), name)
+    most = 1 << (count.hint - 1).bit_length()
+    size = min(WIDEST_SORT // most, 1 << (isqrt(length.hint // most) - 1).bit_length())  # two sorts of like length
+    maxima = _chunk_maxima(c, shape, dim, size, ordinals)
+    chunks = maxima.shape[dim]
+    best = _sorted_best(
+        c, replaced(shape, dim, chunks), dim, lambda i: at(maxima, replaced(i, dim, i[dim], ZERO)), count, "best_chunks"
+    )
+
+    def candidate(index: Index) -> Number:
+        rank = index[dim] // size
+        place = clamped(place_of(Number(best[replaced(index, dim, rank)])), chunks + ONE) * size + index[dim] % size
+        key = key_of(ordinals(replaced(index, dim, place)), place)
+        # A shorter row than the example's may have fewer than `count` chunks. A rank with no key points past its end.
+        exists = within([length - 1 - place], key.expr, constant(NO_KEY, torch.int64))
+        return Number(within([best.shape[dim] - 1 - rank], exists, constant(NO_KEY, torch.int64)))
+
+    return sorted_keys(c, replaced(shape, dim, named(count * size)), dim, candidate, name)
+
+
+def _chunk_maxima(c: Context, shape: Index, dim: int, size: int, element: Element) -> Tensor:
+    length = shape[dim]
+
+    def in_chunk(index: Index) -> Number:
+        place = index[dim] * size + index[dim + 1]
+        value = element(replaced(replaced(index, dim + 1), dim, place)).expr
+        return Number(within([length - 1 - place], value, neutral("max", value.dtype)))
+
+    (maxima,) = reduced(c, "max", replaced(shape, dim, named(length.ceil_div(size)), poly(size)), [dim + 1], in_chunk)
+    maxima.name = "chunk_max"
+    c.program.stored.add(maxima)
+    return maxima
+
+
+def _by_maxima(c: Context, x: Tensor, dim: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """No two keys of a row are equal, so the next rank is the largest key below the last."""
+    c.sizes.require(x.shape[dim], ">=", count)
+    if x.shape[dim].hint <= LONGEST_ROW:
+        best = _best(c, x.shape, dim, lambda i: key_of(_bits(Number(x[i]), largest), i[dim]), count)
+    else:
+        best = _best_of_chunks(c, x, dim, count, largest)
 
     def value(index: Index) -> Number:
         bits = _ranked(best, index, dim).apply("shr", 32).to(torch.int32)
         return Number(Apply("from_ordered_bits", ((bits if largest else ~bits).expr,), torch.float32))
 
     shape = replaced(x.shape, dim, poly(count))
-    places = c.define(shape, lambda i: _place(_ranked(best, i, dim)), torch.int64, "places")
-    c.ranges[places] = length
-    return c.define(shape, value), places
+    return c.define(shape, value), c.define(shape, lambda i: place_of(_ranked(best, i, dim)), torch.int64, "places")
 
 
-def _place(key: Number) -> Number:
-    return PLACE_MASK - (key & PLACE_MASK).to(torch.int32)
+def _bits(value: Number, largest: bool) -> Number:
+    """An ordinal from which the value can be had back."""
+    bits = Number(Apply("ordered_bits", (value.expr,), torch.int32))
+    return bits if largest else ~bits
 
 
 def _best(c: Context, shape: Index, dim: int, key: Element, count: int, name: str = "rank") -> list[Tensor]:
@@ -85,7 +142,7 @@ def _ranked(ranks: Sequence[Tensor], index: Index, dim: int) -> Number:
     return Number(Alias("key", ranks[0].label, found.expr))
 
 
-def _best_of_chunks(c: Context, x: Tensor, dim: int, key: Key, count: int, kind: Kind) -> list[Tensor]:
+def _best_of_chunks(c: Context, x: Tensor, dim: int, count: int, largest: bool) -> list[Tensor]:
     """The k best values lie in the k chunks with the best extremes, so a long row costs one plain pass.
 
     The chunks are padded to as many as the values in k of them, so that one kernel ranks both.
@@ -96,18 +153,13 @@ def _best_of_chunks(c: Context, x: Tensor, dim: int, key: Key, count: int, kind:
     chunks, width = named(length.ceil_div(size)), poly(count * size)
     c.sizes.require(chunks, "<=", width.hint)
 
-    def in_chunk(index: Index) -> Number:
-        place = index[dim] * size + index[dim + 1]
-        value = x[replaced(replaced(index, dim + 1), dim, place)]
-        return Number(within([length - 1 - place], value, neutral(kind, value.dtype)))
-
-    (extremes,) = reduced(c, kind, replaced(x.shape, dim, chunks, poly(size)), [dim + 1], in_chunk)
-    extremes.name = f"chunk_{kind}"
-    c.program.stored.add(extremes)
+    # A NaN would win a minimum of floats too, although it is the last of the smallest.
+    extremes = _chunk_maxima(c, x.shape, dim, size, lambda i: Number(x[i]) if largest else _bits(Number(x[i]), False))
 
     def keyed(tensor: Tensor, index: Index) -> Number:
-        last, place = tensor.shape[dim] - 1, index[dim]
-        return Number(within([last - place], key(Number(tensor[index]), place).expr, constant(NO_KEY, torch.int64)))
+        last, place, value = tensor.shape[dim] - 1, index[dim], Number(tensor[index])
+        key = key_of(_bits(value, largest) if tensor.dtype.is_floating_point else value, place)
+        return Number(within([last - place], key.expr, constant(NO_KEY, torch.int64)))
 
     shape = replaced(x.shape, dim, width)
     best_chunks = _best(c, shape, dim, lambda i: keyed(extremes, replaced(i, dim, i[dim], ZERO)), count, "chunk")
@@ -115,7 +167,7 @@ def _best_of_chunks(c: Context, x: Tensor, dim: int, key: Key, count: int, kind:
     def candidate(index: Index) -> Number:
         chunk = _ranked(best_chunks, replaced(index, dim, index[dim] // size), dim)
         # A row of fewer than k chunks has ranks with no key. Those point at a chunk past its end.
-        start = clamped(_place(chunk), chunks + ONE) * size
+        start = clamped(place_of(chunk), chunks + ONE) * size
         return keyed(x, replaced(index, dim, start + index[dim] % size))
 
     return _best(c, shape, dim, candidate, count)

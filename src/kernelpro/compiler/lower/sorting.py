@@ -11,6 +11,7 @@ from kernelpro.compiler.ir.index import ONE
 from kernelpro.compiler.lower.context import Context, lowers, supported, wrap
 from kernelpro.compiler.lower.counting_sort import ranks_by_counting, small_range
 from kernelpro.compiler.lower.permutations import in_order
+from kernelpro.compiler.lower.selection import by_sorting
 from kernelpro.compiler.lower.views import copy
 
 
@@ -23,9 +24,12 @@ def sort(c: Context, x: Tensor, dim: int, descending: bool, stable: bool | None 
     ranks = c.copies.get((x, dim, "inverse"))
     if ranks and not descending:  # x is a permutation
         values, order = c.define(x.shape, lambda i: Position(i[dim]), x.dtype), copy(c, ranks, torch.int64)
-    else:
-        supported(count := small_range(c, x))
-        assert count
+    elif (x, dim, "permutation") in c.copies and not descending:
+        values, order = in_order(c, x, x, dim)
+    elif count := small_range(c, x):
         values, order = in_order(c, x, ranks_by_counting(c, x, count, descending), dim)
+    else:
+        values, order = by_sorting(c, x, dim, x.shape[dim], descending)
+        c.copies[order, dim, "permutation"] = order
     c.ranges[order] = x.shape[dim]
     return order if c.op.name == "argsort" else (values, order)

@@ -25,6 +25,7 @@ from kernelpro.compiler.ir.expr import (
 )
 from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.kernel import Kernel, Store
+from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.recurrences import State
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
 from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
@@ -101,7 +102,10 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
             word = FIELDS[expr.kind][expr.field]
             return f"{WORDS.get(word, word)}({show(expr.body)})"
         if isinstance(expr, Scan):
-            return f"cum{expr.kind}({show(expr.body)})"
+            return f"{'cum' * (expr.kind != 'sort')}{expr.kind}({show(expr.body)})"
+        if isinstance(expr, Quantile):
+            found = f"quantile({show(expr.key)}, weights={show(expr.body)}, q={show(expr.limit)})"
+            return "the weight of the keys below that quantile" if expr.field else found
         if isinstance(expr, Within):
             return (
                 show(expr.inside)

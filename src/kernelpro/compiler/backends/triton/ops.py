@@ -27,6 +27,7 @@ FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
     **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
+    **{name: name for name in ("sort_rows", "sums_below")},
     "fast_exp": "tl.exp",
     "exact_div": "libdevice.div_rn",
     "exact_sqrt": "libdevice.sqrt_rn",
@@ -54,6 +55,13 @@ def ordered_bits(x):
     "from_ordered_bits": """@triton.jit
 def from_ordered_bits(bits):
     return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)""",
+    "sort_rows": """@triton.jit
+def sort_rows(keys):
+    return tl.sort(keys, 1, descending=True)""",
+    "sums_below": '''@triton.jit
+def sums_below(keys, weights, pivots):
+    """For each pivot of a row, the sum of the weights of the keys below it."""
+    return tl.sum(tl.where(keys[:, None, :] < pivots[:, :, None], weights[:, None, :], 0), 2)''',
     "softmax_exp": '''@triton.jit
 def softmax_exp(x):
     """One instruction, to which tl.exp adds three for subnormal results. Beside a weight of 1, those are nothing."""
