@@ -13,9 +13,11 @@ from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions, Structure
 from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned, sources
+from kernelpro.compiler.ir.recurrences import Recurrence
 from kernelpro.compiler.ir.tiling import DEEPEST, tile
 from kernelpro.compiler.ir.traversal import aliased, element, find, rewrite, tensors_read, walk
 from kernelpro.compiler.passes.assertions import checked_apart
+from kernelpro.compiler.passes.chunked_scans import in_chunks_of_steps
 from kernelpro.compiler.passes.split_keys import split_keys
 from kernelpro.compiler.passes.split_reductions import (
     Partials,
@@ -196,8 +198,11 @@ class _Attempt:
         stores = tuple(replace(x, value=self._inlined(x.value)) for x in kernel.stores if x.tensor in live)
         if kernel.scatters:  # its address is read from memory too
             stores = tuple(replace(x, index=x.value.indices()) for x in stores)
-        recurrence = kernel.recurrence and kernel.recurrence.mapped(self._inlined)
-        self.kernels[tensor] = replace(kernel, stores=stores, recurrence=recurrence)
+        kernel = replace(kernel, stores=stores)
+        if isinstance(kernel.recurrence, Recurrence):
+            kernel = replace(kernel, recurrence=kernel.recurrence.mapped(self._inlined))
+            kernel = (in_chunks_of_steps(kernel, self.program) if self.structure.chains else None) or kernel
+        self.kernels[tensor] = kernel
         self.stored.add(tensor)
 
     def _fitted(self, tensor: Tensor, value: Expr) -> Kernel | None:
