@@ -21,6 +21,8 @@ def test_a_batch_and_its_run_of_format_1_open_whole_and_resume(fixtures, tmp_pat
     stored, opened = json.loads((run / "result.json").read_text()), load(run / "result.json", Result)
     stored["settings"] |= {"backward": False, "autocast": None}
     added = {"gpu_seconds": None, "kernel_file": "kernel.py", "missing_baselines": [], "covers": "", "advice": []}
+    added |= {"baseline_peak_bytes": {}, "gradient_bytes": 0, "fastest": None}
+    stored["steps"] = [step | {"guessed_lines": []} for step in stored["steps"]]
     assert json.loads(json.dumps(opened, default=vars)) == stored | added
 
     settings = Settings("h100", precision="tf32", knowledge="off")

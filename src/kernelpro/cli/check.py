@@ -71,7 +71,7 @@ def _with_figures(checked: CheckResult) -> dict[str, object]:
 
 
 def _print(checked: CheckResult, name: str) -> None:
-    from kernelpro.cli.figures import print_protections, print_times
+    from kernelpro.cli.figures import print_memory, print_protections, print_times
     from kernelpro.report.wording import explain_verification
 
     out.print(plain(f"{name}: {checked.verdict}", STYLES[checked.verdict]))
@@ -79,6 +79,7 @@ def _print(checked: CheckResult, name: str) -> None:
     if timed := checked.measurement:
         others_ms = {**timed.baselines_ms, "floor": timed.floor_ms}
         print_times(name, timed.timing, timed.time_ms, timed.spread_ms, others_ms)
+        print_memory(timed)
     if checked and checked.verified_on:
         out.print(plain(explain_verification(checked)), soft_wrap=True)
     print_protections(checked.machine)
