@@ -76,7 +76,7 @@ class WorkloadChecker:
         The list ends early at a rejection.
         """
         workloads = sorted(self.benchmark.workloads, key=lambda x: elements(self.benchmark.definition, x))
-        announce(f"compiling the kernels for {len(workloads)} workloads")
+        announce("compiling the kernels for each workload")
         problems = [verified, *(self._problem(workload, shapes_only=True) for workload in workloads)]
         first, *dry_runs = self._dry_runs(candidate, problems)
         known, checks = _traits(first) if first else set(), list[WorkloadCheck]()
