@@ -24,7 +24,7 @@ import torch
 from llm import peers
 from llm.timing import OURS, timed_beside
 
-from kernelpro.agents.settings import Limits, Settings
+from kernelpro.agents.settings import Limits, Objective, Settings
 from kernelpro.api.optimize import optimize_file
 from kernelpro.problem import Problem, load_problem
 from kernelpro.problem.blame import first_line
@@ -42,10 +42,11 @@ class Op:
     others: dict[str, peers.Peer] = field(default_factory=dict)  # beside eager and torch.compile
     backward: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
+    objective: Objective = "time"
 
     def settings(self, small: bool) -> Settings:
         sizes = {name: str(size) for name, size in (self.small if small else self.sizes).items()}
-        return Settings(sizes=sizes, knowledge="off", backward=self.backward)
+        return Settings(sizes=sizes, knowledge="off", backward=self.backward, objective=self.objective)
 
     def problem(self, small: bool) -> Problem:
         return load_problem(EXAMPLES / self.file, self.settings(small).sizes, self.backward)
@@ -61,10 +62,19 @@ OPS = {
         backward=True,
     ),
     "linear_cross_entropy_8k": Op(
-        "llm/linear_cross_entropy.py", {"TOKENS": 32, "HIDDEN": 64, "VOCAB": 512}, LOSS, backward=True
+        "llm/linear_cross_entropy.py",
+        {"TOKENS": 32, "HIDDEN": 64, "VOCAB": 512},
+        LOSS,
+        backward=True,
+        objective="memory",
     ),
     "linear_cross_entropy_32k": Op(
-        "llm/linear_cross_entropy.py", {"TOKENS": 128, "HIDDEN": 64, "VOCAB": 512}, LOSS, True, {"TOKENS": 32768}
+        "llm/linear_cross_entropy.py",
+        {"TOKENS": 128, "HIDDEN": 64, "VOCAB": 512},
+        LOSS,
+        True,
+        {"TOKENS": 32768},
+        "memory",
     ),
     "moe_weight_gradient": Op(
         "moe_weight_gradient.py",

@@ -28,7 +28,7 @@ from kernelpro.compiler.loops.ir import (
     op,
     select,
 )
-from kernelpro.compiler.loops.values import KernelLowering
+from kernelpro.compiler.loops.values import READ_FIRST, KernelLowering
 
 UNROLLED_TAPS = 32
 
@@ -155,8 +155,9 @@ def row_loops(c: KernelLowering, stores: list[Store], shares_max: bool) -> list[
     wide = [store for store in stores if col in store.axes]
     in_place = [store for store in wide if store.tensor in c.steps.in_place]
     loops += [row_loop(effects=[c.store(store)]) for store in wide if store not in in_place]
-    loops += [row_loop(effects=map(c.store, in_place))] if in_place else []  # when nothing else needs the old values
-    return [*loops, *(c.store(store) for store in stores if store not in wide)]
+    last = [row_loop(effects=map(c.store, in_place))] if in_place else []  # when nothing else needs the old values
+    narrow = [c.store(store) for store in stores if store not in wide]
+    return [*loops, *narrow, READ_FIRST, *last] if c.gathers_what_it_overwrites() else [*loops, *last, *narrow]
 
 
 def _carried_in(scope: Poly, exprs: Iterable[Expr], seen: set[Expr]) -> Iterator[Variable]:

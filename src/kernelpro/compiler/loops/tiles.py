@@ -21,7 +21,6 @@ from kernelpro.compiler.loops.ir import (
     BLOCK_N,
     NUM_PROGRAMS,
     PROGRAM_ID,
-    Barrier,
     Binding,
     Block,
     Branch,
@@ -49,7 +48,7 @@ from kernelpro.compiler.loops.reductions import (
     scan_in_loop,
     scan_in_tile,
 )
-from kernelpro.compiler.loops.values import KernelLowering
+from kernelpro.compiler.loops.values import READ_FIRST, KernelLowering
 from kernelpro.compiler.passes.ordering import Steps
 
 GROUP_M = 8  # row tiles that run side by side; in plain row order, a wide matmul's wave would share too little in L2
@@ -100,8 +99,8 @@ class _TileLowering(KernelLowering):
             effects = row_loops(self, list(kernel.stores), shares_max=True)
         else:
             effects = self._stores(list(kernel.stores))
-        if kernel.scatters and kernel.whole_rows:
-            effects.insert(0, Barrier("moves overlap: every thread must have read before any writes"))
+        if (kernel.scatters and kernel.whole_rows) or (not self.is_looped and self.gathers_what_it_overwrites()):
+            effects.insert(0, READ_FIRST)
         if not self.schedule.persistent_programs:
             return Block(new_scope(), tuple(self.bindings), (), tuple(effects))
         loop = loop_over(task, PROGRAM_ID, named("tasks", tasks), NUM_PROGRAMS, bindings=self.bindings, effects=effects)

@@ -29,6 +29,7 @@ from kernelpro.compiler.loops.ir import (
     BLOCK_N,
     Address,
     Assert,
+    Barrier,
     Carry,
     Full,
     Mask,
@@ -43,6 +44,8 @@ from kernelpro.compiler.loops.ir import (
 )
 from kernelpro.compiler.passes.ordering import Steps
 
+READ_FIRST = Barrier("every thread must have read before any writes")
+
 
 class KernelLowering:
     """Turns one kernel's expressions into those of the loop IR. A subclass says how its loops are run."""
@@ -54,6 +57,11 @@ class KernelLowering:
         self.row_scope = new_scope()  # of every loop along the rows
         self.scans: dict[Scan, Carry] = {}  # what each carries from one step of such a loop to the next
         self.uses = Counter([child for x in kernel.exprs for child in x.children] + [x.value for x in kernel.stores])
+
+    def gathers_what_it_overwrites(self) -> bool:
+        """As the loss does with its label's logit, where the gradient takes the logits' place."""
+        overwritten = {self.steps.in_place.get(tensor) for tensor in self.kernel.outputs}
+        return bool(self.kernel.across) and any(x.tensor in overwritten and x.children for x in self.kernel.loads)
 
     def lower_loop(self, expr: Expr) -> Expr:
         """A reduction, a scan, a matmul or attention."""

@@ -10,11 +10,11 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, Symbol, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
 from kernelpro.compiler.ir.tiling import as_tile
-from kernelpro.compiler.ir.traversal import rewrite, within
+from kernelpro.compiler.ir.traversal import find, rewrite, within
 
 MOST_BYTES = 1 << 30  # of one chunk of all the wide tensors
 LEAST_ROWS = 1024  # with fewer, adding to a weight's gradient takes longer than the matmul that makes the term
-LEAST_CHUNKS = 4
+LEAST_CHUNKS = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class ChunkLoop:
     start: Symbol
     size: Symbol
     whole: tuple[Tensor, ...]  # the outputs that outlive a chunk, and so are allocated before the loop
+    in_place: dict[Tensor, Tensor]  # the chunk that each of these overwrites, as the logits' gradient does the logits
 
 
 def in_chunks(kernels: Sequence[Kernel], widths: Mapping[Tensor, Poly]) -> ChunkLoop | None:
@@ -32,7 +33,8 @@ def in_chunks(kernels: Sequence[Kernel], widths: Mapping[Tensor, Poly]) -> Chunk
     made = [tensor for kernel in kernels for tensor in kernel.outputs]
     wide = [tensor for tensor in made if tensor in widths]
     rows = product(size for size in wide[0].shape if size is not widths[wide[0]])
-    fitting = min(MOST_BYTES * rows.hint // sum(x.nbytes for x in wide), rows.hint // LEAST_CHUNKS)
+    reused = _overwritten(kernels, wide)
+    fitting = min(MOST_BYTES * rows.hint // sum(x.nbytes for x in wide if x not in reused), rows.hint // LEAST_CHUNKS)
     most = max(LEAST_ROWS, 1 << max(fitting, 1).bit_length() - 1)
     hint = min(most, -(-rows.hint // 2))
     start, size = Symbol("start", hint, "", may_be_zero=True), Symbol("chunk", hint, "")
@@ -42,7 +44,24 @@ def in_chunks(kernels: Sequence[Kernel], widths: Mapping[Tensor, Poly]) -> Chunk
     cut = [cutter.cut(kernel) for kernel in kernels]
     if None in cut:
         return None
-    return ChunkLoop(tuple(filter(None, cut)), rows, most, start, size, tuple(x for x in made if x not in chunk))
+    whole, in_place = tuple(x for x in made if x not in chunk), {chunk[x]: chunk[old] for x, old in reused.items()}
+    return ChunkLoop(tuple(filter(None, cut)), rows, most, start, size, whole, in_place)
+
+
+def _overwritten(kernels: Sequence[Kernel], wide: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Where a program has whole rows, and is the last to read them."""
+    found = {}
+    for number, kernel in enumerate(kernels):
+        stores = [store for store in kernel.stores if store.tensor in wide]
+        if kernel.dots or not kernel.across or len(stores) != 1:
+            continue
+        (store,), later = stores, {x for other in kernels[number + 1 :] for x in other.inputs}
+        new, own = store.tensor, store.tensor.offset(store.index)
+        for old in (x for x in kernel.inputs if x in wide and x not in later and x.dtype == new.dtype):
+            offsets = {old.offset(load.index) for load in find(Load, store.value) if load.tensor is old}
+            if offsets == {own} and old not in found:
+                found[new] = old
+    return found
 
 
 def _chunk_of(tensor: Tensor, rows: Poly, width: Poly) -> Tensor:

@@ -109,6 +109,7 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
             order = [*before, *loop.kernels, *order[len(before) + len(group) :]]
             backward += loop.kernels if graph.is_backward(group[0]) else ()
             loops.append(loop)
+            in_place |= loop.in_place
     used = {tensor for step in (*order, *precomputed) for tensor in reads(step)}
     backward = [step for step in order if step in backward or (step in graph.edges and graph.is_backward(step))]
     stored_as_fp16 = _stored_as_fp16(order, graph.kept) if terms.precision == "half" else set()

@@ -145,7 +145,8 @@ class Forward:
             for kernel in kernels:
                 self._launch(kernel, [])
             body += [f"if {text.read(NEEDS_GRADIENTS)}:", *indented(text.lines)] if is_early else text.lines
-        chunks = [text.name(x) for kernel in loop.kernels for x in kernel.outputs if x not in loop.whole]
+        made = (x for kernel in loop.kernels for x in kernel.outputs if x not in loop.whole and x not in loop.in_place)
+        chunks = list(map(text.name, made))
         header = [f"{step} = min({loop.most_rows}, cdiv({rows}, 2))", f"for {start} in range(0, {rows}, {step}):"]
         text.lines = outer
         text.lines += [*header, *indented([*body, f"del {', '.join(chunks)}"])]
