@@ -84,6 +84,16 @@ def test_decoding_reads_nothing_behind_a_sequence(compile_op, keys):
     op.check(inputs=[queries, cache.nan_to_num(), torch.tensor([0, -5, keys - 1, -(2**40)])])
 
 
+@pytest.mark.parametrize("rows", [":5", "7:", "torch.arange(x.shape[2]) // 2"])
+def test_the_statistics_are_whole_when_only_some_rows_are_used(compile_op, rows):
+    compile_op(f"{SDPA}(x.detach(), y.detach(), z)[:, :, {rows}] * 2", heads(40, 40), backward=True).check()
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_weights_may_be_returned_too(compile_op, backward):
+    compile_op("p = (x @ y.mT / 5).softmax(-1); p @ z, p", heads(40, 140), backward=backward).check()
+
+
 def test_a_score_may_add_two_matmuls(compile_op):
     op = compile_op(
         "(x[..., :32] @ y.mT + x[..., 32:] @ z.mT).softmax(-1) @ y", "R(2, 20, 40), R(2, 90, 32), R(2, 90, 8)"

@@ -17,6 +17,7 @@ from kernelpro.compiler.ir.expr import (
     Expr,
     Guards,
     Load,
+    Lookup,
     Put,
     Reduce,
     Scan,
@@ -249,6 +250,10 @@ def _around_chain(store: Store, axes: list[Axis], chain: Chain) -> Kernel | None
     (attend,) = find(Chain, kernel.stores[0].value)
     if not isinstance(attend, Attend) or not attend.saved:
         return kernel
+    # A slice or a gather of the result would leave some rows' statistics unwritten.
+    is_plain = all(x.hint == 0 and not any(isinstance(atom, Lookup) for atom in x.atoms) for x in attend.place)
+    if not is_plain or _width((*batch, *rows)) is not attend.saved[0].numel or kernel.stores[0].guards:
+        return None
     total = Number(attend.with_field(2))
     fields = attend.with_field(1), (where(total.eq(0), 0, 1 / total) if attend.empty_is_zero else 1 / total).expr
     saved = (Store(tensor, attend.place, x) for tensor, x in zip(attend.saved, fields, strict=True))

@@ -6,6 +6,7 @@ from kernelpro.compiler.ir.chains import Attend
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Index, Load, Reduce, Tensor, substitute
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis
+from kernelpro.compiler.ir.program import sources
 from kernelpro.compiler.ir.traversal import element, find, rewrite, tensors_read, uncast
 from kernelpro.compiler.lower.context import Context, Unsupported, supported
 from kernelpro.compiler.lower.views import seen_through
@@ -47,9 +48,17 @@ class Scores:
         # A smaller one is a bias, such as that of relative positions.
         self.size = max(x.numel.hint for x in matmuls)
         self.matmuls = {x for x in matmuls if x.numel.hint == self.size}
-        tensors = c.program.tensors
-        supported(not any(later.replaces for later in tensors[min(map(tensors.index, self.matmuls)) :]))
+        supported(not self._reads_what_was_overwritten(value))
         self.value = rewrite(value, self._opened)
+
+    def _reads_what_was_overwritten(self, value: Expr) -> bool:
+        """Since the matmuls were first done, and so could not be done again now."""
+        tensors = self.c.program.tensors
+        overwritten = {later.replaces for later in tensors[min(map(tensors.index, self.matmuls)) :] if later.replaces}
+        needed = set(tensors_read(value))
+        for tensor in reversed(tensors) if overwritten else ():
+            needed.update(sources(tensor) if tensor in needed and tensor.body is not None else ())
+        return not overwritten.isdisjoint(needed)
 
     def _loops(self, value: Expr) -> frozenset[Tensor]:
         return frozenset().union(*(_loops_behind(self.c, x) for x in tensors_read(value)))

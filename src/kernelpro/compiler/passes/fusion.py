@@ -223,7 +223,7 @@ class _Attempt:
             return False
         if kernel.dots and not self.structure.deep_epilogues and (kernel.across or kernel.windows):
             return False
-        for alone in filter(None, (self.alone.get(dot.inner) for dot in kernel.dots)):
+        for alone in filter(None, (self.alone.get(dot.inner) for dot in kernel.dots if not kernel.chains)):
             assert kernel.col and alone.col
             rows, most = kernel.row.extent.hint, alone.row.extent.hint
             if rows < min(most, 256) or kernel.col.extent.hint < min(alone.col.extent.hint, 128):
