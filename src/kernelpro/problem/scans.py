@@ -132,6 +132,9 @@ def _require_elementwise(ops: list[Op], states: set[Value]) -> None:
         need(all(type(term.value) is int and term.op in ("counter", "+", "-", "*") for term in numbers))
         need(op.overload and torch.Tag.nondeterministic_seeded not in op.overload.tags)
         is_pointwise = torch.Tag.pointwise in op.overload.tags or op.name in ELEMENTWISE | KEEPS_PLACES
+        if op.name in ("select", "slice", "view", "reshape"):  # that only adds or drops sizes of 1
+            before, after = ([size for size in x.shape if size > 1] for x in (op.tensors()[0], op.results[0]))
+            is_pointwise = before == after
         if op.name in SUMS:
             need(len(op.arguments.get("dim") or ()) == 1)
         elif op.name in PRODUCTS:
