@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from kernelpro.compiler.ir.plan import Structure
+from kernelpro.compiler.ir.quantiles import Quantile
+from kernelpro.compiler.ir.traversal import find
 
 ROUTINGS = {
     "top-k": (
@@ -137,7 +139,16 @@ def test_a_rank_that_is_no_sample_keeps_the_sort(compile_op):
     compiled.check(inputs=[hard_rows(300), torch.randn(9, 300)])
 
 
-def test_top_p_after_a_top_k_mask_needs_no_sort(compile_op):
-    compiled = compile_op(masked(20) + FILTERS["exclusive sum"], "R(9, 5000), torch.rand(9, 1)")
+@pytest.mark.parametrize("name", ["exclusive sum", "ascending, keeps one"])
+def test_top_p_after_a_top_k_mask_searches_only_the_top_k(compile_op, name):
+    compiled = compile_op(masked(20) + FILTERS[name], "R(9, 5000), torch.rand(9, 1)")
     assert not compiled.library_calls
-    compiled.check(inputs=[hard_rows(300), torch.full((9, 1), 0.8137)], tolerance=0)
+    assert [x.over.extent.hint for kernel in compiled.kernels() for x in find(Quantile, *kernel.exprs)] == [20, 20]
+    for p in (0.8137, 0.9971):
+        compiled.check(inputs=[hard_rows(300), torch.full((9, 1), p)], tolerance=0)
+
+
+def test_the_kth_value_comes_from_a_top_k(compile_op):
+    compiled = compile_op("*x.kthvalue(12), *x.kthvalue(3, 0, keepdim=True)", "R(5, 70)")
+    assert not compiled.library_calls
+    compiled.check(tolerance=0)

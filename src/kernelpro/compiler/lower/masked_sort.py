@@ -1,4 +1,4 @@
-"""A descending sort of rows in which all below the k-th largest is -inf: the top k, any ties with the k-th, then -inf.
+"""A sort of rows in which all below the k-th largest is -inf: the top k, any ties with the k-th, then -inf.
 
 If the k-th largest is NaN, nothing was masked, and this says nothing of the row past its first k. So it answers only
 what does not depend on the rest: the softmax, which is then all NaN, and where a sample from that softmax is.
@@ -44,7 +44,7 @@ def top_k_behind(c: Context, sort: Sort) -> TopK:
     def is_end(tensor: Tensor) -> bool:
         return tensor in ranked or tensor in c.top_ks
 
-    match seen(sort.x[index]) if sort.descending and sort.x.body else None:
+    match seen(sort.x[index]) if sort.x.body else None:
         case Apply("where", (mask, fill, kept)) if isinstance(low := seen(fill), Constant) and low.text == "-inf":
             match seen(mask):
                 case Apply("lt", (left, right)) if isinstance(kth := seen(right, is_end), Load):
@@ -61,7 +61,7 @@ class MaskedSort:
 
     def __init__(self, c: Context, sort: Sort) -> None:
         self.c, self.top, self.dim, self.shape = c, top_k_behind(c, sort), sort.dim, sort.x.shape
-        self.length = self.shape[self.dim]
+        self.length, self.descending = self.shape[self.dim], sort.descending
         c.sizes.require(self.length, "<", 2**30)
         self.chunks = named(self.length.ceil_div(CHUNK))
         self.kept_in, self.tied_in = self._chunk_counts("kept_in_chunk", False), self._chunk_counts("ties", True)
@@ -69,7 +69,7 @@ class MaskedSort:
         (self.kept,) = reduced(c, "sum", by_chunk, [self.dim], lambda i: self._count(self.kept_in, i))
         self.kept.name = "kept"
         self.ordered = c.define(self.shape, self._value, sort.x.dtype, "ordered")
-        self.softmaxes: set[Tensor] = set()
+        self.softmaxes: list[Tensor] = []
         c.program.stored.add(self.top.values)
 
     def _kth(self, index: Index) -> Number:
@@ -99,9 +99,9 @@ class MaskedSort:
         return Number(counts[replaced(index, self.dim, index[self.dim], ZERO)])
 
     def _value(self, index: Index) -> Expr:
-        rank = index[self.dim]
+        rank = index[self.dim] if self.descending else self.length - 1 - index[self.dim]
         rest = where(Number(Position(rank)) < at(self.kept, index), self._kth(index), -math.inf)
-        return within([self.top.count - 1 - rank], self.top.values[index], rest.expr)
+        return within([self.top.count - 1 - rank], self.top.values[replaced(index, self.dim, rank)], rest.expr)
 
     def softmax(self) -> Tensor:
         c, values = self.c, self.top.values
@@ -116,12 +116,20 @@ class MaskedSort:
         scale = c.define(total.shape, inverse_sum, total.dtype, "scale")
         weights = c.define(self.shape, lambda i: weight(at(self.ordered, i), i) * at(scale, i))
         c.program.softmaxes[weights] = Softmax(self.ordered, self.dim, peak, scale, empty_is_zero=False)
-        self.softmaxes.add(weights)
+        self.softmaxes.append(weights)
         return weights
+
+    def digest(self, index: Index) -> tuple[Number, Number]:
+        """An element of the top k and its probability. The k-th has that of all its ties beyond the top k too."""
+        softmax, value = self.c.program.softmaxes[self.softmaxes[0]], Number(self.top.values[index])
+        weight = (value - at(softmax.peak, index)).apply("fast_exp") * at(softmax.scale, index)
+        is_last = Number(Position(index[self.dim])).eq(self.top.count - 1)
+        return value, weight * where(is_last, at(self.kept, index) - self.top.count + 1, 1)
 
     def places_of(self, ranks: Tensor) -> Tensor:
         """`order.gather(dim, ranks)`, for one sample a row. Past the top k, a rank says which tie or masked element."""
         c, dim, rows = self.c, self.dim, replaced(self.shape, self.dim, ONE)
+        supported(self.descending)  # or a row of NaN weights would sample its smallest
         supported(len(ranks.shape) == len(rows) and ranks.shape[dim] is ONE and self._is_sample(ranks))
         c.broadcast_shapes([ranks.shape, rows])
         supported([size.hint for size in ranks.shape] == [size.hint for size in rows])

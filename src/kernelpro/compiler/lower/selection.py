@@ -46,11 +46,25 @@ def top_k(c: Context, x: Tensor, k: Any, dim: int, largest: bool, sorted: bool) 
     return values, places
 
 
+@lowers("kthvalue")
+def kth_smallest(c: Context, x: Tensor, k: Any, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
+    supported(x.shape)
+    dim, count = wrap(dim, len(x.shape)), c.extent(c.size(k))
+    shape = replaced(x.shape, dim, *[ONE] * keepdim)
+
+    def last(ranked: Tensor) -> Tensor:
+        return c.define(shape, lambda i: ranked[*i[:dim], count - 1, *i[dim + keepdim :]], ranked.dtype)
+
+    return tuple(map(last, by_sorting(c, x, dim, count, largest=False)))
+
+
 def by_sorting(c: Context, x: Tensor, dim: int, count: Poly, largest: bool) -> tuple[Tensor, Tensor]:
     """The first `count` of a stable sort. The values are read from their places, since a key has no negative zero."""
     length = x.shape[dim]
     supported(c.fusions.sorts and c.structure.rewrites and x.dtype in KEYED and length is not ONE)
     supported(count.hint <= LARGEST_SORTED_K or length.hint <= WIDEST_SORT)
+    supported(length.hint < 2**30)
+    c.sizes.require(length, "<", 2**30)
     c.sizes.require(length, ">=", count)
     keys = _sorted_best(c, x.shape, dim, lambda i: ordinal(Number(x[i]), not largest), count, "ranked")
     shape = replaced(x.shape, dim, count)

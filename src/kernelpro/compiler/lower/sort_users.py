@@ -62,7 +62,7 @@ def without_sort(c: Context, arguments: dict[str, Any]) -> Tensor | None:
                 if x is sort.order and sort in c.masked_sorts
                 else None
             )
-        if sort and x is sort.values and {x.dtype, c.op.results[0].dtype} <= KEY_BITS.keys():
+        if sort and x is sort.values and {sort.x.dtype, c.op.results[0].dtype} <= KEY_BITS.keys():
             masked = c.masked_sorts.get(sort) or MaskedSort(c, sort)
             weights, c.masked_sorts[sort] = masked.softmax(), masked
             return weights

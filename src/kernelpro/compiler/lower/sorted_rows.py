@@ -53,6 +53,8 @@ class SortedRows:
         self.key = self.defined(self.key_of(Number(sort.x[self.index])), "key")
         self.cuts: dict[tuple[Expr, Expr, bool], Cut] = {}
         self.reductions: dict[tuple[Kind, Expr], list[Tensor]] = {}
+        # For some weights: the keys, the weights and the length of a shorter row that has the same cuts.
+        self.digests: dict[Expr, tuple[Number, Number, Poly]] = {}
         self.scans: dict[Expr, Number] = {}
         c.sizes.require(self.length, "<", 2**30)
 
@@ -96,10 +98,11 @@ class SortedRows:
         if (memo := (weight.expr, limit.expr, is_strict)) in self.cuts:
             return self.cuts[memo]
         sizes = replaced(self.shape, self.dim)
-        row, col = TileAxis("row", product(sizes)), TileAxis("col", self.length)
+        keys, weight, length = self.digests.get(weight.expr, (self.key, weight, self.length))
+        row, col = TileAxis("row", product(sizes)), TileAxis("col", length)
         digits = unflatten(position(row), sizes)
         index = (*digits[: self.dim], col.poly, *digits[self.dim :])
-        key, body, bound = (self.at(x, index).expr for x in (self.key, weight, limit))
+        key, body, bound = (self.at(x, index).expr for x in (keys, weight, limit))
         search = Quantile(0, col, key, body, bound, is_strict, self.bits)
         shape, dims, stores = replaced(self.shape, self.dim, ONE), tuple(range(len(self.shape))), []
         for number, name in enumerate(("cut", "below_cut")):
@@ -125,7 +128,8 @@ class SortedRows:
     def has_rank_from(self, first: Poly) -> Number:
         """Whether at least so many elements come before each. The row's first and last need no search."""
         whole = self.key.to(torch.int64).apply("shl", 32) | Number(Position(self.place.poly))
-        for count, kind in ((first, "min"), (self.length - first, "max")):
+        counts: dict[Kind, Poly] = {"min": first, "max": self.length - first}
+        for kind, count in counts.items():
             if count.hint == 1:
                 self.c.sizes.require(count, "==", 1)
                 end = self.reduced(kind, whole, name="first" if kind == "min" else "last")

@@ -167,6 +167,10 @@ class _Unsorting(SortedRows):
             return is_past if is_above else ~is_past
         supported(limit.expr.dtype == torch.float32)
         weight = self.defined(Number(self.moved(running.weight)), "probability")
+        masked = self.c.masked_sorts.get(self.sort)
+        if masked and tensors_read(running.weight)[0] in masked.softmaxes:
+            values, weights = masked.digest(self.index)
+            self.digests[weight.expr] = self.key_of(values), weights, masked.top.count
         # Only by rounding could probabilities sum to more than 1.
         reachable = limit if or_equal else Number(Alias("limit", "where", where(limit >= 1, math.inf, limit).expr))
         is_past = self.is_past(weight, reachable, running.is_inclusive, or_equal)
