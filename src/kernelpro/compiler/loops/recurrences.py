@@ -68,8 +68,8 @@ def over_chunks(c: KernelLowering, scan: ChunkedRecurrence) -> list[Expr]:
         return Number(c.filled(value, axes, (), fill)).named(name)
 
     def dot(left: Number, right: Number, onto: Number | None = None) -> Number:
-        operands = (cast(x.expr, scan.operand_type) for x in (left, right))
-        return Number(TileDot(next(operands), next(operands), onto and onto.expr, scan.precision))
+        first, second = (cast(x.expr, scan.operand_type) for x in (left, right))
+        return Number(TileDot(first, second, onto.expr if onto else None, scan.precision))
 
     def running(kind: str, values: Number) -> Number:
         return Number(ScanDown(kind, values.expr))
