@@ -227,7 +227,7 @@ def test_two_ranks_under_ddp_and_fsdp(options, tmp_path, monkeypatch):
 
 
 def two_regions(x):
-    return x.sin().sort().values.exp().sum(0)
+    return x.sin().cummax(-1).values.exp().sum(0)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +245,7 @@ def test_a_search_that_ends_early_leaves_a_working_model(options, tmp_path, monk
     fast = kernelpro.optimize(two_regions, x := torch.randn(9, 16), regions=True, **options | {"cache_dir": tmp_path})
     with kernelpro.interpreted():
         assert fast(x).equal(two_regions(x))
-    assert [region.reason for region in fast.result.regions if region.ops != ("sort",)][:2] == reasons
+    assert [region.reason for region in fast.result.regions if region.ops != ("cummax",)][:2] == reasons
     assert (fast.result.status, fast.result.ending) == ("unchanged", ending)
 
 

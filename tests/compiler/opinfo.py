@@ -48,7 +48,7 @@ INTEGER_CASTS = ("byte", "char", "short", "int", "long", "masked.logsumexp")
 FINITE_ONLY = ("var_mean", "std_mean", "_softmax_backward_data", "conv_transpose", "attention")
 # Its devices disagree on the sign of a zero from these, and on which of equal values an index points to.
 ANY_ZERO = ("max", "min", "clamp", "relu", "hardtanh", "softshrink")
-ANY_TIE = ("topk", "adaptive_max_pool")
+ANY_TIE = ("topk", "kthvalue", "adaptive_max_pool")
 
 
 @dataclass(frozen=True)

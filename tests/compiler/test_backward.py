@@ -90,7 +90,7 @@ LEFT_TO_PYTORCH = [
     ("self.layer(x.tanh()).sin()", "R(2, 8, 12)", "R(3, 8, 9)", "nn.Conv1d(8, 8, 3, padding='same', bias=False)"),
     ("F.interpolate(x.pow(2), scale_factor=2).sin()", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),
     ("F.adaptive_max_pool2d(x.tanh(), 2) * F.adaptive_avg_pool2d(x, 1)", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),
-    ("x.pow(2).sort(-1).values.sin()", "R(2, 20)", "R(11, 24)"),
+    ("x.pow(2).double().sort(-1).values.float().sin()", "R(2, 20)", "R(11, 24)"),
 ]
 CUSTOM_OP = """
     SLOPE = [3.0]

@@ -45,7 +45,7 @@ LAYERS = {
         "3, 2, 11, 16",
     ),
     "a buffer": (LINEARS, "h = self.a(self.c(x)); self.seen += h.mean(0); return self.b(h * self.seen) + y", "9, 16"),
-    "a sort": (LINEARS, "return self.b(self.a(self.c(x)).sort(-1).values) + y", "9, 16"),
+    "a PyTorch call": (LINEARS, "return self.b(self.a(self.c(x)).cummax(-1).values) + y", "9, 16"),
     "views": (
         LINEARS,
         "h = self.a(self.c(x)).transpose(0, 1); return self.b(h.cumsum(0)).transpose(0, 1)",
@@ -68,7 +68,10 @@ def test_equal_layers_agree_with_pytorch(compile_text, name, frozen):
         op.check(Plan(Structure(library=library)), tolerance=1e-2 if name == "batch norm" else 1e-4)
     (x,) = op.problem.inputs()
     op.check(inputs=[torch.randn(x.shape[0] + 3, *x.shape[1:])], tolerance=1e-2 if name == "batch norm" else 1e-4)
-    assert "= run_layer" in op.source() or name in ("a buffer", "a sort")  # steps that rebind variables stay inline
+    assert "= run_layer" in op.source() or name in (
+        "a buffer",
+        "a PyTorch call",
+    )  # steps that rebind variables stay inline
 
 
 def test_equal_layers_give_pytorchs_gradients(compile_text):

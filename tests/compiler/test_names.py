@@ -94,7 +94,7 @@ def test_a_move_says_what_it_changed(compile_op):
     assert child.summary.endswith(f"(num_warps {before} -> {after})")
 
 
-@pytest.mark.parametrize("call", ["x.sort(1).values", "torch.fft.irfft(torch.fft.rfft(x))"])
+@pytest.mark.parametrize("call", ["x.cummax(1).values", "torch.fft.irfft(torch.fft.rfft(x))"])
 def test_an_argument_that_broadcasts_against_a_result_of_pytorchs_runs_the_original(compile_op, call):
     reference, new = compile_op(f"{call}.tanh() * y[:, None]", "R(6, 20), R(6)").models()
     x, y = torch.randn(6, 20), torch.randn(1)

@@ -142,8 +142,8 @@ def test_layer_matches_pytorch(compile_op, layer):
 
 
 def test_ops_without_a_lowering_stay_in_pytorch(compile_op):
-    compiled = compile_op("v, i = (x * 2).sort(-1); torch.linalg.inv(y).sum() + v.exp(), i", "R(9, 21), R(4, 4)")
-    assert set(compiled.library_calls) == {"sort", "linalg_inv"}
+    compiled = compile_op("v, i = (x * 2).cummax(-1); torch.linalg.inv(y).sum() + v.exp(), i", "R(9, 21), R(4, 4)")
+    assert set(compiled.library_calls) == {"cummax", "linalg_inv"}
     compiled.check()
 
 

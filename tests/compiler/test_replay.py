@@ -155,7 +155,7 @@ def test_weights_and_settings_are_followed(compile_op, runner):
 
 
 def test_pytorch_calls_between_kernels_are_replayed(compile_op, runner):
-    forward = "a, i = (x @ y).tanh().sort(1); z.mul_(2); {'a': a.softmax(0).T, 'i': [i + 1, z], 'n': len(x)}"
+    forward = "a, i = (x @ y).tanh().cummax(1); z.mul_(2); {'a': a.softmax(0).T, 'i': [i + 1, z], 'n': len(x)}"
     compiled = compile_op(forward, "R(9, 16), R(16, 20), R(5, 8)", terms=Terms("tf32"))
     reference, new = runner.models(compiled, Plan(Structure(library=frozenset(compiled.builder.matmuls()))))
     for number in range(3):

@@ -152,3 +152,12 @@ def test_the_kth_value_comes_from_a_top_k(compile_op):
     compiled = compile_op("*x.kthvalue(12), *x.kthvalue(3, 0, keepdim=True)", "R(5, 70)")
     assert not compiled.library_calls
     compiled.check(tolerance=0)
+
+
+def test_a_filter_value_that_is_an_argument_must_stay_minus_infinity(compile_op):
+    forward = f"x = x.masked_fill(x < x.topk(20).values[:, -1:], y); {DOWN}s.softmax(-1)"
+    compiled = compile_op(forward, "R(2, 5000), -math.inf")
+    assert not compiled.library_calls
+    compiled.check()
+    with pytest.raises(Warning, match="do not cover"):
+        compiled.run(compiled.models()[1], torch.randn(2, 5000), 0.0)

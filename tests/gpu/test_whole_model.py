@@ -20,7 +20,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        return (x * self.weight).softmax(-1).sort().values * 3
+        return (x * self.weight).softmax(-1).cummax(-1).values * 3
 
 
 @pytest.fixture

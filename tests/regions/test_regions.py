@@ -146,7 +146,7 @@ doubled.register_fake(torch.empty_like)
 
 def test_what_the_compiler_cannot_write_is_a_boundary(backend):
     def function(x):
-        y = doubled(x.sin() + 1).cos().sort().values
+        y = doubled(x.sin() + 1).cos().cummax(-1).values
         return nn.functional.dropout(y.exp(), 0.5) * 3
 
     x = torch.randn(9, 16)
@@ -158,7 +158,7 @@ def test_what_the_compiler_cannot_write_is_a_boundary(backend):
     assert [group.ops for group in backend.groups() if group.op] == [("sin", "add"), ("cos",), ("exp",), ("mul",)]
     assert backend.left() == {
         "tests::doubled": "it is not an ATen op",
-        "sort": "the compiler has no kernel for it",
+        "cummax": "the compiler has no kernel for it",
         "native_dropout": "it draws from PyTorch's random numbers",
     }
 

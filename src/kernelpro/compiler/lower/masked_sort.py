@@ -7,6 +7,7 @@ what does not depend on the rest: the softmax, which is then all NaN, and where 
 from __future__ import annotations
 
 import math
+import sys
 
 import torch
 
@@ -19,6 +20,7 @@ from kernelpro.compiler.ir.expr import (
     Load,
     Position,
     Reduce,
+    Scalar,
     Scan,
     Tensor,
     constant,
@@ -45,15 +47,25 @@ def top_k_behind(c: Context, sort: Sort) -> TopK:
         return tensor in ranked or tensor in c.top_ks
 
     match seen(sort.x[index]) if sort.x.body else None:
-        case Apply("where", (mask, fill, kept)) if isinstance(low := seen(fill), Constant) and low.text == "-inf":
+        case Apply("where", (mask, fill, kept)):
             match seen(mask):
                 case Apply("lt", (left, right)) if isinstance(kth := seen(right, is_end), Load):
                     top = c.top_ks.get(kth.tensor)
                     if top and top.dim == sort.dim and top.x.shape == sort.x.shape:
                         supported(kth.index == replaced(index, top.dim, top.count - 1))
                         supported(seen(left, is_end) is seen(kept, is_end) is Load(top.x, index, ()))
+                        _require_minus_infinity(c, seen(fill))
                         return top
     raise Unsupported
+
+
+def _require_minus_infinity(c: Context, fill: Expr) -> None:
+    """An argument or an attribute, such as a `filter_value`, must stay so."""
+    source = c.program.graph.sources.get(fill.template) if isinstance(fill, Scalar) else None
+    if source is not None and source.value == -math.inf:
+        c.sizes.require(fill, "<", -sys.float_info.max)
+    else:
+        supported(isinstance(fill, Constant) and fill.text == "-inf")
 
 
 class MaskedSort:

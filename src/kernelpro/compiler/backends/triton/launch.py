@@ -13,6 +13,7 @@ from kernelpro.compiler.ir.expr import Expr, Scalar
 from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.loops.conversions import cheaper_conversions
 from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
@@ -154,7 +155,9 @@ class TritonForward(Forward):
         if not (kernel.col and schedule.resident) or kernel.must_reside:
             return schedule
         may_grow = not self.compiled_in.issuperset(self.program.sizes.needs(kernel.col.extent))
-        is_plain = not is_read_again(kernel) and all(loop.kind == "sum" for loop in kernel.across)
+        is_plain = not is_read_again(kernel) and all(
+            not isinstance(loop, Quantile) and loop.kind == "sum" for loop in kernel.across
+        )
         return replace(schedule, resident=False) if may_grow and (is_plain or kernel.row.extent is ONE) else schedule
 
     def _tile(self, text: Launcher, kernel: Kernel, schedule: Schedule) -> tuple[str, str]:
