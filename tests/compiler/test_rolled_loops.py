@@ -174,6 +174,19 @@ GROUPS = {
         """,
         ROUTED,
     ),
+    "only the experts that are hit": (
+        """
+        out, mask = x.new_zeros(x.shape[0], 20), F.one_hot(y.clamp(0, 4), 5).permute(2, 1, 0)
+        for e in (mask.sum((-1, -2)) > 13).nonzero():
+            e = e[0]
+            if e == len(z):
+                continue
+            slot, token = torch.where(mask[e])
+            out.index_add_(0, token, F.linear(x[token], z[e]) * w[token, slot, None])
+        return out
+        """,
+        ROUTED,
+    ),
     "one expert for each token": (
         """
         out, ids = x[:, :20] * 2, y[:, 0]

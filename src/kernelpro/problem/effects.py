@@ -74,6 +74,8 @@ class ObjectSnapshot:
             self._save_attributes(name, value, lambda: _present(value, ["cell_contents"]))
             return [(name, x) for x in _present(value, ["cell_contents"]).values()]
         if kind is FunctionType:
+            if value.__globals__.get("__package__") == __package__:  # capture has put it on a class
+                return ()
             if is_installed(value.__code__.co_filename) and not hasattr(value, "__wrapped__"):
                 return ()
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)

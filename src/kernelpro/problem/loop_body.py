@@ -50,6 +50,7 @@ class Body:
     step: Term  # counts the iterations from 0
     trips: Any
     counter: Any  # what the `for` gives, if it is over a range
+    hits: Tensor | None = None  # a mask of the iterations that run, unless all do
     ops: list[Op] = field(default_factory=list)
     branches: list[Term] = field(default_factory=list)
     tests: list[Value] = field(default_factory=list)  # tensors that were taken for True, as in `if mask.any()`

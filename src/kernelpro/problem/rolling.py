@@ -75,23 +75,30 @@ class Rolling:
         return site if value_of(term_of(trips)) > 1 and (is_long or has_groups) else None
 
     def run(
-        self, frame: FrameType, site: Site, trips: Any, counter_at: Callable[[Any], Any], item: Any
+        self,
+        frame: FrameType,
+        site: Site,
+        trips: Any,
+        counter_at: Callable[[Any], Any],
+        item: Any,
+        hits: Tensor | None = None,
     ) -> Iterator[Any]:
         """Yields `item(counter)` for the one iteration."""
         self.tried.append(site.key)
         holds(">", term_of(trips), 0)
         step = Term("counter", (len(self.tried),), value_of(term_of(trips)) - 1)
-        body = Body(step, trips, term_of(counter := counter_at(traced(step))))
+        body = Body(step, trips, term_of(counter := counter_at(traced(step))), hits)
         given = self._stand_ins(frame, site, body)
         steady = {name: value for name, value in frame.f_locals.items() if name not in given}
         with self._recording(frame, steady, body):
             yield item(counter)
         if not self._has_groups(body):
-            need(self.may_scan)
+            need(self.may_scan and hits is None)
             results, kept = as_scan(self.recorder, body)
             self.inside += kept
         else:
             skipping = None
+            body.branches = [x for x in body.branches if not _is_in_range(x, body)]
             if body.tests or any(changes_by_iteration(x) or self._is_ragged(x, body) for x in body.branches):
                 skipping, self.is_empty = (
                     Body(step, trips, body.counter, tensors=dict(body.tensors), numbers=dict(body.numbers)),
@@ -183,6 +190,9 @@ class Rolling:
             )
             return first.stacked(name, int(kwargs.get("dim", [*args, 0][1])))
         is_integers = isinstance(first, Tensor) and first.dtype in INDICES
+        is_mask = name == "nonzero" and len(args) == 1 and not kwargs and first.dtype == torch.bool and first.ndim == 1
+        if is_mask and self._may_list():
+            return _Hits(self, first)
         if self.body and name == "item" and is_integers and first.ndim == 0:
             return self.item(first)
         if self.body and name == "__bool__":
@@ -192,10 +202,13 @@ class Rolling:
 
     def as_list(self, tensor: Tensor) -> Listed | None:
         """For `tolist()`."""
-        if tensor.dtype not in INDICES or tensor.ndim != 1 or self.body or not self.may_roll(TO_LIST):
-            return None
+        return Listed(self, tensor) if tensor.dtype in INDICES and tensor.ndim == 1 and self._may_list() else None
+
+    def _may_list(self) -> bool:
+        if self.body or not self.may_roll(TO_LIST):
+            return False
         self.tried += [TO_LIST] * (TO_LIST not in self.tried)
-        return Listed(self, tensor)
+        return True
 
     def item(self, tensor: Tensor) -> Any:
         """One term for an element, however often it is read."""
@@ -220,6 +233,15 @@ class Rolling:
         if name == "nonzero":
             return source.new_empty((rows, source.ndim), dtype=torch.int64)
         return [source.new_empty(rows, dtype=torch.int64) for _ in source.shape]
+
+
+def _is_in_range(branch: Term, body: Body) -> bool:
+    """Whether it only says that the counter is not the number of iterations, or of something that is then its equal."""
+    left, right = branch.operands
+    if branch.op != "!=" or left != body.step or changes_by_iteration(right) or value_of(right) != body.step.value + 1:
+        return False
+    holds("==", term_of(body.trips), right)
+    return True
 
 
 class _Range:
@@ -280,3 +302,16 @@ class Listed:
         raise CannotRoll
 
     __hash__ = None  # type: ignore[assignment]
+
+
+class _Hits(Listed):
+    """In place of a mask's `nonzero()`, as of the experts that have tokens. Each item is a row of one index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        raise CannotRoll
+
+    def __iter__(self) -> Iterator[Any]:
+        frame, trips = sys._getframe(1), self.tensor.shape[0]
+        if not (site := self.rolling.site(frame, trips)):
+            raise CannotRoll
+        return self.rolling.run(frame, site, trips, lambda x: x, lambda i: [i], self.tensor)

@@ -68,8 +68,10 @@ class RowGroups:
         return torch.where(is_in_group, rows[self.order.argsort().reshape_as(self.ids)], otherwise)
 
 
-def sorted_groups(ids: Tensor, count: Any) -> RowGroups:
+def sorted_groups(ids: Tensor, count: Any, hits: Tensor | None) -> RowGroups:
     """An id that no iteration asks for sorts behind all groups."""
+    if hits is not None:
+        ids = torch.where(hits[ids.clamp(0, count - 1)], ids, count)
     ids = torch.where(ids < 0, count, ids).clamp(0, count)
     order = ids.flatten().sort(stable=True)[1]
     ends = (ids.flatten() <= torch.arange(count, device=ids.device)[:, None]).sum(1)

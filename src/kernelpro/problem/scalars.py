@@ -14,7 +14,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -25,6 +25,8 @@ import numpy
 import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
+
+from kernelpro.problem.executed_lines import is_users
 
 Number = int | float
 
@@ -229,14 +231,26 @@ def _followed(code: CodeType, names: Container[str]) -> CodeType:
 
 
 def own_functions(modules: Sequence[ModuleType], layers: Iterable[type]) -> set[FunctionType]:
-    """Those defined in `modules`, and the methods of layers that are not PyTorch's."""
+    """Those defined in `modules`; and the methods of layers that are not PyTorch's, with the functions beside them."""
     names = {module.__name__ for module in modules}
     members = [member for module in modules for member in vars(module).values()]
     classes = {x for x in members if isinstance(x, type) and x.__module__ in names}
     classes |= {base for layer in layers for base in layer.__mro__ if base.__module__.partition(".")[0] != "torch"}
-    found: list[Any] = [x for x in members if isinstance(x, FunctionType) and x.__module__ in names]
+    beside = [x for name in {kind.__module__ for kind in classes} for x in vars(sys.modules.get(name, math)).values()]
+    members, names = members + beside, names | {kind.__module__ for kind in classes if is_users(kind.__module__)}
+    found: list[Any] = [x for member in members for x in _functions_in(member) if x.__module__ in names]
     found += [x for owner in classes for x in vars(owner).values() if isinstance(x, FunctionType | staticmethod)]
     return {x for x in map(inspect.unwrap, found) if isinstance(x, FunctionType)}
+
+
+def _functions_in(member: Any, depth: int = 3) -> Iterator[FunctionType]:
+    """Itself, and what it decorates. Hugging Face makes a layer of each function that a hub kernel may replace."""
+    member = vars(type(member)).get("forward") if issubclass(type(member), torch.nn.Module) else member
+    if type(member) is FunctionType:
+        yield member
+        for cell in member.__closure__ or () if depth else ():
+            with suppress(ValueError):  # an empty cell
+                yield from _functions_in(cell.cell_contents, depth - 1)
 
 
 @contextmanager

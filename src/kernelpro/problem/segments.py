@@ -30,6 +30,7 @@ def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str
     replay = _Replay(recorder, body, skips=bool(skipping))
     for op in body.ops:
         replay.run(op)
+    need(body.hits is None or (not replay.fills_slots and isinstance(replay.source, Tensor) and not body.lists))
     need(replay.groups and replay.written.isdisjoint(replay.read))
     need(all(replay.whole(test).kind == "match" and test.shape == () for test in body.tests))
     for branch in (x for x in body.branches if not replay.tests_for_rows(x)):
@@ -58,7 +59,7 @@ class _Replay(RowOps):
         self.wholes = {own: Whole("shared", first) for first, own, _ in body.tensors.values()}
         self.groups: RowGroups | None = None
         self.source: Any = None  # what the groups were made from: a match, or the bounds of a slice
-        self.adds_counts = False
+        self.adds_counts = self.fills_slots = False
         self.read: set[int] = set()  # the memory, by the id of its storage
         self.written: set[int] = set()
 
@@ -143,7 +144,7 @@ class _Replay(RowOps):
 
     def _sort(self, ids: Tensor) -> RowGroups:
         if self.groups is None:
-            self.groups, self.source = sorted_groups(ids, self.body.trips), ids
+            self.groups, self.source = sorted_groups(ids, self.body.trips, self.body.hits), ids
             self.read.add(_memory(ids))
         need(self.source is ids)
         return self.groups
@@ -200,6 +201,7 @@ class _Replay(RowOps):
         self.read.update(_memory(x.tensor) for x in others)
         out, kinds = target.tensor, [x.kind for x in given]
         self.wholes.update(dict.fromkeys(op.results, target))
+        self.fills_slots |= target.kind == "each"
         if (
             op.name in ("copy_", "add_")
             and kinds in (["each", "each"], ["rows", "rows"])

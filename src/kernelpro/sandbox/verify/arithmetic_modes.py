@@ -249,6 +249,9 @@ class Guided(TorchDispatchMode):
             return op(*args, **kwargs)
         if self.nudge and decision.kind != "draw" and (step := self.nudge(self.index, decision, args[0])) is not None:
             args = (args[0].add_(step) if op._schema.is_mutable else args[0] + step, *args[1:])
+            if op is torch.ops.aten.sort.default:  # no nudge parts infinities or NaNs, which a GPU leaves in order
+                given = dict(zip(("dim", "descending"), args[1:], strict=False))
+                op, args, kwargs = torch.ops.aten.sort.stable, args[:1], {**kwargs, **given, "stable": True}
         result = op(*args, **kwargs)
         results = tensors_in(result)
         recorded = self.replayed.get(self.index)
