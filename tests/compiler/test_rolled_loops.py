@@ -176,7 +176,7 @@ GROUPS = {
     ),
     "only the experts that are hit": (
         """
-        out, mask = x.new_zeros(x.shape[0], 20), F.one_hot(y.clamp(0, 4), 5).permute(2, 1, 0)
+        out, mask = x.new_zeros(x.shape[0], 20), F.one_hot(y.clamp(min=0), 6).permute(2, 1, 0)
         for e in (mask.sum((-1, -2)) > 13).nonzero():
             e = e[0]
             if e == len(z):

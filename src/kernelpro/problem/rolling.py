@@ -8,8 +8,9 @@ all groups (`segments.py`). Otherwise the forward is captured again with that lo
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -86,29 +87,35 @@ class Rolling:
         """Yields `item(counter)` for the one iteration."""
         self.tried.append(site.key)
         holds(">", term_of(trips), 0)
-        step = Term("counter", (len(self.tried),), value_of(term_of(trips)) - 1)
+        # A loop over hits may skip its last iteration, which then stands for "no expert".
+        step = Term("counter", (len(self.tried),), value_of(term_of(trips)) - 1 - (hits is not None))
         body = Body(step, trips, term_of(counter := counter_at(traced(step))), hits)
         given = self._stand_ins(frame, site, body)
         steady = {name: value for name, value in frame.f_locals.items() if name not in given}
         with self._recording(frame, steady, body):
             yield item(counter)
+
+        def without_rows(counter: Any) -> Generator[Any, None, Body]:
+            other = Body(step, trips, body.counter, tensors=dict(body.tensors), numbers=dict(body.numbers))
+            set_variables(frame, given)
+            self.is_empty = True
+            with self._recording(frame, steady, other):
+                yield item(counter)
+            self.is_empty = False
+            return other
+
         if not self._has_groups(body):
             need(self.may_scan and hits is None)
             results, kept = as_scan(self.recorder, body)
             self.inside += kept
         else:
-            skipping = None
-            body.branches = [x for x in body.branches if not _is_in_range(x, body)]
+            skipped = []
+            if (end := _excluded_counter(body)) is not None:
+                body.trips = traced(end) if isinstance(end, Term) else end
+                skipped.append((yield from without_rows(traced(replace(step, value=value_of(end))))))
             if body.tests or any(changes_by_iteration(x) or self._is_ragged(x, body) for x in body.branches):
-                skipping, self.is_empty = (
-                    Body(step, trips, body.counter, tensors=dict(body.tensors), numbers=dict(body.numbers)),
-                    True,
-                )
-                set_variables(frame, given)
-                with self._recording(frame, steady, skipping):
-                    yield item(counter)
-                self.is_empty = False
-            results = as_groups(self.recorder, body, skipping)
+                skipped.append((yield from without_rows(counter)))
+            results = as_groups(self.recorder, body, skipped)
         for collected in body.lists:
             collected.is_open = False
         set_variables(frame, results)
@@ -235,13 +242,17 @@ class Rolling:
         return [source.new_empty(rows, dtype=torch.int64) for _ in source.shape]
 
 
-def _is_in_range(branch: Term, body: Body) -> bool:
-    """Whether it only says that the counter is not the number of iterations, or of something that is then its equal."""
-    left, right = branch.operands
-    if branch.op != "!=" or left != body.step or changes_by_iteration(right) or value_of(right) != body.step.value + 1:
-        return False
-    holds("==", term_of(body.trips), right)
-    return True
+def _excluded_counter(body: Body) -> Any:
+    """For `if e == n: continue` in a loop over hits, where n is the last counter or the one after it: n."""
+    for branch in body.branches if body.hits is not None else ():
+        left, right = branch.operands
+        if (branch.op, left) == ("!=", body.step) and not changes_by_iteration(right):
+            beyond = value_of(term_of(body.trips)) - value_of(right)
+            need(beyond in (0, 1))
+            holds("==", term_of(body.trips - beyond if beyond else body.trips), right)
+            body.branches.remove(branch)
+            return right
+    return None
 
 
 class _Range:

@@ -24,10 +24,10 @@ from kernelpro.problem.scalars import Term, holds, term_of
 TRANSPOSES = {"t", "numpy_T", "mT", "transpose"}
 
 
-def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str, Any]:
-    """`skipping` is the body as it runs for an iteration with no rows. Returns the variables after the loop."""
+def as_groups(recorder: Recorder, body: Body, skipped: list[Body]) -> dict[str, Any]:
+    """`skipped` has the body as it runs for iterations with no rows. Returns the variables after the loop."""
     need(body.counter == body.step)
-    replay = _Replay(recorder, body, skips=bool(skipping))
+    replay = _Replay(recorder, body, skips=bool(skipped))
     for op in body.ops:
         replay.run(op)
     need(body.hits is None or (not replay.fills_slots and isinstance(replay.source, Tensor) and not body.lists))
@@ -35,7 +35,7 @@ def as_groups(recorder: Recorder, body: Body, skipping: Body | None) -> dict[str
     need(all(replay.whole(test).kind == "match" and test.shape == () for test in body.tests))
     for branch in (x for x in body.branches if not replay.tests_for_rows(x)):
         holds(branch.op, *(term_of(replay.number(x)) for x in branch.operands))
-    if skipping:
+    for skipping in skipped:
         need(not any(op.writes for op in skipping.ops) and all(x.appended is None for x in body.lists))
         need(all(x is recorder.tensors[own] for name, (_, own, x) in skipping.tensors.items() if replay.is_used(own)))
         stays = (
