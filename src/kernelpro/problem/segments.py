@@ -136,7 +136,8 @@ class _Replay(RowOps):
         makers = {result: maker for maker in self.recorder.ops for result in maker.results}
         op, order = makers.get(value), list(range(len(value.shape)))
         if op and op.name == "permute":
-            op, order = makers.get(op.arguments["self"]), [x % len(order) for x in op.arguments["dims"]]
+            order = [x % len(order) for x in op.arguments["dims"]]
+            op = makers.get(op.arguments["self"])
         if op is None or op.name != "one_hot" or order.pop(dim) != len(order):
             return None
         ids, later = self.recorder.tensors[op.arguments["self"]], self.recorder.ops[self.recorder.ops.index(op) :]
