@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.ir.expr import Dot, Expr, Load, substitute
+from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Within, substitute
 from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
@@ -290,6 +290,10 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     operands = set(find(Load, *kernel.dots))
     loads_tile = any({kernel.row, kernel.col} <= load.axes for load in kernel.loads if load not in operands)
     schedule = replace(schedule, sliced=accumulators >= 128 * 256 and loads_tile and can_slice(kernel))
+    # A group's sum may be short, so the next tile's loads should overlap this one's stores.
+    has_loaded_end = any(isinstance(atom, Lookup) for x in dot.left.indices() for atom in x.atoms)
+    if has_loaded_end and isinstance(dot.left, Within) and accumulators >= 128 * 256:
+        schedule = replace(schedule, persistent_programs=target.cores)
     deeper = replace(schedule, num_stages=4)
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
