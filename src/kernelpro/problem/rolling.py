@@ -130,7 +130,7 @@ class Rolling:
 
     def _stand_ins(self, frame: FrameType, site: Site, body: Body) -> dict[str, Any]:
         given: dict[str, Any] = {}
-        for name in sorted(frame.f_locals.keys() & (site.words | site.stored)):
+        for name in sorted((site.words | site.stored).intersection(frame.f_locals)):
             value = frame.f_locals[name]
             if name in site.stored and isinstance(value, Tensor):
                 given[name] = self.recorder.fresh(self.recorder.value(value).shape, value.dtype, value.device)
