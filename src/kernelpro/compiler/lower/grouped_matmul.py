@@ -23,7 +23,7 @@ MOST_GROUPS = 1023  # each program reads all their ends
 @lowers("_grouped_mm", "kernelpro.grouped_matmul")
 def grouped_matmul(c: Context, x: Tensor, mat2: Tensor, offs: Tensor | None, out_dtype: Any = None) -> Tensor:
     """`offs` has the end of each group."""
-    supported(offs and len(x.shape) == 2 and c.fusions.groups)
+    supported(offs and len(x.shape) == 2 and c.fusions.groups and c.chip_has("triton_mma"))
     supported(x.dtype == mat2.dtype and x.dtype in (torch.float32, torch.float16, torch.bfloat16))
     assert offs is not None
     by_rows, (count,) = len(mat2.shape) == 3, offs.shape
