@@ -5,6 +5,10 @@ import textwrap
 import pytest
 import torch
 
+from kernelpro.records import Terms
+from kernelpro.sandbox.verify.model_runner import Setup
+from kernelpro.sandbox.workers.full_size import DryRunWorker
+
 R, I = torch.randn, torch.randint  # noqa: E741
 
 
@@ -109,6 +113,14 @@ def test_a_matrix_state_with_one_decay_is_chunked(loop_op, decay, is_chunked):
     inputs = eval(MATRICES.format(T=70))
     inputs[0][0, 40, 3] = inputs[2][1, 50, 2] = torch.nan
     op.check(inputs=inputs, tolerance=1e-4)
+
+
+def test_a_chunked_scan_compiles_for_the_card(loop_op, monkeypatch):
+    op = loop_op(LINEAR.format(decay="y[:, t, :1, None] * s"), MATRICES.format(T=300))
+    monkeypatch.chdir(op.folder)
+    worker = DryRunWorker(Setup([op.problem], op.problem, "cpu", op.builder.target, Terms(), op.folder))
+    (step,) = worker.candidate(op.source()).steps
+    assert step.flops and not step.binary.spill_bytes
 
 
 NOT_ROLLED = {

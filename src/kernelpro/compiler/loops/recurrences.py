@@ -81,10 +81,13 @@ def over_chunks(c: KernelLowering, scan: ChunkedRecurrence) -> list[Expr]:
     between = running("prod", where(Number(op("gt", step, earlier)), decay, 1)).named("decay_between")
     is_last = Number(op("eq", step, op("sub", op("add", start, size), 1)))
     to_end = reducing(0)("sum", where(is_last, between, 0)).named("decay_to_end")
+    # Triton 3.6 cannot compile a scan of a single column, so this comes from the first column of the square.
+    first_decay = reducing(0)("sum", where(Number(op("eq", step, start)), decay, 0))
+    from_start = reducing(1)("sum", where(Number(op("eq", earlier, start)), between, 0)) * first_decay
     scores = where(Number(op("ge", step, earlier)), dot(query, key) * between, 0).named("scores")
     # A matmul would spread a value that is not finite to the steps before it.
     nans = (value * 0).named("nans")
-    before = dot(query, state) * running("prod", decay).named("decay_from_start") + running("sum", nans)
+    before = dot(query, state) * from_start.named("decay_from_start") + running("sum", nans)
     c.lowered[scan.read] = dot(scores, where(nans.eq(0), value, 0), before.named("from_state")).named("read").expr
     following = dot(key * to_end, value, state * reducing(0)("prod", decay))
     lanes = [bind(axis, Lanes(integer(start), size, dim), masked=True) for axis, dim in ((step, 0), (earlier, 1))]

@@ -21,16 +21,20 @@ from kernelpro.compiler.ir.program import Program
 from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence, State
 from kernelpro.compiler.ir.traversal import find, rewrite
 
-NARROWEST, WIDEST = 16, 128  # channels of a key
+NARROWEST = 16  # channels
+WIDEST_BYTES = 256  # of a key; 128 channels of float32 spill 1,500 bytes, and step by step is then faster
 
 
 def in_chunks_of_steps(kernel: Kernel, program: Program) -> Kernel | None:
     scan, old_col = kernel.recurrence, kernel.col
     assert isinstance(scan, Recurrence) and old_col
+    operand_type = torch.bfloat16 if scan.dtype == torch.bfloat16 else torch.float32
     if len(scan.states) != 1 or len(kernel.across) != 1 or scan.states[0].dtype != torch.float32:
         return None
     if not (
-        NARROWEST <= old_col.extent.hint <= WIDEST and scan.width.hint >= NARROWEST and program.features.triton_mma
+        NARROWEST <= old_col.extent.hint <= WIDEST_BYTES // operand_type.itemsize
+        and scan.width.hint >= NARROWEST
+        and program.features.triton_mma
     ):
         return None
     row, col = TileAxis("row", old_col.extent), TileAxis("col", scan.width)
@@ -61,7 +65,6 @@ def in_chunks_of_steps(kernel: Kernel, program: Program) -> Kernel | None:
     if any(row in x.axes or state in find(State, x.value) for x in stores if scan.step in x.axes):
         return None
     program.sizes.require(row.extent, "<=", block_for(row.extent.hint))
-    operand_type = torch.bfloat16 if scan.dtype == torch.bfloat16 else torch.float32
     precision = "tf32x3" if program.features.tf32x3 else "ieee"
     chunked = ChunkedRecurrence(scan.step, state, output, first, decay, key, value, query, operand_type, precision)
     return Kernel(row, col, stores, batch=(batch,) * (batch.extent is not ONE), recurrence=chunked)

@@ -101,7 +101,9 @@ def _for_scan(kernel: Kernel, target: Target) -> Schedule:
     rows, cols = kernel.row.extent.hint, kernel.col.extent.hint
     if kernel.is_chunked_scan:
         is_sparse = kernel.points * -(-cols // 64) < target.cores or kernel.outputs[0].dtype == torch.float32
-        return Schedule(power_of_two(rows), min(power_of_two(cols), 32 if is_sparse else 64), 4, num_stages=2)
+        return Schedule(
+            power_of_two(rows), min(power_of_two(cols), 32 if is_sparse else 64), 8 if rows > 64 else 4, num_stages=2
+        )
     elements = min(1024, max(32, power_of_two(rows * cols // (8 * target.cores))))
     width = power_of_two(cols) if kernel.across else _fitting(cols, elements)
     height = min(power_of_two(rows), max(1, elements // width))
