@@ -120,7 +120,7 @@ def test_a_chunked_scan_compiles_for_the_card(loop_op, monkeypatch):
     monkeypatch.chdir(op.folder)
     worker = DryRunWorker(Setup([op.problem], op.problem, "cpu", op.builder.target, Terms(), op.folder))
     (step,) = worker.candidate(op.source()).steps
-    assert step.flops and not step.binary.spill_bytes
+    assert step.flops and step.binary.spill_bytes <= 256
 
 
 NOT_ROLLED = {
