@@ -312,6 +312,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         or not 1 <= schedule.num_warps <= 32
     ):
         return False
+    if kernel.must_reside and not schedule.resident:
+        return False
     if tiled.col:
         whole = max(least, power_of_two(tiled.col.extent.hint))
         if not (schedule.block_n == whole if schedule.resident else least <= schedule.block_n <= whole):
