@@ -299,12 +299,13 @@ class Listed:
         return self.rolling.item(self.tensor[index])
 
     def __iter__(self) -> Iterator[Any]:
-        frame, trips = sys._getframe(1), self.tensor.shape[0]
+        return self._rolled(sys._getframe(1), lambda i: (i, self[i]) if self.is_numbered else self[i])
+
+    def _rolled(self, frame: FrameType, item: Callable[[Any], Any], hits: Tensor | None = None) -> Iterator[Any]:
+        trips = self.tensor.shape[0]
         if not (site := self.rolling.site(frame, trips)):
             raise CannotRoll
-        return self.rolling.run(
-            frame, site, trips, lambda x: x, lambda i: (i, self[i]) if self.is_numbered else self[i]
-        )
+        return self.rolling.run(frame, site, trips, lambda x: x, item, hits)
 
     def __eq__(self, other: object) -> bool:
         raise CannotRoll
@@ -322,7 +323,4 @@ class _Hits(Listed):
         raise CannotRoll
 
     def __iter__(self) -> Iterator[Any]:
-        frame, trips = sys._getframe(1), self.tensor.shape[0]
-        if not (site := self.rolling.site(frame, trips)):
-            raise CannotRoll
-        return self.rolling.run(frame, site, trips, lambda x: x, lambda i: [i], self.tensor)
+        return self._rolled(sys._getframe(1), lambda i: [i], self.tensor)

@@ -48,7 +48,7 @@ def prepare_chunks(program: Program, least_elements: int) -> None:
     # In fp16, gradients underflow until the loss's scale is in them.
     if scalar and all(x.dtype != torch.float16 for x in wide) and _move_to_forward(program, tensors, scalar):
         return
-    copies = _copies(program, [x for x in tensors if x in wide & forward], lambda x: x, rounded=results)
+    copies = _copies(program, [x for x in tensors if x in wide and x in forward], lambda x: x, rounded=results)
     for tensor in (x for x in tensors if x not in forward and x.body is not None):
         assert tensor.body is not None
         tensor.body = rewrite(tensor.body, lambda x: _loading(x, copies))
@@ -81,8 +81,9 @@ def _descendants(tensors: list[Tensor], roots: Iterable[Tensor]) -> set[Tensor]:
 def _move_to_forward(program: Program, tensors: list[Tensor], cotangent: Tensor) -> bool:
     wide = program.wide.keys()
     linear, needed = _descendants(tensors, [cotangent]) - {cotangent}, _ancestors(tensors, wide)
-    last = [x for x in tensors if x in linear - needed and not wide.isdisjoint(sources(x))]
-    moved = [x for x in tensors if x in linear & _ancestors(tensors, last)]
+    last = [x for x in tensors if x in linear and x not in needed and not wide.isdisjoint(sources(x))]
+    behind_last = _ancestors(tensors, last)
+    moved = [x for x in tensors if x in linear and x in behind_last]
     # Were the loss itself needed, as under a root, no chunk's gradient could be had before the last chunk.
     rows = next(iter(wide)).numel.hint // next(iter(program.wide.values())).hint
     totals = [x for x in _descendants(tensors, wide - linear) if x.numel.hint < rows]
