@@ -270,6 +270,21 @@ def test_gradients_of_a_loop_over_groups(loop_op, name):
     loop_op(GROUPS[name][0], GROUPS[name][1].format(T=90), backward=True).check()
 
 
+def test_a_list_keeps_its_values_when_its_tensor_is_written_to(loop_op):
+    body = """
+        out, start, y = x.new_empty(len(y), x.shape[1], w.shape[1]), 0, y + 0
+        counts = y.tolist()
+        y.sub_(y // 2)
+        for e, count in enumerate(counts):
+            out[e] = x[start : start + count].T @ w[start : start + count]
+            start += count
+        return out
+    """
+    op = loop_op(body, SEGMENTS.format(T=40))
+    assert rolled(op)
+    op.check()
+
+
 def test_an_expert_that_reads_what_another_wrote_is_left_alone(loop_op):
     body = "out = x.clone()\nfor e in range(len(z)):\n    t, _ = torch.where(y == e)\n"
     op = loop_op(f"{body}    out.index_add_(0, t, out[t] @ z[e].T @ z[e])\nreturn out", ROUTED.format(T=40))

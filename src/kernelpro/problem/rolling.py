@@ -199,7 +199,7 @@ class Rolling:
         is_integers = isinstance(first, Tensor) and first.dtype in INDICES
         is_mask = name == "nonzero" and len(args) == 1 and not kwargs and first.dtype == torch.bool and first.ndim == 1
         if is_mask and self._may_list():
-            return _Hits(self, first)
+            return _Hits(self, first.clone())
         if self.body and name == "item" and is_integers and first.ndim == 0:
             return self.item(first)
         if self.body and name == "__bool__":
@@ -208,8 +208,9 @@ class Rolling:
         return NotImplemented
 
     def as_list(self, tensor: Tensor) -> Listed | None:
-        """For `tolist()`."""
-        return Listed(self, tensor) if tensor.dtype in INDICES and tensor.ndim == 1 and self._may_list() else None
+        """For `tolist()`. It holds a copy, since a list keeps its values when the tensor is written to."""
+        is_listed = tensor.dtype in INDICES and tensor.ndim == 1 and self._may_list()
+        return Listed(self, tensor.clone()) if is_listed else None
 
     def _may_list(self) -> bool:
         if self.body or not self.may_roll(TO_LIST):
