@@ -99,3 +99,10 @@ def test_a_float16_operand_is_scaled_first(compile_op):
         "F.linear(F.rms_norm(x, x.shape[-1:], z), y)", "R(21, 200).half(), R(300, 200).half(), R(200).half()"
     )
     assert op.source(Plan(LATE)) == op.source()
+
+
+def test_a_row_that_is_divided_by_zero_after_the_sum_is_nan(compile_op):
+    op = compile_op("((x / z) @ y.T).relu()", "R(21, 200), R(300, 200), R(21, 1)")
+    assert op.source(Plan(LATE)) != op.source()
+    x, y, z = op.problem.inputs()
+    assert op.check(Plan(LATE), [x, y, z.index_fill(0, torch.tensor(2), 0)])[2].isnan().all()

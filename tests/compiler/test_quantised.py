@@ -240,3 +240,16 @@ def test_an_infinite_scale_meets_no_weight_past_the_end(quantised):
     x, q = torch.rand(5, 42).half() + 1, torch.full((40, 21), 0x21, dtype=torch.uint8)
     s = torch.ones(40, 1).half().index_fill(0, torch.tensor(3), torch.inf)
     assert op.check(inputs=[x, q, s, torch.zeros(40, 1).byte()])[:, 3].eq(torch.inf).all()
+
+
+@pytest.mark.parametrize("scaled", ["q.float() * s", "q.float() / s.reciprocal()"])
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("weights", ["torch.randn(N, K).to(FP8)", "torch.randint(-9, 9, (N, K), dtype=torch.int8)"])
+def test_an_infinite_scale_that_follows_the_sum_gives_nan(quantised, weights, blocks, scaled):
+    forward = f"q = q.view(*s.shape[:2], -1); return (x.to(FP8).float() @ ({scaled}).flatten(1).T).relu().to(x.dtype)"
+    given = f"{weights}, scales(N, {blocks}, 1, dtype=torch.float32), None"
+    op = quantised((given, forward), (20, 256, 24, 0))
+    assert op.source() != op.source(Plan(Structure(rewrites=False)))
+    inputs = op.problem.inputs()
+    inputs[2][3, -1], inputs[2][5, 0] = torch.inf, -torch.inf
+    assert op.check(inputs=inputs).isnan().all(0).nonzero().flatten().tolist() == [3, 5]

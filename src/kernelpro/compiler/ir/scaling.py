@@ -1,10 +1,13 @@
-"""How a matmul of fp8 or int8 values is summed: the `precision` of its `Dot`."""
+"""Scales that follow a matmul, and how one of fp8 or int8 values is summed: the `precision` of its `Dot`."""
 
 from __future__ import annotations
+
+import math
 
 import torch
 
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr
+from kernelpro.compiler.ir.formula import Number, where
 
 FAST = "fast"  # the tensor cores keep the whole sum
 PROMOTED = "promoted"  # each step's sum is added to a float32 accumulator, as cuBLAS does by default
@@ -26,3 +29,14 @@ def block_scale(dot: Dot, operand: Expr) -> tuple[Expr, Expr | None]:
     if dot.precision == BLOCK_SCALED and isinstance(operand, Apply) and operand.name == "mul":
         return operand.arguments[0], operand.arguments[1]
     return operand, None
+
+
+def for_sum(name: str, scale: Expr) -> Expr:
+    """The scale by which to "mul" or "div" a sum, in place of each of its terms.
+
+    Scaled one by one, terms that are zero or differ in sign add up to NaN if the scale makes them infinite. An
+    infinity there would be lost in a ReLU, a clamp or a softmax.
+    """
+    value = Number(scale)
+    overflows = value.eq(0) if name == "div" else value.abs().eq(math.inf)
+    return where(overflows, math.nan, value).expr

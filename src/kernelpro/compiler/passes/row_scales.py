@@ -8,6 +8,7 @@ from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Tensor
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.program import Program, live_tensors
+from kernelpro.compiler.ir.scaling import for_sum
 from kernelpro.compiler.ir.traversal import element
 from kernelpro.compiler.passes.algebra import NewTensors
 
@@ -25,7 +26,7 @@ def move_row_scales(program: Program) -> None:
             left, name, scale = found
             total = added.define("matmul", dot.rebuild((left, dot.right), dot.counts))
             place = program.tensors.index(tensor)
-            program.tensors[place:place], tensor.body = added.made, Number(total).apply(name, scale).expr
+            program.tensors[place:place], tensor.body = added.made, Number(total).apply(name, for_sum(name, scale)).expr
 
 
 def _unscaled(added: NewTensors, value: Expr, summed: Axis) -> tuple[Expr, str, Expr] | None:

@@ -13,7 +13,7 @@ from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.program import Program, live_tensors, returned, sources
 from kernelpro.compiler.ir.runs import run_length, run_sizes
-from kernelpro.compiler.ir.scaling import BLOCK_SCALED, PROMOTED, is_fp8
+from kernelpro.compiler.ir.scaling import BLOCK_SCALED, PROMOTED, for_sum, is_fp8
 from kernelpro.compiler.ir.tiling import WIDEST_MATMUL
 from kernelpro.compiler.ir.traversal import element, find, runs_along, walk
 from kernelpro.compiler.passes.algebra import NewTensors
@@ -95,7 +95,7 @@ def _as_scaled(added: NewTensors, value: Expr, dot: Dot) -> Scaled | None:
         case Apply("mul" | "div" as name, [first, second], torch.float32):
             for scaled, factor in ((first, second), (second, first))[: 2 if name == "mul" else 1]:
                 if _is_blocked(added, factor, summed) and (found := _as_scaled(added, scaled, dot)):
-                    return replace(found, factors=(*found.factors, (name, _opened(added, factor))))
+                    return replace(found, factors=(*found.factors, (name, for_sum(name, _opened(added, factor)))))
     return None
 
 
