@@ -103,6 +103,29 @@ def test_tf32_attention_may_scale_after_its_product(case):
     assert op.outcome(forward, cut.format("10000")).startswith("reject")
 
 
+def test_the_gradient_of_a_saturated_softmax_may_cancel_inexactly(case):
+    """Such as `grad @ v.T - sum(grad * out)`, which is exactly 0 only if both sums go in the same order."""
+    inputs = "*(x.requires_grad_() for x in torch.randn(3, 2, 2, 200, 8).bfloat16() * 1000)"
+    op = case("return F.scaled_dot_product_attention(q, k, v)", inputs, "", "q, k, v", backward=True)
+    flash = """
+        class Flash(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, q, k, v):
+                weights = (q.float() @ k.float().mT * 8**-0.5).softmax(-1)
+                ctx.save_for_backward(q, k, v, weights)
+                return (weights @ v.float()).to(q.dtype)
+
+            @staticmethod
+            def backward(ctx, grad):
+                grad, q, k, v, weights = (x.float() for x in (grad, *ctx.saved_tensors))
+                delta = (grad * (weights @ v)).flip(-1).cumsum(-1)[..., -1:] * {}
+                slopes = weights * (grad @ v.mT - delta) * 8**-0.5
+                return slopes @ k, slopes.mT @ q, weights.mT @ grad
+    """
+    assert op.outcome("return Flash.apply(q, k, v)", flash.format(1), complete=False) == "accept"
+    assert op.outcome("return Flash.apply(q, k, v)", flash.format(1.2), complete=False).startswith("reject")
+
+
 def test_attention_may_keep_a_nan_that_the_cpu_drops(case):
     op = case("return F.scaled_dot_product_attention(q, k, v)", "*torch.rand(3, 7, 3, 5, 4)", "", "q, k, v")
     assert op.outcome("return torch._safe_softmax(q @ k.mT / 2, -1) @ v") == "accept"

@@ -151,6 +151,21 @@ def test_dot_has_the_error_of_its_precision(dtype, precision, low, high):
 
 
 @triton.jit
+def scores_kernel(a_ptr, b_ptr, out_ptr, M: tl.constexpr, N: tl.constexpr):
+    rows, cols, k = tl.arange(0, M)[:, None], tl.arange(0, N)[None, :], tl.arange(0, 128)
+    scores = tl.dot(tl.load(a_ptr + rows * 128 + k[None, :]), tl.load(b_ptr + cols * 128 + k[:, None]))
+    tl.store(out_ptr + rows * N + cols, scores)
+
+
+def test_a_dot_and_its_transpose_have_the_same_bits():
+    q, k = torch.randn(2, 128, 128).bfloat16()
+    forward, backward = torch.empty(128, 128), torch.empty(128, 64)
+    scores_kernel[(1,)](q, k, forward, 128, 128)
+    scores_kernel[(1,)](k, q, backward, 128, 64)
+    assert torch.equal(forward[:64], backward.T)
+
+
+@triton.jit
 def recurrence(a1, b1, a2, b2):
     return a1 * a2, b1 * a2 + b2
 

@@ -241,10 +241,13 @@ class NumpyBuilder(stock.InterpreterBuilder):
 
     def create_dot(self, a: Any, b: Any, accumulator: Any, precision: Any, *args: Any) -> TensorHandle:
         operands = [unpack(a), unpack(b)]
-        if a.dtype.name == "fp32" and precision.name in DROPPED_BITS and not self.exact_matmuls:
+        is_tf32 = a.dtype.name == "fp32" and precision.name in DROPPED_BITS and not self.exact_matmuls
+        if is_tf32:
             kept = np.uint32(0xFFFFFFFF << DROPPED_BITS[precision.name] & 0xFFFFFFFF)
             operands = [(operand.view(np.uint32) & kept).view(np.float32) for operand in operands]
-        wide = np.float64 if a.dtype.name == "fp64" or a.dtype.is_int() else np.float32
+        # Tensor cores give an element the same bits wherever it lies in a tile, and attention's backward pass counts on
+        # that. A float32 BLAS does not.
+        wide = np.float32 if a.dtype.name == "fp32" and not is_tf32 else np.float64
         left, right = (np.ascontiguousarray(operand, wide) for operand in operands)
         return pack(np.matmul(left, right) + accumulator.data, accumulator.dtype.scalar)
 

@@ -279,7 +279,11 @@ class Expectation:
         decided = {i: decision.results for i, decision in enumerate(self._wide_trace.decisions) if decision.results}
         stored = [torch.finfo(values.dtype).eps for values in self._eager.values() if is_continuous(values.dtype)]
         eps = max(self.trace.coarsest_eps, TF32_EPS if self._yardsticks else 0, *stored)
-        trials = (self.sampled(Rounding(generator, eps), Guided(self._guide, decided)) for _ in range(ROUNDING_TRIALS))
+        # Fused attention would hide the cancellation in a softmax's gradient. In float64 only the CPU has it.
+        trials = (
+            self.sampled(sdpa_kernel(SDPBackend.MATH), Rounding(generator, eps), Guided(self._guide, decided))
+            for _ in range(ROUNDING_TRIALS)
+        )
         return list(filter(None, trials)), eps
 
     def closest_look(self, name: str, values: torch.Tensor) -> Expected:
