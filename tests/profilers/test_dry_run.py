@@ -252,6 +252,20 @@ def test_offsets_that_wrap_are_found():
     assert lines((1 << 29) + 1024) == (scale.starting_line_number + 3,)
 
 
+@triton.jit
+def pick(x_ptr, index_ptr, out_ptr, COLS: tl.constexpr, WIDE: tl.constexpr):
+    row = tl.program_id(0)
+    col = tl.minimum(tl.maximum(tl.load(index_ptr + row).to(tl.int32), 0), COLS - 1)
+    tl.store(out_ptr + row, tl.load(x_ptr + (row.to(tl.int64) if WIDE else row) * COLS + col))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_an_index_that_is_clamped_to_a_row_may_have_32_bits(wide):
+    x, index = empty(1 << 15, 1 << 17), empty(1 << 15, dtype=torch.int64)
+    (launch,) = record(lambda: pick[(1 << 15,)](x, index, x, 1 << 17, wide), H200, binaries=False).launches
+    assert bool(overflowing_lines(launch)) != wide
+
+
 def test_the_ir_has_types_regions_and_trip_counts():
     x = empty(16, 8192)
     launch = record(lambda: normalise[(16,)](x, x, 8192, 1024), H200, binaries=False).launches[0]

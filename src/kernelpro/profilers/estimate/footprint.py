@@ -212,11 +212,13 @@ def _wraps_at_a_loaded_index(place: Place, points: Callable[..., Points], tensor
     if size <= 2**31 * address.type.element_bytes:
         return False
 
-    def is_outside(loaded: int) -> bool:
-        return int(points(first_lane=True, loaded=loaded)[address].flat[0]) % (1 << ARGUMENT_SHIFT) >= size
+    def offset(loaded: int) -> int:
+        return int(points(first_lane=True, loaded=loaded)[address].flat[0]) % (1 << ARGUMENT_SHIFT)
 
-    beyond = next((1 << bits for bits in range(40) if is_outside(1 << bits)), 1 << 40)
-    largest = bisect.bisect_left(range(beyond), True, key=is_outside) - 1
+    beyond = next((1 << bits for bits in range(40) if offset(1 << bits) >= size), 1 << 40)
+    largest = bisect.bisect_left(range(beyond), size, key=offset) - 1
+    if offset(largest // 2) == offset(largest - 1) == offset(largest) > offset(0):  # it is clamped to what is valid
+        largest = bisect.bisect_left(range(largest), offset(largest), key=offset)
     for loaded in (largest, *(1 << bits for bits in range(largest.bit_length()))):  # a mask may turn the largest away
         exact = points(loaded=loaded)
         if _wraps(place, exact, points(loaded=loaded, wrap=True), exact[address] % (1 << ARGUMENT_SHIFT) < size):
