@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from kernelpro.profilers.estimate.footprint import Footprint
 from kernelpro.profilers.estimate.sample_points import places
@@ -21,6 +22,7 @@ _WEIGHTS: dict[str, float] = {
     **dict.fromkeys(("scan", "gather"), 6),
     **dict.fromkeys(("mulhiui", "addptr", "sitofp", "uitofp"), 2),
 }
+_ROUNDED_ARITHMETIC = re.compile(r"__nv_f(add|sub|mul)_r[nzdu]")  # one instruction each, unlike the rest of libdevice
 _DIVISION = 22  # by a number that is not known when compiling
 _PROLOGUE = 12  # of every thread
 _EXCHANGE = 25  # for every thread, to reduce across warps through shared memory
@@ -47,7 +49,7 @@ def warp_instructions(work: Footprint, threads: int, fp64_cost: float) -> float:
         if not op.results:
             continue
         result = op.results[0].type
-        weight = _WEIGHTS.get(kind, 1)
+        weight = 1 if _ROUNDED_ARITHMETIC.search(op.text) else _WEIGHTS.get(kind, 1)
         if kind[:3] in ("div", "rem") and not result.is_float and op.operands[1] not in constants:
             weight = _DIVISION
         if result.element_bytes == 8 and not result.pointer:
