@@ -5,6 +5,7 @@ import textwrap
 import pytest
 import torch
 
+from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.records import Terms
 from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.workers.full_size import DryRunWorker
@@ -301,3 +302,5 @@ def test_grouped_mm_with_a_gather_and_an_activation(loop_op, backward):
     assert backward or [len(kernel.dots) for kernel in op.kernels() if kernel.groups] == [2]
     assert "_grouped_mm" not in op.library_calls
     op.check()
+    if not backward:
+        op.check(Plan(Structure(library=frozenset(op.builder.matmuls()))))

@@ -102,7 +102,9 @@ def in_library(
         if name == without or tensor is None:
             return None if name == without else argument
         is_ready = tensor.dtype == how.operand_type and layout in (None, tensor.order if tensor.body is None else ())
-        return tensor if is_ready else packed(c, tensor, how.operand_type, layout or tensor.order)
+        if is_ready or not tensor.dtype.is_floating_point:
+            return tensor
+        return packed(c, tensor, how.operand_type, layout or tensor.order)
 
     call = library_call(c, {name: operand(name, argument) for name, argument in c.op.arguments.items()})
     if how.operand_type == torch.float32 and how.precision == "tf32" and not c.op.name.startswith("conv"):
