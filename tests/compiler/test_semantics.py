@@ -1,6 +1,7 @@
 """Values at which a kernel could differ from PyTorch although random inputs agree."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from kernelpro.compiler.lower.context import RULES
 from kernelpro.hardware import load_target
 from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.intercept.triton_launches import compiling_only
+from kernelpro.profilers.readers import ttir
 from kernelpro.sandbox import interpreter
 
 HALF = "R(16, 64).bfloat16(), R(16, 64).bfloat16()"
@@ -106,6 +108,27 @@ def test_the_assertion_is_compiled_without_triton_debug_and_is_the_only_one(comp
     ):
         compiled.models()[1](*compiled.problem.inputs())
     assert [launch.ttir.count("tt.assert") for launch in launches] == [1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "width"),
+    [
+        ("(x * y).softmax(-1)", 64),
+        ("(x * y).log_softmax(-1)", 40000),
+        ("s = x * y; s - s.amax(-1, keepdim=True)", 64),
+        ("F.scaled_dot_product_attention(x[None], x[None], x[None], scale=y)", 32),
+    ],
+)
+def test_a_maximum_is_not_subtracted_from_an_unrounded_product(compile_op, forward, width):
+    """The interpreter rounds every product, so only the compiled code shows it."""
+    compiled, launches, target = compile_op(forward, f"R(1024, {width}), 0.3"), [], load_target("h100")
+    on_gpu = patch.object(torch.Tensor, "is_cuda", True)
+    with torch.no_grad(), on_gpu, fake_gpu(target), compiling_only(target, False, launches.append, len):
+        compiled.models()[1](*compiled.problem.inputs())
+    made = {value: op for launch in launches for op in ttir.parse(launch.ttir).walk() for value in op.results}
+    minuends = [made.get(op.operands[0]) for op in made.values() if op.name == "arith.subf"]
+    assert not any(op and op.name == "arith.mulf" for op in minuends)
+    assert any("__nv_fsub_rn" in op.text for op in made.values())
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -31,7 +31,7 @@ class AscendPrinter(TritonPrinter):
 
 
 class AscendForward(TritonForward):
-    printer_type = AscendPrinter
+    printer_type, contracts = AscendPrinter, False
 
 
 class AscendBackend(TritonBackend):

@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.expr import Scalar, Tensor, compute_type
 from kernelpro.compiler.ir.index import ONE, ZERO, Atom
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.loops.contraction import round_before_subtracting
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
 from kernelpro.compiler.loops.offsets import NARROW_LIMIT
@@ -41,7 +42,8 @@ class CudaForward(Forward):
         is_wide, growing = self.index_width(kernel, extents)
         index_type = "long long" if is_wide else "Index" if growing else "int"
         lowering = ThreadLowering(kernel, schedule, self.steps)
-        statements = hoist(lower_indices(lowering.program(), names, lambda atom: False), names)
+        program = round_before_subtracting(lowering.program())
+        statements = hoist(lower_indices(program, names, lambda atom: False), names)
         along_y = bool(kernel.across) and is_strided(kernel)
         first = CudaPrinter(Names(RESERVED), names, index_type, along_y)
         first.lines(statements)

@@ -26,7 +26,7 @@ TYPES = {
 HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 HEADERS |= dict.fromkeys(("__nv_fp8_e4m3", "__nv_fp8_e5m2"), "cuda_fp8.h")
 COMBINERS = {"sum": "Sum", "prod": "Product", "max": "Max", "min": "Min"}  # in device.cuh
-SAME_AS = {"exact_sqrt": "sqrt", "rand": "uniform", "softmax_exp": "fast_exp"}
+SAME_AS = {"exact_sqrt": "sqrt", "rand": "uniform", "softmax_exp": "fast_exp", "exact_sub": "__fsub_rn"}
 
 # Only sums and products go without brackets: few readers know the rest of C's precedences.
 OTHER, ADD, MUL, ATOM = range(4)

@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.quantiles import Quantile
+from kernelpro.compiler.loops.contraction import round_before_subtracting
 from kernelpro.compiler.loops.conversions import cheaper_conversions
 from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
@@ -46,6 +47,7 @@ RESERVED += tuple(x + f"_{n}" * (n > 1) for x in (BLOCK_K.name, K_STEP, "RUN") f
 
 class TritonForward(Forward):
     printer_type: ClassVar[type[TritonPrinter]] = TritonPrinter
+    contracts: ClassVar[bool] = True  # a product and a sum may become one fused multiply-add
 
     def print_kernel(self, given: Kernel, names: KernelNames) -> Printed:
         schedule = self._unlimited(given, self.schedule_of(given))
@@ -134,6 +136,8 @@ class TritonForward(Forward):
             program = peel_edges(program, kernel)
         elif schedule.unpacked:
             program = load_once(cheaper_conversions(program))
+        if self.contracts:
+            program = round_before_subtracting(program)
         return hoist(lower_indices(program, names, lambda atom: is_wide and is_narrow(atom, kernel)), names)
 
     def _numbers(self, printer: TritonPrinter, kernel: Kernel) -> list[Atom | Scalar]:

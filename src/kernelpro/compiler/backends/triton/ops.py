@@ -29,6 +29,7 @@ FUNCTIONS = {
     **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
     **{name: name for name in ("sort_rows", "sums_below")},
     "fast_exp": "tl.exp",
+    "exact_sub": "libdevice.sub_rn",
     "exact_div": "libdevice.div_rn",
     "exact_sqrt": "libdevice.sqrt_rn",
     "fmax": "tl.maximum",
