@@ -5,6 +5,7 @@ import torch
 
 from kernelpro.compiler.ir.masks import key_range
 from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.sandbox import interpreter
 
 SDPA = "F.scaled_dot_product_attention"
 POSITIONS = "i = torch.arange(x.shape[-2])[:, None]; j = torch.arange(y.shape[-2]); s = x @ y.mT * 0.2"
@@ -52,6 +53,15 @@ def test_attention_stores_no_scores_in_either_pass(compile_op, name):
     assert not op.library_calls
     assert largest_stored(op) <= 2 * 400 * 40
     op.check()
+
+
+def test_what_all_values_have_in_common_does_not_reach_the_gradient_of_the_queries(compile_op):
+    op = compile_op("(x @ y.mT).float().softmax(-1).to(x.dtype) @ z", heads(keys=5, dtype="bfloat16"), backward=True)
+    x, y, z = op.problem.inputs()
+    x, z = (x / 4).requires_grad_(), torch.full_like(z, 64)
+    with interpreter.install():
+        op.models()[1](x, y.requires_grad_(), z.requires_grad_()).sum().backward()
+    assert x.grad.abs().max() < 0.01  # 0 exactly, from terms of 1,536
 
 
 def test_the_gradients_of_keys_and_values_share_their_scores(compile_op):

@@ -102,6 +102,9 @@ class _ChainLowering:
         if isinstance(first, Attend):
             acc, row_max, row_sum = carried
             new_max, rescale, weight = online_softmax(row_max, scores[0].named("scores"), reducing(1))
+            if first.saved and any(x.dtype == torch.float32 for x in c.kernel.outputs if x not in first.saved):
+                # The gradients subtract sum(grad * result), which cancels only if the weights as rounded add up to 1.
+                weight = weight.to(first.dots[0].operand_type).to(torch.float32)
             new_sum = row_sum * rescale + reducing(1)("sum", weight)
             nexts = [weighted(first, weight, acc * rescale), new_max.expr, new_sum.expr]
         else:
