@@ -128,3 +128,11 @@ def test_a_mask_with_a_gradient_stays_with_pytorch(compile_op):
     op = compile_op(f"{SDPA}(x * 2, y, y, attn_mask=z)", "R(2, 2, 20, 16), R(2, 2, 30, 16), R(20, 30)", backward=True)
     assert "scaled_dot_product_attention" in op.library_calls
     op.check()
+
+
+def test_a_page_table_takes_no_room_from_the_keys(compile_op):
+    forward = f"k = y[z].flatten(1, 2)[:, None]; {SDPA}(x, k, k)"
+    op = compile_op(forward, "R(2, 1, 4, 128).bfloat16(), R(64, 16, 128).bfloat16(), torch.randint(64, (2, 16))")
+    ((key, kernel),) = ((key, x) for key, x in op.builder.kernels(Structure()).items() if x.chains)
+    schedule = op.builder.build(Plan()).schedules[key]
+    assert op.builder.backend.is_valid(kernel, schedule) and schedule.num_stages == 3

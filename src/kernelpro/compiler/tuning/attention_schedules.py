@@ -87,7 +87,8 @@ def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     # In a gradient of attention, the values are a tile that the scores need too. But fp32 has a copy in each layout.
     is_loaded_twice = isinstance(chains[0], Attend) or len(kernel.dots) == 1 or dot.operand_type == torch.float32
     values = schedule.block_n * len(chains) * is_loaded_twice
-    loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in find(Load, dot))])
+    tiles = (load for load in find(Load, dot) if dot.inner in load.axes)  # and not a page table
+    loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in tiles)])
     features, parts = target.features, 2 if dot.is_tf32x3 else 1
     buffers = features.buffers(schedule.num_stages) + parts - 1
     operands = (parts * schedule.block_m * heads + schedule.block_k * buffers * (heads + values)) * loaded

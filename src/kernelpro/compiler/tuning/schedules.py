@@ -333,7 +333,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     deepest = max(shortest, power_of_two(max(dot.inner.extent.hint for dot in kernel.dots)))
     if any(sums_by_step(dot) and k_step(kernel, dot, schedule.block_k) > LONGEST_FP8_SUM for dot in kernel.dots):
         return False
-    fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes and per_thread <= 128
+    fits = shared_bytes(kernel, schedule, target) <= target.shared_bytes
+    fits = fits and per_thread <= (64 if schedule.num_warps > 8 else 128)  # 16 warps have 128 registers a thread
     held = sum(schedule.block_n + (schedule.block_n + 2 * schedule.block_k) * dot.is_tf32x3 for dot in kernel.dots)
     fits = fits and target.features.fits_tensor_memory(schedule.block_m, held)
     if kernel.chains:
