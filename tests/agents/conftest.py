@@ -45,6 +45,9 @@ class Judge:
             return Verdict("undecided", (Finding("needs-gpu", "warning", "cannot run here"),))
         return Verdict("accept", (), "interpreter", complete=complete, checks=("values",))
 
+    def estimates(self, candidates):
+        return [None] * len(candidates)
+
     def measure(self, candidate, start=None, final=False):
         self.calls.append(("final" if final else "measure", candidate.source))
         words = candidate.source.split()

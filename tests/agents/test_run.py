@@ -48,6 +48,9 @@ def script(monkeypatch, scripted):
             weights_only=lambda candidate: set(),
             library_calls=("aten.sort",),
             seeds=lambda: list(map(Candidate, sources)),
+            restructured=lambda candidate: (),
+            is_graphed=lambda candidate: False,
+            apply=lambda candidate, moves: None,
         )
         monkeypatch.setattr(run_module, "Sandbox", lambda *arguments, **options: evaluator)
         monkeypatch.setattr(run_module.compiler, "Compiler", lambda *arguments: compiler)

@@ -222,6 +222,9 @@ class Judge:
             return Verdict("reject", (witness,), "interpreter")
         return Verdict("accept", (), "interpreter", complete=complete, checks=("values",))
 
+    def estimates(self, candidates):
+        return [None] * len(candidates)
+
     def measure(self, candidate, start=None, final=False):
         time_ms = float(re.search(r"# ([\d.]+)", candidate.source)[1])
         steps = (Step("kernel", True, time_ms * 0.1), Step("aten.sort", False, time_ms * 0.9))

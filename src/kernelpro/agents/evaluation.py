@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from kernelpro.records import Candidate, Finding, Measurement, Node, Verdict
+from kernelpro.records import Candidate, Finding, Measurement, Node, Step, Verdict
 
 Timed = tuple[Measurement | None, tuple[Finding, ...]]
 
@@ -20,6 +20,8 @@ class Evaluator(Protocol):
     def verify(self, candidate: Candidate, complete: bool) -> Verdict: ...
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> Timed: ...
+
+    def estimates(self, candidates: Sequence[Candidate]) -> list[tuple[Step, ...] | None]: ...
 
     def cancel(self) -> None: ...
 

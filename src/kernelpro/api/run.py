@@ -20,6 +20,7 @@ from kernelpro.agents.learning import AdvisedCoder, AdvisedCritic, Learning
 from kernelpro.agents.model_search import ModelSearch
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.prompting import Task
+from kernelpro.agents.screening import Screen
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.shared_tree import SharedTree
 from kernelpro.agents.workflow import Agents, Ending, Search
@@ -253,7 +254,10 @@ class Run:
     def _new_search(self, limits: Limits, coder: Coder | None, critic: Critic) -> Search:
         self._blank = replace(self._blank, ending=None)
         coder = AdvisedCoder(coder, self.learning) if coder and self.learning else coder
-        agents = Agents(coder or BuiltInCoder(self.compiler, self.note), self.evaluator, self.profiler, critic)
+        is_measured = self.evaluator.gpu_seconds is not None
+        screen = Screen(self.compiler, self.evaluator.estimates, limits.budget, is_measured)
+        built_in = BuiltInCoder(self.compiler, self.note, None if self.target.simulated else screen)
+        agents = Agents(coder or built_in, self.evaluator, self.profiler, critic)
         return Search(agents, self.tree, self.settings, limits, self._on_node, self._announce)
 
     def _on_node(self, node: Node) -> None:

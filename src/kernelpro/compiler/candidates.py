@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from math import inf
 
 import torch
@@ -29,6 +30,7 @@ LACKING = {
     "cuBLAS, cuDNN and PyTorch.",
     "fp8": "The {} has no fp8 instructions, so the ops that read or write fp8 are left to PyTorch.",
 }
+OPTIONS_PER_MOVE = 3  # a network has one for each of its matmuls
 NEGLIGIBLE = 0.01  # a kernel with less of the time than this is not worth compiling again
 
 
@@ -130,6 +132,23 @@ class Compiler:
             distinct.setdefault(candidate.source, candidate)
         return list(distinct.values())
 
+    def restructured(self, candidate: Candidate) -> Iterator[Candidate]:
+        """The first plans that are one change of structure away: each move's first option, then each one's second."""
+        structure, matmuls = _plan_of(candidate).structure, self.builder.matmuls()
+        options = [move.on_structure(structure, matmuls) for move in self.moves.values() if move.on_structure]
+        first = self.first()
+        for changed in chain.from_iterable(islice(zip_longest(*options), OPTIONS_PER_MOVE)):
+            if changed and not changed.cuda_graph:
+                yield from filter(None, [self._candidate(Plan(changed), "another structure", None, first)])
+
+    @staticmethod
+    def is_graphed(candidate: Candidate) -> bool:
+        return _plan_of(candidate).structure.cuda_graph
+
+    @staticmethod
+    def has_same_kernels(candidate: Candidate, node: Node) -> bool:
+        return any(_relatives(_plan_of(candidate), [node]))
+
     def expand(self, node: Node, history: Sequence[Node]) -> Candidate | None:
         if node.candidate.plan is None:
             return None
@@ -211,7 +230,7 @@ class Compiler:
         if not (built := self.builder.build(plan)):
             return None
         saved = _SAVED.dump_json(_Saved(replace(plan, schedules=built.schedules), built.functions)).decode()
-        if parent and parent.plan and (changes := self._changes(_SAVED.validate_json(parent.plan).plan, plan, built)):
+        if parent and parent.plan and (changes := self._changes(_plan_of(parent), plan, built)):
             summary = f"{summary} ({changes})"
         return Candidate(built.source, summary, "compiler", self.backend.language, saved, move, covers=built.covers)
 
@@ -263,13 +282,17 @@ class Compiler:
 
     def _with_best_schedules(self, node: Node, history: Sequence[Node]) -> Plan:
         """Kernels are timed one by one, so each takes its schedule from the relative in which it was fastest."""
-        plan = _SAVED.validate_json(node.candidate.plan or "").plan
+        plan = _plan_of(node.candidate)
         schedules, times = dict(plan.schedules), _times(node)
         for other, saved in _relatives(plan, history) if times else ():
             for key, time in _times(other).items() if other.verdict.verdict == "accept" else ():
                 if times.get(key, 0) - time > NEGLIGIBLE / 2 * sum(set(times.values())):
                     schedules[key], times[key] = saved.plan.schedules[key], time
         return replace(plan, schedules=schedules)
+
+
+def _plan_of(candidate: Candidate) -> Plan:
+    return _SAVED.validate_json(candidate.plan or "").plan
 
 
 def _has_structure(history: Sequence[Node], plan: Plan) -> bool:

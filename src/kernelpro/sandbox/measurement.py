@@ -9,6 +9,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ from kernelpro.sandbox.verify import leaves
 from kernelpro.sandbox.verify.probes import Probe
 from kernelpro.sandbox.workers.candidate import CallProfile, CandidateWorker
 from kernelpro.sandbox.workers.examination import varied_probe
+from kernelpro.sandbox.workers.full_size import DryRun
 from kernelpro.sandbox.workers.pool import WorkerPool
 from kernelpro.sandbox.workers.reference import ReferenceWorker
 
@@ -97,6 +99,17 @@ def estimated(pool: WorkerPool, candidate: Candidate, start: Candidate | None) -
         proxy_joules=energy.proxy_joules(steps),
     )
     return measurement, dry.findings
+
+
+def estimated_steps(pool: WorkerPool, candidates: Sequence[Candidate]) -> list[tuple[Step, ...] | None]:
+    def steps(job: Future[DryRun]) -> tuple[Step, ...] | None:
+        with suppress(Failure):
+            if not any(found.severity == "error" for found in job.result().findings):
+                return floor.with_uncounted_work(job.result().steps, _least_work(pool), target, terms.precision)
+        return None
+
+    target, terms, jobs = pool.setup.target, pool.setup.terms, list(map(pool.dry_run, candidates))
+    return list(map(steps, jobs))
 
 
 def measured(

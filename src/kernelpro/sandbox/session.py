@@ -10,7 +10,7 @@ import torch
 from kernelpro.hardware import Target, default_target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import LONG_COST, cost
-from kernelpro.records import Candidate, Finding, Terms, Verdict
+from kernelpro.records import Candidate, Finding, Step, Terms, Verdict
 from kernelpro.sandbox import measurement, verification
 from kernelpro.sandbox.checklist import finding
 from kernelpro.sandbox.process.capabilities import require_confinement
@@ -121,6 +121,12 @@ class Sandbox:
         baselines = ["eager", "compile", *(["eager_default"] if pool.setup.terms.precision != "match" else [])]
         pool.precompile(candidate)
         return measurement.measured(pool, candidate, start, final, baselines, self._with_energy)
+
+    def estimates(self, candidates: Sequence[Candidate]) -> list[tuple[Step, ...] | None]:
+        """Their estimated steps, with nothing checked or run. None for one that does not compile."""
+        self._admit(*candidates)
+        self._failure()
+        return measurement.estimated_steps(self._pool, candidates)
 
 
 def _other_chip(target: Target, card: Target) -> Finding:
