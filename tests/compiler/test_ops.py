@@ -153,7 +153,9 @@ def test_a_library_op_in_place_does_not_change_what_was_read_before_it(compile_o
 
 
 def test_a_recurrent_layer_is_called_whole(compile_op):
-    compiled = compile_op("out, (h, c) = self.layer(x); out[-1].tanh() + h[0]", "R(5, 3, 9)", "nn.LSTM(9, 11)")
+    compiled = compile_op(
+        "out, (h, c) = self.layer(x); out[-1].tanh() + h[0]", "R(5, 3, 9)", "nn.LSTM(9, 11, proj_size=5)"
+    )
     assert compiled.library_calls == ("lstm",)
     compiled.check()
 

@@ -102,6 +102,29 @@ def test_later_calls_launch_directly_with_temporaries_in_one_buffer(compile_op, 
     assert int(replay.source.partition("buffer = torch.empty(")[2].partition(",")[0]) < sum(temporaries) * 0.8
 
 
+LOOPS_AND_SORTS = {
+    "a launch for each step": ("self.layer(x)", "R(3, 2, 9)", "nn.GRU(9, 72, 2)"),
+    "weights on the chip": ("self.layer(x)", "R(3, 2, 9)", "nn.LSTM(9, 20, bidirectional=True)"),
+    "a loop over chunks": ("self.layer(x).logsumexp(-1)", "R(40, 24)", "nn.Linear(24, 600)"),
+    "a top-k": ("x.topk(20)[0], x.sort()[1]", "R(3, 100)"),
+    "a grouped matmul": (
+        "torch._grouped_mm(x, y.mT, z)",
+        "R(40, 16).bfloat16(), R(3, 32, 16).bfloat16(), torch.tensor([8, 8, 40]).int()",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS_AND_SORTS)
+def test_loops_and_sorts_are_launched_again(compile_op, runner, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    compiled = compile_op(*LOOPS_AND_SORTS[name])
+    reference, new = runner.models(compiled, Plan(Structure(chunks_from=1000)))
+    for _ in range(3):
+        inputs = [x.to(runner.device) for x in compiled.problem.inputs()]
+        runner.agree(reference, new, *inputs, tolerance=0.05 if inputs[0].dtype == torch.bfloat16 else 1e-4)
+    assert runner.indirect and not compiled.library_calls
+
+
 def test_each_alignment_layout_size_and_scalar_has_its_own_launches(compile_op, runner):
     reference, new = runner.models(compile_op("(x * y + z).tanh().sum(1)", "R(16, 32), R(16, 32), 0.5"))
     x = runner.randn(16, 32)

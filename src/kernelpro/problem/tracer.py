@@ -38,6 +38,8 @@ GLOBAL_HOOKS = [
     name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and name.endswith("hooks")
 ]
 
+STOCK_RECURRENT = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
+
 
 class _Namespace(SimpleNamespace):
     """Stands in for a `SimpleNamespace`, whose class takes no `__getattribute__` of ours."""
@@ -452,12 +454,20 @@ class Tracer:
             ):
                 raise RuntimeError(f"{text} was given inputs or states of the wrong size")
             output, *last = (input.new_empty(shape) for shape in shapes)
+            if state.batch_first and input.ndim == 3:  # PyTorch transposes it
+                output = torch.empty_like(output.transpose(0, 1), memory_format=torch.contiguous_format).transpose(0, 1)
             hidden = tuple(map(self.recorder.value, given))
             arguments = {"layer": text, "input": self.recorder.value(input), "hx": hidden}
             results = tuple(map(self.recorder.declare, (output, *last)))
-            for name, weight in state._parameters.items():
-                self._attribute(reads, name, weight)
+            weights = {name: self._attribute(reads, name, weight) for name, weight in state._parameters.items()}
             reads.attributes["_parameters"] = DEFERRED
+            drops = state.num_layers > 1 and state.dropout
+            is_plain = type(reads.owner) in STOCK_RECURRENT and list(weights) == state._flat_weights_names
+            is_plain = is_plain and not state.proj_size and not (drops and state.training)
+            reads.attributes |= dict.fromkeys(("dropout", "training")[: is_plain * (1 + bool(drops))], DEFERRED)
+            arguments |= {"mode": state.mode, "batch_first": state.batch_first, "directions": directions}
+            arguments["weights"] = tuple(map(self.recorder.value, weights.values())) if is_plain else ()
+            arguments["has_biases"] = state.bias
         self.recorder.ops.append(Op("module", arguments, results, line=self.recorder.line()))
         return output, tuple(last) if state.mode == "LSTM" else last[0]
 

@@ -31,7 +31,7 @@ from kernelpro.compiler.ir.index import (
     Symbol,
 )
 from kernelpro.compiler.ir.quantiles import Quantile
-from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, LaunchedRecurrence, Recurrence
 from kernelpro.compiler.ir.traversal import walk
 
 
@@ -73,7 +73,7 @@ class Kernel:
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
     groups: Groups | None = None
-    recurrence: Recurrence | ChunkedRecurrence | None = None
+    recurrence: Recurrence | ChunkedRecurrence | LaunchedRecurrence | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -119,6 +119,16 @@ class Kernel:
     @property
     def is_chunked_scan(self) -> bool:
         return isinstance(self.recurrence, ChunkedRecurrence)
+
+    @property
+    def launched_step(self) -> Axis | None:
+        """The axis that the host loops over."""
+        return self.recurrence.step if isinstance(self.recurrence, LaunchedRecurrence) else None
+
+    @property
+    def has_weights_on_chip(self) -> bool:
+        """Whether its matmuls are of a state in registers, and take all of K at once."""
+        return bool(self.dots) and isinstance(self.recurrence, Recurrence)
 
     @property
     def asserts(self) -> bool:
@@ -174,6 +184,8 @@ class Kernel:
     def ops(self) -> str:
         """The main ones that it does."""
         if self.recurrence:
+            if self.dots:
+                return "recurrent_step" if self.launched_step else "recurrence"
             return "chunked_scan" if self.is_chunked_scan else "scan"
         labels = [x.label for x in self.exprs if isinstance(x, Alias)] + [tensor.label for tensor in self.outputs]
         said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]

@@ -1,4 +1,4 @@
-"""States that a kernel keeps in registers while it steps through a sequence."""
+"""States that a kernel carries while it steps through a sequence."""
 
 from __future__ import annotations
 
@@ -45,6 +45,14 @@ class Recurrence:
 
     def mapped(self, change: Callable[[Expr], Expr]) -> Recurrence:
         return replace(self, firsts=tuple(map(change, self.firsts)), nexts=tuple(map(change, self.nexts)))
+
+
+@dataclass(frozen=True)
+class LaunchedRecurrence:
+    """Its states are in memory, and the host launches the kernel once for each step."""
+
+    step: Axis
+    exprs: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True)

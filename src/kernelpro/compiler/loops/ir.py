@@ -68,6 +68,7 @@ class Builtin(TileExpr):
 
 BLOCK, BLOCK_M, BLOCK_N, BLOCK_K = map(Builtin, ("BLOCK", "BLOCK_M", "BLOCK_N", "BLOCK_K"))
 PROGRAM_ID, NUM_PROGRAMS = Builtin("pid"), Builtin("num_programs")
+LAUNCH = Builtin("launch")  # counts the launches of a kernel that the host repeats
 
 
 @dataclass(frozen=True, eq=False)

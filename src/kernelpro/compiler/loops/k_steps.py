@@ -30,6 +30,8 @@ def _kind(dot: Dot) -> tuple[int, int]:
 
 def k_blocks(kernel: Kernel) -> dict[Dot, Builtin]:
     """Matmuls that could share a loop have the same one."""
+    if kernel.has_weights_on_chip:
+        return {}
     if not kernel.dots or kernel.chains:
         return dict.fromkeys(kernel.dots, BLOCK_K)
     kinds = list(dict.fromkeys(map(_kind, [main_dot(kernel), *kernel.dots])))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from kernelpro.compiler.ir.expr import Apply, Constant, Expr, cast, constant, substitute
+from kernelpro.compiler.ir.expr import Apply, Constant, Dot, Expr, cast, constant, substitute
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import Axis
 from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence, State
@@ -24,6 +24,7 @@ from kernelpro.compiler.loops.ir import (
     op,
     select,
 )
+from kernelpro.compiler.loops.matmul import dot_operand
 from kernelpro.compiler.loops.reductions import reducing
 from kernelpro.compiler.loops.values import KernelLowering
 
@@ -51,6 +52,14 @@ def over_steps(c: KernelLowering, recurrence: Recurrence) -> list[Expr]:
     loop = loop_over(step, 0, step.extent, scope=scope, carries=carries, effects=effects)
     c.lowered.update((state, Final(loop, variable)) for state, variable in variables.items())
     return [loop, *(c.store(store) for store in stores if step not in store.axes)]
+
+
+def dot_of_state(c: KernelLowering, dot: Dot, channel: Axis) -> Expr:
+    """The state's tile is the left operand as it is. The weights do not depend on the step, so they are hoisted."""
+    assert c.kernel.col
+    sides = zip(dot.operands(), (c.kernel.col, channel), ("operand", "weight"), strict=True)
+    left, right = (dot_operand(c, substitute(x, {dot.inner: k.poly}), k, dot, name) for x, k, name in sides)
+    return TileDot(left, right, None, dot.precision)
 
 
 def over_chunks(c: KernelLowering, scan: ChunkedRecurrence) -> list[Expr]:

@@ -11,7 +11,7 @@ from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.quantiles import Quantile
-from kernelpro.compiler.ir.recurrences import ChunkedRecurrence
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence
 from kernelpro.compiler.loops.accumulators import accumulate_in_place, chain_accumulators
 from kernelpro.compiler.loops.attention import lower_chains
 from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
@@ -19,6 +19,7 @@ from kernelpro.compiler.loops.ir import (
     BLOCK,
     BLOCK_M,
     BLOCK_N,
+    LAUNCH,
     NUM_PROGRAMS,
     PROGRAM_ID,
     Binding,
@@ -38,7 +39,7 @@ from kernelpro.compiler.loops.ir import (
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import lower_matmul, sum_along_k
 from kernelpro.compiler.loops.quantiles import search_quantile
-from kernelpro.compiler.loops.recurrences import over_chunks, over_steps
+from kernelpro.compiler.loops.recurrences import dot_of_state, over_chunks, over_steps
 from kernelpro.compiler.loops.reductions import (
     carries_of,
     reduce_in_tile,
@@ -65,8 +66,15 @@ class _TileLowering(KernelLowering):
         self.bindings: list[Binding] = []
         self.tile: dict[Axis, Lanes] = {}
         self.transposed: dict[Axis, Axis] = {}
+        if kernel.launched_step:
+            self.bindings.append(bind(kernel.launched_step, LAUNCH))
+        if kernel.has_weights_on_chip:
+            self.channel = Axis("channel", kernel.dots[0].inner.extent)
+            self.bindings.append(bind(self.channel, Lanes(None, BLOCK_N, 0), masked=True))
 
     def lower_loop(self, expr: Expr) -> Expr:
+        if isinstance(expr, Dot) and self.kernel.has_weights_on_chip:
+            return dot_of_state(self, expr, self.channel)
         if isinstance(expr, Dot):
             return lower_matmul(self, expr, self.tile, self.transposed)
         if isinstance(expr, Chain):
@@ -93,7 +101,7 @@ class _TileLowering(KernelLowering):
             chain_accumulators(self)
         if isinstance(kernel.recurrence, ChunkedRecurrence):
             effects = over_chunks(self, kernel.recurrence)
-        elif kernel.recurrence:
+        elif isinstance(kernel.recurrence, Recurrence):
             effects = over_steps(self, kernel.recurrence)
         elif self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)

@@ -26,6 +26,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     matmul,
     norms,
     pointwise,
+    recurrent_layers,
     reductions,
     scaled_attention,
     scaled_matmul,

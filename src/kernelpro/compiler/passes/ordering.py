@@ -245,7 +245,7 @@ class _Dependencies:
         used = set(self.kept)
         for step in reversed(self.ordered()):
             if isinstance(step, Kernel):
-                stores = tuple(store for store in step.stores if store.tensor in used)
+                stores = tuple(store for store in step.stores if store.tensor in used or store.tensor in step.inputs)
                 if stores and stores != step.stores:
                     self._replace([step], step := replace(step, stores=stores))
                 is_needed = bool(stores)

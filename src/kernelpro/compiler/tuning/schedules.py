@@ -23,6 +23,7 @@ from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
+from kernelpro.compiler.tuning.recurrent_schedules import recurrent_schedule, suits_weights_on_chip
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
@@ -60,6 +61,8 @@ def programs(kernel: Kernel, schedule: Schedule) -> int:
 def first_schedule(kernel: Kernel, target: Target) -> Schedule:
     if kernel.chains:
         return attention_schedule(kernel, target)
+    if kernel.dots and kernel.recurrence:
+        return recurrent_schedule(kernel, target)
     if kernel.dots:
         schedule = _for_quantised_weights(kernel, target) or _for_matmul(kernel, target)
         return _with_tile_for_many_tokens(kernel, schedule, target)
@@ -305,6 +308,8 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
 
 
 def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
+    if kernel.has_weights_on_chip:
+        return suits_weights_on_chip(kernel, schedule, target)
     tiled = shaped(kernel, schedule)
     least = 16 if kernel.dots else 1
     if (

@@ -26,7 +26,7 @@ from kernelpro.compiler.ir.expr import (
 from kernelpro.compiler.ir.index import Atom
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.quantiles import Quantile
-from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, State
+from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence, State
 from kernelpro.compiler.ir.reduction_kinds import FIELDS
 from kernelpro.compiler.wrapper.text import OPERATORS, Names, bracketed, sum_text
 
@@ -73,7 +73,9 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         return known[expr]
 
     def call(label: str, value: Expr) -> str:
-        is_one_op = label not in SPELLED_OUT and isinstance(value, Apply) and not label.startswith(("to", "pack"))
+        is_one_op = (
+            label not in ("", *SPELLED_OUT) and isinstance(value, Apply) and not label.startswith(("to", "pack"))
+        )
         return f"{label}({', '.join(dict.fromkeys(map(show, leaves(value, label))))})" if is_one_op else show(value)
 
     def spelled(expr: Expr) -> str:
@@ -84,7 +86,7 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         if isinstance(expr, Scalar | Constant):
             return names.of(expr, expr.name) if isinstance(expr, Scalar) else expr.text
         if isinstance(expr, State):
-            return names.of(expr, expr.name)
+            return names.of((expr.name, expr.number), expr.name)
         if isinstance(expr, Checked):
             return show(expr.value)
         if isinstance(expr, Position):
@@ -124,7 +126,7 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
     if isinstance(recurrence := kernel.recurrence, ChunkedRecurrence):
         held, (decay, key, added, query) = show(recurrence.state), (bracketed(show(x)) for x in recurrence.exprs[1:])
         lines.append(f"for each step: {held} = {decay} * {held} + outer({key}, {added}), and read = {query} @ {held}")
-    elif recurrence:
+    elif isinstance(recurrence, Recurrence):
         for state, value in zip(recurrence.states, recurrence.nexts, strict=True):
             text, known[value] = spelled(value), f"next_{show(state)}"
             lines.append(f"for each step: {known[value]} = {text}")

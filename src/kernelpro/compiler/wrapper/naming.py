@@ -103,7 +103,7 @@ class KernelNames:
     def _wishes(self, thing: Hashable) -> Iterable[str]:
         if isinstance(thing, Tensor):
             leaf = path_of(thing.text)[-1] if thing.text.startswith("self.") else ""
-            if thing in self.kernel.outputs and any(x.name == thing.name for x in self.kernel.inputs):
+            if thing in self.kernel.outputs and any(x.name == thing.name for x in self.kernel.inputs if x is not thing):
                 return [f"new_{thing.name}"]
             return [leaf if leaf.isidentifier() and self._leaves[leaf] == 1 else thing.name]
         if isinstance(thing, Scalar):

@@ -20,7 +20,7 @@ from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
-from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, PROGRAM_ID, Builtin
+from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, LAUNCH, PROGRAM_ID, Builtin
 from kernelpro.compiler.loops.k_steps import k_blocks, k_step
 from kernelpro.compiler.loops.matmul import K_STEP
 from kernelpro.compiler.loops.merge import merge_loops
@@ -41,7 +41,12 @@ from kernelpro.compiler.wrapper.naming import KernelNames
 from kernelpro.compiler.wrapper.text import Names, Numbered, bracketed, call_lines, indented
 
 LAUNCH_OPTIONS = ("grid", "warmup", "debug", "num_warps", "num_stages", "sanitize_overflow")  # no parameter may be one
-RESERVED = (*HELPERS, *LAUNCH_OPTIONS, "WIDE", *(x.name for x in (PROGRAM_ID, BLOCK, BLOCK_M, BLOCK_N, BLOCK_K)))
+RESERVED = (
+    *HELPERS,
+    *LAUNCH_OPTIONS,
+    "WIDE",
+    *(x.name for x in (PROGRAM_ID, LAUNCH, BLOCK, BLOCK_M, BLOCK_N, BLOCK_K)),
+)
 RESERVED += tuple(x + f"_{n}" * (n > 1) for x in (BLOCK_K.name, K_STEP, "RUN") for n in range(1, MOST_LOADS))
 
 
@@ -60,10 +65,11 @@ class TritonForward(Forward):
 
         def source(name: str, name_of: NameOf | None) -> str:
             printer = self.printer_type(Names(RESERVED), name_of) if name_of else numbered
-            printer.stages, printer.is_scan = schedule.num_stages, bool(kernel.recurrence)
+            printer.stages, printer.is_scan = schedule.num_stages, bool(kernel.recurrence and not kernel.launched_step)
             body = printer.lines(statements)
             self.functions.called |= printer.called
             parameters = [*(printer.pointer(x) for x in memories), *printer.descriptors.values()]
+            parameters += [LAUNCH.name] * bool(kernel.launched_step)
             parameters += [
                 printer.numbers[x] + self._annotation(x, given, is_wide) for x in self._numbers(printer, given)
             ]
@@ -72,6 +78,7 @@ class TritonForward(Forward):
             constants += ["sanitize_overflow"] * kernel.asserts
             header = call_lines(f"def {name}(", [*parameters, *(f"{x}: tl.constexpr" for x in constants)], "):", 0)
             decorator = "@triton.jit(debug=True)  # or Triton drops assertions" if kernel.asserts else "@triton.jit"
+            decorator += f'(do_not_specialize=["{LAUNCH.name}"])' * bool(kernel.launched_step)
             opening = [
                 *(docstring(formula(given, names)) if name_of else ()),
                 *_prologue(printer, is_wide, bool(growing)),
@@ -107,6 +114,7 @@ class TritonForward(Forward):
                 block = ", ".join(map(sizes.__getitem__, tiles.block))
                 described = f"tma_descriptor({text.pointer(tiles.tensor)}, {text.size(tiles.width)}, [{block}])"
                 arguments.append(f"None if {' or '.join(by_pointer)} else {described}" if by_pointer else described)
+            arguments += [LAUNCH.name] * bool(kernel.launched_step)
             for x in self._numbers(numbered, given):
                 is_float = isinstance(x, Scalar) and x.type.is_floating_point
                 arguments.append(
@@ -120,7 +128,12 @@ class TritonForward(Forward):
             programs, most = _programs(text, kernel, block_m, block_n), schedule.persistent_programs
             text.lines += call_lines("wide = is_wide(", list(map(text.size, growing))) if growing else []
             text.lines.append(f"grid = ({f'min({programs}, {most})' if most else programs},)")
-            text.lines += call_lines(f"{function}[grid](", arguments)
+            if step := kernel.launched_step:
+                launches = text.size(step.extent)
+                text.lines.append(f"for {LAUNCH.name} in range({launches}):")
+                text.lines += indented(call_lines(f"{function}[grid](", arguments, indent=8))
+            else:
+                text.lines += call_lines(f"{function}[grid](", arguments)
 
         return Printed(source, write_launch)
 
