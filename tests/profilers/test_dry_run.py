@@ -207,6 +207,34 @@ def test_host_descriptors(chip, uses_tma):
     assert any(opcode.startswith("UTMALDG") for opcode in step.binary.opcodes) == uses_tma
 
 
+@triton.jit
+def scaled_product(a, b, scales, c, n, per_row, stride, SCALES_LEFT: tl.constexpr):
+    rows, ks = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(n // 64):
+        left, right = tl.load(a + rows * n + step * 64 + ks), tl.load(b + ks * n + step * 64 + ks[:, None])
+        factor = tl.load(scales + rows * per_row + step * stride)
+        total = tl.dot(left * factor, right, total) if SCALES_LEFT else tl.dot(left, right * factor, total)
+    tl.store(c + rows * 64 + ks, total)
+
+
+def scaled_work(stride, scales_left):
+    a, scales = empty(4096, 4096, dtype=torch.float16), empty(4096, 64 * stride, dtype=torch.float16)
+    call = scaled_product[(64,)]
+    (launch,) = record(lambda: call(a, a, scales, empty(4096, 64), 4096, 64 * stride, stride, scales_left), H200).work
+    return footprint(launch)
+
+
+def test_only_an_operand_that_goes_through_shared_memory_is_restaged():
+    """wgmma takes its left operand from registers, and never its right one."""
+    assert [scaled_work(16, scales_left).dots[0].restaged for scales_left in (True, False)] == [0, 64 * 64]
+
+
+def test_scales_that_share_a_sector_are_waited_for_once():
+    near, far = (scaled_work(stride, True).accesses[2].request for stride in (1, 16))
+    assert (near.prefetched, near.misses, far.misses) == (False, pytest.approx(1 / 16, abs=0.03), 1)
+
+
 def test_atomics_on_few_addresses_queue():
     x = empty(1 << 22)
     crowded, spread = (step_of(lambda slots=slots: add_up[(4096,)](x, x, slots, 1024)) for slots in (16, 1 << 22))

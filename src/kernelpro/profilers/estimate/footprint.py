@@ -6,7 +6,7 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -24,6 +24,7 @@ from kernelpro.profilers.readers import ttir
 SECTOR = 32
 SAMPLES = 8
 MOST_SAMPLES, SAMPLED_LANES = 512, 1 << 20  # of an access whose mask is read from memory
+SMALL_TILE, STEP_SAMPLES = 1024, 64  # bytes that L1 is sure to keep from one iteration to the next
 _MOST_PROGRAMS = 1 << 17  # looked at to see which of them read the same tiles
 
 Kind = Literal["load", "store", "atomic"]
@@ -49,6 +50,7 @@ class MemoryRequest:
     lines: float  # 128-byte lines, of which the cache serves one a clock
     sector_use: float
     prefetched: bool
+    misses: float = 1.0  # the share of a load's executions that need a sector which is not in L1
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class DotWork:
     operands: str  # fp64, fp32, tf32, fp16, bf16, fp8 or int8
     passes: int  # 3 for tf32x3
     loads: dict[ttir.TtirOp, int]  # the loads that its operands come straight from, and which of their axes is K
-    computed: int  # elements of its other operands
+    restaged: int  # elements of its other operands, if they do not stay in registers
     executions: float
 
     @property
@@ -108,6 +110,7 @@ def footprint(launch: Launch) -> Footprint:
     means = {part: float(counts.mean()) for part, counts in runs.counts.items()}
     samples: dict[tuple[Part, int], ValuedPoints] = {}
     accesses, dots, executions, layouts = [], [], {}, ttir.layouts(launch.ttgir)
+    restaged = ttir.restaged_tiles(launch.ttgir)
     for place in places(function.body):
         executions[place.op] = means[part := part_of(place)]
         if place.op.name in ACCESSES and executions[place.op]:
@@ -118,7 +121,7 @@ def footprint(launch: Launch) -> Footprint:
                 samples[part, size] = points if is_plain else ValuedPoints(launch, function, *runs.sample(part, size))
             accesses.append(_access(place, samples[part, size], start, runs, on_line))
         elif place.op.name in ("tt.dot", "tt.dot_scaled"):
-            dots.append(_dot(place, executions[place.op], points.origin))
+            dots.append(_dot(place, executions[place.op], points.origin, restaged))
     by_program = {} if all(map(runs.is_even, means)) else {part: runs.by_program(part) for part in means}
     return Footprint(function, tuple(accesses), tuple(dots), executions, by_program, runs.guessed_lines)
 
@@ -309,7 +312,31 @@ def _access(place: Place, points: ValuedPoints, start: Points, runs: Executions,
     # Several accesses may share a source line; Triton gave each the layout that suits it best.
     requests = [_request(addresses, tile, layout) for layout in layouts] or [_request(addresses, tile, None)]
     request = min(requests, key=lambda request: (request.lines / request.vector, request.axis, request.prefetched))
+    if kind == "load" and place.loops and not request.prefetched and tile.elements * size <= SMALL_TILE:
+        request = replace(request, misses=_miss_share(place, points, runs))
+        fetched *= request.misses
     return Access(kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request, from_memory)
+
+
+def _miss_share(place: Place, like: ValuedPoints, runs: Executions) -> float:
+    """A load of a few values a step, such as scales, mostly finds them in the sectors that the step before fetched."""
+    loop, address = place.loops[-1], place.op.operands[0]
+    programs, progress = runs.sample(part_of(place), STEP_SAMPLES)
+    trips = numpy.maximum(1, ValuedPoints(like.launch, like.function, programs, progress).trips(loop))
+    depth = (len(place.loops) - 1) % len(progress)
+    steps = (numpy.arange(STEP_SAMPLES) * program_work.GOLDEN_RATIO % 1 * trips).astype(numpy.int64)
+    sectors = []
+    for step in (steps, numpy.maximum(steps - 1, 0)):
+        (moved := progress.copy())[depth] = (step + 0.5) / trips
+        points = ValuedPoints(like.launch, like.function, programs, moved)
+        found = points[address].reshape(len(points[address]), -1) // SECTOR
+        if loop.name != "scf.for" or not points.is_exact(address):
+            return 1.0
+        sectors.append(numpy.broadcast_to(found, (STEP_SAMPLES, found.shape[1])))
+    is_new = [not numpy.isin(now, before).all() for now, before in zip(*sectors, strict=True)]
+    later = numpy.array(is_new)[steps > 0]
+    first = float((1 / trips).mean())
+    return first + (1 - first) * float(later.mean()) if len(later) else 1.0
 
 
 def _distinct(ordered: Integers) -> Integers:
@@ -317,10 +344,11 @@ def _distinct(ordered: Integers) -> Integers:
 
 
 def _request(addresses: Integers, tile: ttir.Type, layout: ttir.Layout | None) -> MemoryRequest:
-    if layout is None:  # a scalar, or a kernel that was not compiled that far
-        return MemoryRequest(
-            len(tile.shape) - 1, min(tile.elements, 16 // tile.element_bytes), min(tile.elements, 4), 1, False
-        )
+    if layout is None:  # a scalar, a tile in a dot's own layout, or a kernel that was not compiled that far
+        vector = min(tile.elements, 16 // tile.element_bytes)
+        touched = float(_distinct(numpy.sort(addresses.reshape(len(addresses), -1), axis=1) // 128).mean())
+        lines = max(min(tile.elements, 4), touched / max(1, tile.elements / vector / 32))
+        return MemoryRequest(len(tile.shape) - 1, vector, lines, 1, False)
     axis, size = layout.order[0], tile.element_bytes
     lanes = tuple(
         slice(0, each * threads, each) for each, threads in zip(layout.per_thread, layout.threads, strict=True)
@@ -343,7 +371,9 @@ def _in_vectors(addresses: Integers, vector: int, size: int) -> bool:
     )
 
 
-def _dot(place: Place, executions: float, origin: dict[ttir.TtirValue, Place]) -> DotWork:
+def _dot(
+    place: Place, executions: float, origin: dict[ttir.TtirValue, Place], restaged: set[tuple[int, str]]
+) -> DotWork:
     left, result = place.op.operands[0].type, place.op.results[0].type
     kind, _, passes = (place.op.attribute("inputPrecision") or "ieee").partition("x")
     names = {"f64": "fp64", "f32": "fp32" if kind == "ieee" else kind, "f16": "fp16", "bf16": "bf16", "i8": "int8"}
@@ -354,7 +384,7 @@ def _dot(place: Place, executions: float, origin: dict[ttir.TtirValue, Place]) -
             value, k_is_last = origin[value].op.operands[0], k_is_last != (origin[value].op.name == "tt.trans")
         if value in origin and origin[value].op.name in ACCESSES:
             loads[origin[value].op] = len(value.type.shape) - (1 if k_is_last else 2)
-        else:
+        elif (value.type.elements, value.type.element) in restaged:
             computed += value.type.elements
     count = int(passes) if passes and left.element == "f32" else 1
     operands = names.get(left.element, "fp8")

@@ -39,7 +39,7 @@ SHARED_BYTES_PER_CLOCK = 128
 LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
 SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
 TRANSPOSE_CLOCKS = 0.16  # for each element that enters shared memory across its banks, times those a thread holds
-RESTAGE_CLOCKS = 0.05  # for each element of a dot's operand that passes through registers
+RESTAGE_CLOCKS = 0.05  # for each element of a dot's operand that threads write to shared memory
 MEMORY_TRIP_CLOCKS = 1300
 CACHED_TRIP_CLOCKS = 600
 EXCHANGE_CLOCKS = 90  # for a reduction across warps
@@ -193,7 +193,7 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
                 clocks += access.executions * access.tile.elements * request.vector * TRANSPOSE_CLOCKS
     stored = (access for access in work.accesses if access.kind != "load" and not access.request)
     clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
-    clocks += sum(dot.computed * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
+    clocks += sum(dot.restaged * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))
     tiles = min((access.executions for access in work.accesses if access.kind != "load"), default=1)
     in_loop, all_spills = code.spills_in_main_loop, sass.count(code.opcodes, "LDL", "STL")
@@ -214,13 +214,13 @@ def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Cod
 
 
 def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
-    """Loads in one loop body wait together, once an iteration, unless they were prefetched."""
+    """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1."""
     trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
     for access in work.accesses:
         if access.kind == "load":
-            waits = access.request and not access.request.prefetched
+            waits = access.request.misses if access.request and not access.request.prefetched else 0
             trips[access.place.loops] = max(
-                trips[access.place.loops], access.executions if waits else min(1, access.executions)
+                trips[access.place.loops], access.executions * waits, min(1, access.executions)
             )
     exchanges = sum(
         count for op, count in work.executions.items() if op.name == "tt.reduce" and threads_across(op, threads) > 32

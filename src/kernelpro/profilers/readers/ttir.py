@@ -15,6 +15,9 @@ _GPU_ACCESS = re.compile(
     r"(tt\.load|tt\.store|tt\.atomic_\w+|async_copy_global_to_local) "
     r".*?tensor<([\dx]+!tt\.ptr<\w+>), (#blocked\d*)>(.*)"
 )
+_RESTAGING = re.compile(
+    r"ttg\.local_(alloc|store) %|ttng\.tmem_(alloc|store) %|ttg\.convert_layout [^>]*#blocked\d*> -> .*dot_op"
+)
 _TENSOR = re.compile(r"tensor<((?:\d+x)*)(.*)>")
 
 
@@ -140,6 +143,13 @@ def layouts(ttgir: str) -> dict[tuple[bool, int | None, Type], set[Layout]]:
         key = ("load" in name or "async" in name, reader.source_line(location), parse_type(f"tensor<{tile}>"))
         found[key].add(Layout(numbers[0], numbers[1], numbers[3], "async" in name))
     return found
+
+
+def restaged_tiles(ttgir: str) -> set[tuple[int, str]]:
+    """From the GPU dialect: the sizes and types of the tiles that threads hand to a dot through shared memory."""
+    lines = [line for line in ttgir.splitlines() if _RESTAGING.search(line)]
+    tiles = (parse_type(f"tensor<{found[1]}>") for line in lines if (found := re.search(r"tensor<(\w+),", line)))
+    return {(tile.elements, tile.element) for tile in tiles}
 
 
 def _locations(text: str) -> dict[str, str]:
