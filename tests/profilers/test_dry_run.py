@@ -23,6 +23,7 @@ from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
+from kernelpro.profilers.estimate.library_cost import library_cost
 from kernelpro.profilers.readers import sass, ttir
 from kernelpro.records import Measurement, Terms
 from kernelpro.sandbox.verify.model_runner import Setup
@@ -319,6 +320,16 @@ def test_pytorch_ops_that_do_work_are_steps_and_views_are_not():
     steps = dry_run(call, H200)
     assert [step.name for step in steps] == ["aten.convolution", "aten.clone", "aten.scaled_dot_product_attention"]
     assert steps[0].flops == 2 * 8 * 32 * 62 * 62 * 16 * 9
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kernels"),
+    [((64, 4096), torch.float32, 4), ((8192,), torch.int64, 21), ((8, 8192), torch.float32, 20)],
+)
+def test_a_sort_takes_the_launches_of_its_radix_passes(shape, dtype, kernels):
+    keys = empty(*shape, dtype=dtype)
+    (call,) = record(keys.argsort, H200).work
+    assert library_cost(call, H200, "match").kernels == kernels
 
 
 def test_attentions_backward_counts_its_matmuls():

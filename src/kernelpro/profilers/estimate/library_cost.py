@@ -23,6 +23,8 @@ STRIDED_CLOCKS = 0.75  # of one multiprocessor, for each element of a kernel tha
 POOL_CLOCKS = (2.0, 0.22)  # for each output, and for each tap of its window
 DEPTHWISE_CLOCKS = (1.5, 0.13)
 RECURRENT_STEP_US = 10.0
+SORT_TILE = 4096  # keys that one program sorts; PyTorch leaves longer rows to CUB's radix sort
+SORT_CLOCKS = 3  # for each key, in each pass over 8 of its bits
 GROUP_TILE = 128  # each group of a grouped matmul is padded to whole tiles
 OPERANDS = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"},
@@ -50,7 +52,6 @@ _KERNELS = {
     **dict.fromkeys(("cumsum", "cumprod"), _Kernel(1, 1.1)),
     **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy"), _Kernel(3, 0)),
     "logsumexp": _Kernel(6, 1),
-    "sort": _Kernel(6, 12),
     "topk": _Kernel(4, 3, serial_clocks=3),
     "native_dropout": _Kernel(1, 0.5),
 }
@@ -126,6 +127,8 @@ def _traffic(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     name, moved, tensors = call.name.removeprefix("aten."), _bytes(call), call.inputs + call.outputs
     if any(tensor.is_cpu and tensor.dim() for tensor in tensors) and name in ("_to_copy", "copy_"):
         return Cost(moved / 2 / HOST_LINK_TBPS / 1e9, moved / 2, host_bytes=moved / 2)
+    if name == "sort" and call.inputs[0].dim():
+        return _sort(call, target)
     results = call.outputs[0].numel() if call.outputs else 0
     if kernel := _KERNELS.get(name):
         source = call.inputs[0]
@@ -144,6 +147,26 @@ def _traffic(call: LibraryCall, target: Target, precision: Precision) -> Cost:
         alike = all(t.stride() == tensors[-1].stride() and t.shape == tensors[-1].shape for t in tensors if t.dim())
         clocks = 0 if alike or name in _SCATTERS else results * STRIDED_CLOCKS
     return Cost(max(_memory_ms(moved, target), _clocks_ms(clocks, target)), moved, _clocks_ms(clocks, target))
+
+
+def _sort(call: LibraryCall, target: Target) -> Cost:
+    """The launches are those of PyTorch's Sort.cpp and SortStable.cu, and of CUB's onesweep, with its memsets."""
+    source = call.inputs[0]
+    keys, size, rows = source.numel(), source.element_size(), _rows(call, source)
+    length, passes = keys // rows, size
+    serial = min(length, SORT_TILE) * passes  # keys that one program ranks, one pass after the other
+    trips, onesweep = passes, 4 + 2 * passes
+    if length <= SORT_TILE:  # it writes the indices, copies the keys, and sorts both on the chip
+        kernels, trips = 4, 2
+    elif rows == 1 or length >= 1_000_000:
+        kernels, serial = 1 + rows * onesweep, rows * serial
+    elif rows < 128:  # all keys together, and then once more by their rows
+        kernels, passes, trips, serial = 2 + onesweep + 6, passes + 1, passes + 2, serial + SORT_TILE
+    else:  # one program for each row
+        kernels, serial = 1 + passes, length * passes
+    moved = 2 * trips * keys * (size + 8)
+    busy_ms = _clocks_ms(max(keys * passes, serial * target.cores) * SORT_CLOCKS, target)
+    return Cost(max(busy_ms, _memory_ms(moved, target)), moved, busy_ms, kernels=kernels)
 
 
 def _rows(call: LibraryCall, source: torch.Tensor) -> int:
