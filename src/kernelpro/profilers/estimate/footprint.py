@@ -110,7 +110,7 @@ def footprint(launch: Launch) -> Footprint:
     means = {part: float(counts.mean()) for part, counts in runs.counts.items()}
     samples: dict[tuple[Part, int], ValuedPoints] = {}
     accesses, dots, executions, layouts = [], [], {}, ttir.layouts(launch.ttgir)
-    restaged = ttir.restaged_tiles(launch.ttgir)
+    restaged = ttir.restaged_operands(launch.ttgir)
     for place in places(function.body):
         executions[place.op] = means[part := part_of(place)]
         if place.op.name in ACCESSES and executions[place.op]:
@@ -372,19 +372,20 @@ def _in_vectors(addresses: Integers, vector: int, size: int) -> bool:
 
 
 def _dot(
-    place: Place, executions: float, origin: dict[ttir.TtirValue, Place], restaged: set[tuple[int, str]]
+    place: Place, executions: float, origin: dict[ttir.TtirValue, Place], restaged: set[tuple[int | None, int]]
 ) -> DotWork:
     left, result = place.op.operands[0].type, place.op.results[0].type
     kind, _, passes = (place.op.attribute("inputPrecision") or "ieee").partition("x")
     names = {"f64": "fp64", "f32": "fp32" if kind == "ieee" else kind, "f16": "fp16", "bf16": "bf16", "i8": "int8"}
     *batch, m, n = result.shape
     loads, computed = {}, 0
-    for value, k_is_last in zip(place.op.operands, (True, False), strict=False):
+    for position, value in enumerate(place.op.operands[:2]):
+        k_is_last = not position
         while value in origin and origin[value].op.name in ("tt.trans", "tt.reshape"):
             value, k_is_last = origin[value].op.operands[0], k_is_last != (origin[value].op.name == "tt.trans")
         if value in origin and origin[value].op.name in ACCESSES:
             loads[origin[value].op] = len(value.type.shape) - (1 if k_is_last else 2)
-        elif (value.type.elements, value.type.element) in restaged:
+        elif (place.op.line, position) in restaged:
             computed += value.type.elements
     count = int(passes) if passes and left.element == "f32" else 1
     operands = names.get(left.element, "fp8")

@@ -15,9 +15,6 @@ _GPU_ACCESS = re.compile(
     r"(tt\.load|tt\.store|tt\.atomic_\w+|async_copy_global_to_local) "
     r".*?tensor<([\dx]+!tt\.ptr<\w+>), (#blocked\d*)>(.*)"
 )
-_RESTAGING = re.compile(
-    r"ttg\.local_(alloc|store) %|ttng\.tmem_(alloc|store) %|ttg\.convert_layout [^>]*#blocked\d*> -> .*dot_op"
-)
 _TENSOR = re.compile(r"tensor<((?:\d+x)*)(.*)>")
 
 
@@ -145,11 +142,31 @@ def layouts(ttgir: str) -> dict[tuple[bool, int | None, Type], set[Layout]]:
     return found
 
 
-def restaged_tiles(ttgir: str) -> set[tuple[int, str]]:
-    """From the GPU dialect: the sizes and types of the tiles that threads hand to a dot through shared memory."""
-    lines = [line for line in ttgir.splitlines() if _RESTAGING.search(line)]
-    tiles = (parse_type(f"tensor<{found[1]}>") for line in lines if (found := re.search(r"tensor<(\w+),", line)))
-    return {(tile.elements, tile.element) for tile in tiles}
+def restaged_operands(ttgir: str) -> set[tuple[int | None, int]]:
+    """From the GPU dialect: the operands that threads hand to a dot through shared memory, by its line and position."""
+    reader, found = _Reader(iter(()), _locations(ttgir)), set()
+    restaged: dict[str, bool] = {}
+    for line in ttgir.splitlines():
+        statement = _STATEMENT.match(line.strip())
+        if not statement or not (operands := re.findall(_NAME, statement["text"])):
+            continue
+        kind, text = statement["name"].partition(".")[2], statement["text"]
+        if kind in ("dot", "warp_group_dot", "tc_gen5_mma"):
+            source_line = reader.source_line(text.rpartition(" loc(")[2])
+            found |= {(source_line, at) for at, name in enumerate(operands[:2]) if restaged.get(name)}
+        elif kind in ("local_store", "tmem_store"):
+            restaged[operands[1]] = True
+        is_written = kind in ("local_alloc", "tmem_alloc") or (kind == "convert_layout" and "#blocked" in text)
+        is_passed_on = kind.startswith("memdesc_") or kind in (
+            "local_load",
+            "convert_layout",
+            "reshape",
+            "trans",
+            "split",
+        )
+        for name in re.findall(_NAME, statement["results"] or ""):
+            restaged[name] = is_written or (is_passed_on and restaged.get(operands[0], False))
+    return found
 
 
 def _locations(text: str) -> dict[str, str]:
