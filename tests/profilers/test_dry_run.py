@@ -178,6 +178,15 @@ def test_only_spills_inside_the_matmuls_loop_count_for_each_of_its_steps():
     assert sass.spills_in_main_loop(listing.replace("HGMMA", "FFMA")) == 3
 
 
+def test_a_wait_after_each_wgmma_costs_time(monkeypatch):
+    wgmma, wait = "HGMMA.64x128x8.F32.TF32 R24, gdesc[UR4], R24 ;\n", "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;\n"
+    listings = (wgmma + wait) * 4, wgmma * 4 + wait, (wgmma + wait.replace("0x0", "0x7")) * 4 + wait
+    assert list(map(sass.serialised_wgmma, listings)) == [4, 0, 0]
+    usual, read = step_of(multiplying(n=1024)), sass.read_cubin
+    monkeypatch.setattr(sass, "read_cubin", lambda cubin: replace(read(cubin), serialised_wgmma=8))
+    assert step_of(multiplying(n=1024)).time_ms > 1.3 * usual.time_ms
+
+
 def test_a_second_pass_hits_l2_only_if_rows_are_short():
     def normalising(rows):
         x, y = empty(rows, (1 << 27) // rows), empty(rows, (1 << 27) // rows)

@@ -71,6 +71,7 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     dots = sum(_dot_clocks(dot, code, threads, target) for dot in work.dots)
     busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), fetched / L2_BYTES_PER_CLOCK, order=3)
     waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
+    waiting += _serialised_waits(work, code, launch.warps) * DOT_WAIT_CLOCKS
     waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
     clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
     longest = clocks * rounds
@@ -228,6 +229,12 @@ def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
     first, later = min(1, sum(trips.values())), max(0, sum(trips.values()) - 1)
     waiting = first * MEMORY_TRIP_CLOCKS + later * (MEMORY_TRIP_CLOCKS if from_dram else CACHED_TRIP_CLOCKS)
     return waiting + exchanges * EXCHANGE_CLOCKS + sum(dot.executions for dot in work.dots) * DOT_WAIT_CLOCKS
+
+
+def _serialised_waits(work: Footprint, code: sass.Code, warps: int) -> float:
+    """Beyond the one that each dot has anyway. While one warp group waits, another can use the tensor cores."""
+    extra = max(0, code.serialised_wgmma - sum(dot.passes for dot in work.dots))
+    return extra * max((dot.executions for dot in work.dots), default=0) / max(1, warps // 4)
 
 
 def _atomics_per_sector(work: Footprint, launch: Launch) -> float:

@@ -35,6 +35,7 @@ class Code:
     local_bytes: int | None = None  # per thread; spills show as stack
     static_shared_bytes: int | None = None
     spills_in_main_loop: int = 0  # loads and stores of spilled registers; known only for a kernel of Triton's
+    serialised_wgmma: int = 0  # those that are waited for one by one; likewise
 
 
 def looks_like_code(text: str) -> bool:
@@ -95,7 +96,14 @@ def read_cubin(cubin: bytes) -> Code:
     codes = read_text(text := Path(listing).read_text(), "the compiled kernel")
     opcodes = sum((Counter(code.opcodes) for code in codes), Counter[str]())
     spills = spills_in_main_loop(text) if count(opcodes, "LDL", "STL") else 0
-    return replace(max(codes, key=lambda code: code.registers or 0), opcodes=dict(opcodes), spills_in_main_loop=spills)
+    code = max(codes, key=lambda code: code.registers or 0)
+    return replace(code, opcodes=dict(opcodes), spills_in_main_loop=spills, serialised_wgmma=serialised_wgmma(text))
+
+
+def serialised_wgmma(listing: str) -> int:
+    """ptxas waits for each wgmma before the next if it cannot prove that their registers are left alone meanwhile."""
+    between_waits = re.split(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x0\b", listing)[:-1]
+    return sum(len(re.findall(r"\b[HIQB]GMMA\.", part)) == 1 for part in between_waits)
 
 
 def spills_in_main_loop(listing: str) -> int:
