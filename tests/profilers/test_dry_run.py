@@ -252,6 +252,20 @@ def test_atomics_on_few_addresses_queue():
     assert "atomic-contention" not in warnings(spread)
 
 
+@triton.jit
+def add_tiles(y, steps, SEM: tl.constexpr):
+    for step in range(steps):
+        tl.atomic_add(y + (tl.program_id(0) + step) % 256 * 8192 + tl.arange(0, 8192), 1.0, sem=SEM)
+
+
+def test_a_tile_of_atomics_in_a_loop_goes_at_the_rate_of_l2_and_waits_at_its_fences():
+    y = empty(256 * 8192)
+    relaxed, fenced = (step_of(lambda sem=sem: add_tiles[(132,)](y, 512, sem)) for sem in ("relaxed", "acq_rel"))
+    assert relaxed.time_ms > 132 * 512 * 32768 / (94 * 32 * 1.71) / 1e6
+    assert sass.count(fenced.binary.opcodes, "MEMBAR") >= 16
+    assert fenced.time_ms > 2 * relaxed.time_ms
+
+
 def test_what_the_card_would_refuse_is_refused():
     with pytest.raises(OutOfResources, match="shared memory"):
         record(multiplying(), replace(H200, shared_bytes=49152))

@@ -35,6 +35,8 @@ from kernelpro.records import Binary
 START_CLOCKS = 157  # to start a program
 ISSUE_PER_CLOCK = 4
 L2_BYTES_PER_CLOCK = 50
+# Nsight Compute's peak for atomics is a sector a clock in each L2 slice: on the H200, 94 at 1.71 GHz for 132 at 1.98.
+ATOMIC_BYTES_PER_CLOCK = 19.7
 SHARED_BYTES_PER_CLOCK = 128
 LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
 SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
@@ -69,7 +71,7 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     # One program keeps each unit busy for so long, and waits besides. The others that are resident work meanwhile.
     issue = instructions / ISSUE_PER_CLOCK
     dots = sum(_dot_clocks(dot, code, threads, target) for dot in work.dots)
-    busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), fetched / L2_BYTES_PER_CLOCK, order=3)
+    busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), sum(map(_l2_clocks, work.accesses)), order=3)
     waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
     waiting += _serialised_waits(work, code, launch.warps) * DOT_WAIT_CLOCKS
     waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
@@ -117,7 +119,7 @@ def _operands(dot: DotWork) -> str:
 def _shares(work: Footprint, target: Target) -> Counts:
     """The work of each program that was sampled, over that of the mean one. Only the ratio matters, so it is rough."""
     clocks = {op: count * op.results[0].type.elements / 128 for op, count in work.executions.items() if op.results}
-    clocks |= {access.place.op: access.sector_bytes / L2_BYTES_PER_CLOCK for access in work.accesses}
+    clocks |= {access.place.op: _l2_clocks(access) for access in work.accesses}
     for dot in work.dots:
         clocks[dot.place.op] = least_seconds(dot.flops, _operands(dot), target) * target.cores * target.clock_ghz * 1e9
     by_part: dict[Part, float] = defaultdict(float)
@@ -178,6 +180,10 @@ def _dot_clocks(dot: DotWork, code: sass.Code, threads: int, target: Target) -> 
     return dot.flops * (dot.passes * SPLIT_COST if dot.passes > 1 else 1) / per_clock / share
 
 
+def _l2_clocks(access: Access) -> float:
+    return access.sector_bytes / (ATOMIC_BYTES_PER_CLOCK if access.kind == "atomic" else L2_BYTES_PER_CLOCK)
+
+
 def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
     widest = max(sass.load_widths(code.opcodes), default=16)  # a mask of unknown alignment breaks vectors up
     clocks = 0.0
@@ -228,6 +234,12 @@ def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
     )
     first, later = min(1, sum(trips.values())), max(0, sum(trips.values()) - 1)
     waiting = first * MEMORY_TRIP_CLOCKS + later * (MEMORY_TRIP_CLOCKS if from_dram else CACHED_TRIP_CLOCKS)
+    # Unless it is relaxed, each of a thread's atomic instructions follows a fence, which waits for the one before.
+    waiting += CACHED_TRIP_CLOCKS * sum(
+        access.executions * max(1, access.tile.elements / access.request.vector / threads)
+        for access in work.accesses
+        if access.kind == "atomic" and access.request and "relaxed" not in access.place.op.text
+    )
     return waiting + exchanges * EXCHANGE_CLOCKS + sum(dot.executions for dot in work.dots) * DOT_WAIT_CLOCKS
 
 
