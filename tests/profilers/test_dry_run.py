@@ -28,6 +28,7 @@ from kernelpro.profilers.readers import sass, ttir
 from kernelpro.records import Measurement, Terms
 from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.workers import full_size
+from kernelpro.tools.prediction import predict
 
 H200 = load_target("h200")
 GIB = 1 << 30
@@ -412,6 +413,17 @@ def test_the_host_limits_small_kernels_unless_a_graph_replays_them():
     assert warnings(*dry_run(lambda: big.add(1).relu().sigmoid(), H200))[0] == "unfused-chain"
     assert "unfused-chain" not in warnings(*dry_run(lambda: (big.add(1), big.relu()), H200))
     assert "host-copies" in warnings(*dry_run(lambda: big.cpu(), H200))
+
+
+def test_replayed_launches_cost_the_host_less_unless_the_call_reads_a_value():
+    launch, x = scaling(1024, n=1024), empty(1)
+
+    def time_ms(replays, last=int):
+        _, steps, _ = predict(lambda: [*(launch() for _ in range(50)), last()], H200, "match", replays=replays)
+        return sum(step.time_ms for step in steps)
+
+    assert time_ms(True) < 0.7 * time_ms(False)
+    assert time_ms(True, x.item) == time_ms(False, x.item)
 
 
 def test_the_floor_follows_the_precision():

@@ -17,16 +17,26 @@ from kernelpro.profilers.estimate.library_cost import library_cost
 from kernelpro.profilers.roofline import classify, distinct_bytes
 from kernelpro.records import Finding, Precision, Step
 
-# The host's time to issue one piece of work, with the Python around it.
-TRITON_HOST_US = 20.0
-LIBRARY_HOST_US = 14.0
-EXTRA_KERNEL_HOST_US = 5.0
+LIBRARY_HOST_US = 14.0  # to issue one PyTorch op, with the Python around it
+DRIVER_US = 5.0  # to launch one kernel
 HEAD_START_US = 60.0  # the host runs ahead while the GPU flushes L2 for the timer
 GAP_US = 1.5  # between two kernels on the GPU
 MOST_COSTED = 64  # launches told apart by their integers; after that, a loop's counter makes no new one
 SYNC_US = 12.0
 
 Work = Launch | CudaWork | LibraryCall
+
+
+@dataclass(frozen=True)
+class HostTime:
+    """What the host spends before a call's first launch, and on each launch of a generated kernel."""
+
+    call_us: float = 0.0
+    launch_us: float = 20.0  # through Triton's own `kernel[grid](...)`
+
+
+# From benchmarks/host_time.py: a kernel file that replays its launches takes 20 µs for one, and 8 for each further one.
+REPLAYED = HostTime(12.0, 8.0 + DRIVER_US)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class Recording:
     host_reads: bool = False  # other values might have led to other work
     peak_bytes: int = 0
     temporaries: frozenset[int] = frozenset()  # the storages that the call made
+    host: HostTime = HostTime()
 
     @property
     def launches(self) -> tuple[Launch, ...]:
@@ -97,10 +108,10 @@ def estimate(recording: Recording, target: Target, precision: Precision = "match
     for work in recording.work:
         tally.add(work)
     timed: list[Timed] = []
-    host_us, gpu_us = -HEAD_START_US, 0.0
+    host_us, gpu_us = recording.host.call_us - HEAD_START_US, 0.0
     for piece in tally.pieces:
         cost = piece.cost
-        host_us += (TRITON_HOST_US if piece.generated else LIBRARY_HOST_US) + EXTRA_KERNEL_HOST_US * (cost.kernels - 1)
+        host_us += (recording.host.launch_us if piece.generated else LIBRARY_HOST_US) + DRIVER_US * (cost.kernels - 1)
         idle_us = max(0, host_us - gpu_us)
         time_us = idle_us + cost.time_ms * 1e3 + GAP_US * cost.kernels + (0 if timed else target.launch_us - GAP_US)
         gpu_us += time_us

@@ -38,6 +38,7 @@ from kernelpro.tools.prediction import predict
 
 INTERPRETED_STEPS = 200_000
 SHORT_SCAN = 64  # steps
+RECORDER = "record_launches"  # a kernel file has this function if it replays its launches
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,17 @@ class DryRunWorker:
     def candidate(self, source: str) -> DryRun:
         with fake_gpu(self.setup.target):
             with CudaIsCpu():
-                model_class = import_candidate(source, self.setup.declared).ModelNew
-            return self._dry_run(self._instance(_built_on_cpu(model_class)), self.setup.terms.precision)
+                module = import_candidate(source, self.setup.declared)
+            instance = self._instance(_built_on_cpu(module.ModelNew))
+            return self._dry_run(instance, self.setup.terms.precision, replays=hasattr(module, RECORDER))
 
     def _instance(self, model_class: type | None) -> Instance:
         with chdir(self.setup.directory):
             return self.setup.declared.unallocated(self.device, model_class)
 
-    def _dry_run(self, instance: Instance, precision: Precision, is_reference: bool = False) -> DryRun:
+    def _dry_run(
+        self, instance: Instance, precision: Precision, is_reference: bool = False, replays: bool = False
+    ) -> DryRun:
         target, log, working = self.setup.target, LaunchLog(), WorkingLines()
         dtype = self.setup.declared.autocast_dtype
         with chdir(self.setup.directory):
@@ -103,7 +107,7 @@ class DryRunWorker:
         ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False, values=values)
-            recording, steps, findings = predict(call, target, precision, values)
+            recording, steps, findings = predict(call, target, precision, values, replays)
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
             is_whole = is_reference and not recording.findings and not recording.launches
             least = least_work(recording, target, precision) if is_whole else None
