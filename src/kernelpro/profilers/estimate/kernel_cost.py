@@ -53,14 +53,15 @@ SPILL_TRIPS = 2.3  # through DRAM, for each spilled byte
 SAME_SECTOR_NS = 1.8  # between two atomics
 
 
-def kernel_cost(launch: Launch, target: Target) -> Cost:
+def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cost:
     try:
         work = footprint(launch)
     except (LookupError, ValueError, TypeError) as error:  # a later Triton may print IR that this does not know
         warnings.warn(f"the IR of {launch.name} was not understood ({error!r}); its cost is a guess", stacklevel=2)
         moved = sum(distinct_bytes(tensor) for tensor in map(tensor_of, launch.values) if tensor is not None)
         return Cost(2 * moved / target.copy_tbps / 1e9, moved, guessed_lines=(0,))
-    code = sass.read_cubin(launch.cubin) if launch.cubin else sass.Code(launch.name)
+    read = sass.read_cubin if disassemble else sass.read_usage
+    code = read(launch.cubin) if launch.cubin else sass.Code(launch.name)
     threads, rounds = launch.warps * 32, math.ceil(launch.programs / target.cores)
     resident = max(1, min(rounds, *target.core.residents(threads, code.registers or 32, launch.shared_bytes).values()))
     once, again = _dram_bytes(work, launch, resident * target.cores, target)

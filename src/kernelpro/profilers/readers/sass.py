@@ -73,9 +73,9 @@ def read_text(text: str, origin: str) -> list[Code]:
     return list(found.values())
 
 
-def read_binary(path: Path) -> list[Code]:
+def read_binary(path: Path, with_listing: bool = True) -> list[Code]:
     """The kernels in a cubin, or in any object file, library or program that embeds some."""
-    done = run_tool("cuobjdump", "--dump-resource-usage", "--dump-sass", str(path))
+    done = run_tool("cuobjdump", "--dump-resource-usage", *["--dump-sass"] * with_listing, str(path))
     if done.returncode or not looks_like_code(done.stdout):
         raise InputError(f"{path.name} holds no GPU code that cuobjdump can read: {done.stderr.strip()[-200:]}")
     return read_text(done.stdout, path.name)
@@ -98,6 +98,14 @@ def read_cubin(cubin: bytes) -> Code:
     spills = spills_in_main_loop(text) if count(opcodes, "LDL", "STL") else 0
     code = max(codes, key=lambda code: code.registers or 0)
     return replace(code, opcodes=dict(opcodes), spills_in_main_loop=spills, serialised_wgmma=serialised_wgmma(text))
+
+
+def read_usage(cubin: bytes) -> Code:
+    """Only its registers and memory, which take a hundredth of the time."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        codes = read_binary(Path(file.name), with_listing=False)
+    return max(codes, key=lambda code: code.registers or 0)
 
 
 def serialised_wgmma(listing: str) -> int:
