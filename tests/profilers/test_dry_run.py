@@ -171,6 +171,19 @@ def test_spills_cost_time():
     assert warnings(spilling)[0] == "register-spills"
 
 
+@triton.jit
+def sine(x, BLOCK: tl.constexpr):
+    at = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(at, tl.sin(tl.load(at)))
+
+
+def test_the_stack_that_sin_needs_is_no_spill():
+    x = empty(1 << 27)
+    step = step_of(lambda: sine[(1 << 18,)](x, 512))
+    assert (step.binary.spill_bytes, warnings(step)) == (0, [])
+    assert step.time_ms < 1.3 * step_of(scaling(512)).time_ms
+
+
 def test_only_spills_inside_the_matmuls_loop_count_for_each_of_its_steps():
     lines = ["STL [R1], R4", "LDL R5, [R1]", "HGMMA.64x256x16 R24, gdesc[UR4], R24", "@P0 BRA 0x10", "LDL R4, [R1]"]
     lines += ["@P1 BRA 0x0", "LDL R4, [R1]", "EXIT", "BRA 0x20"]

@@ -6,8 +6,10 @@ The constants were set against schedules timed on an H200; docs/results.md has i
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy
 
@@ -50,6 +52,7 @@ TENSOR_SHARE = 0.9  # of the datasheet's rate
 SPLIT_COST = 1.9  # of each of tf32x3's three matmuls, which wait for one another
 L2_KEEPS = 0.8  # of its size
 SPILL_TRIPS = 2.3  # through DRAM, for each spilled byte
+TRIGONOMETRY_BYTES = 32
 SAME_SECTOR_NS = 1.8  # between two atomics
 
 
@@ -61,7 +64,7 @@ def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cos
         moved = sum(distinct_bytes(tensor) for tensor in map(tensor_of, launch.values) if tensor is not None)
         return Cost(2 * moved / target.copy_tbps / 1e9, moved, guessed_lines=(0,))
     read = sass.read_cubin if disassemble else sass.read_usage
-    code = read(launch.cubin) if launch.cubin else sass.Code(launch.name)
+    code = _without_trigonometry(read(launch.cubin), launch) if launch.cubin else sass.Code(launch.name)
     threads, rounds = launch.warps * 32, math.ceil(launch.programs / target.cores)
     resident = max(1, min(rounds, *target.core.residents(threads, code.registers or 32, launch.shared_bytes).values()))
     once, again = _dram_bytes(work, launch, resident * target.cores, target)
@@ -111,6 +114,15 @@ def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cos
             lines=_lines(work, code),
         ),
     )
+
+
+def _without_trigonometry(code: sass.Code, launch: Launch) -> sass.Code:
+    """sin and cos keep a table on the stack for arguments past 105,615. That is no spill, and that path rarely runs."""
+    if code.local_bytes != TRIGONOMETRY_BYTES or not re.search(r"(math\.|__nv_)(sin|cos|tan)f?\b", launch.ttir):
+        return code
+    unused = "LDL|STL" if "f64" in launch.ttir else "LDL|STL|DMUL|.*F64"
+    opcodes = {name: count for name, count in code.opcodes.items() if not re.match(unused, name)}
+    return replace(code, opcodes=opcodes, local_bytes=0, spills_in_main_loop=0)
 
 
 def _operands(dot: DotWork) -> str:
