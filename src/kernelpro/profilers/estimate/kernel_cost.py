@@ -43,8 +43,9 @@ SHARED_BYTES_PER_CLOCK = 128
 LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
 SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
 TRANSPOSE_CLOCKS = 0.16  # for each element that enters shared memory across its banks, times those a thread holds
-RESTAGE_CLOCKS = 0.05  # for each element of a dot's operand that threads write to shared memory
-MEMORY_TRIP_CLOCKS = 1300
+RESTAGE_CLOCKS = 0.02  # for each element of a dot's operand that threads write to shared memory
+MEMORY_TRIP_CLOCKS = 1300  # while DRAM is busy
+IDLE_TRIP_CLOCKS = 630  # while it is not: a step of TritonBench's diag_ssm on an A100
 CACHED_TRIP_CLOCKS = 600
 EXCHANGE_CLOCKS = 90  # for a reduction across warps
 DOT_WAIT_CLOCKS = 145  # to fill and drain the tensor cores
@@ -76,18 +77,20 @@ def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cos
     issue = instructions / ISSUE_PER_CLOCK
     dots = sum(_dot_clocks(dot, code, threads, target) for dot in work.dots)
     busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), sum(map(_l2_clocks, work.accesses)), order=3)
-    waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
-    waiting += _serialised_waits(work, code, launch.warps) * DOT_WAIT_CLOCKS
-    waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
-    clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
-    longest = clocks * rounds
-    if work.by_program:
-        shares = _shares(work, target)
-        busiest = busiest_load(shares, launch.programs, target.cores, resident)
-        longest = max(clocks * busiest, (busy + waiting) * float(shares.max()))
+    stalls = _serialised_waits(work, code, launch.warps) * DOT_WAIT_CLOCKS
+    stalls += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
+    shares = _shares(work, target) if work.by_program else None
+    busiest = rounds if shares is None else busiest_load(shares, launch.programs, target.cores, resident)
+
+    def longest_clocks(trip_clocks: float) -> float:
+        waiting = stalls + _waiting_clocks(work, threads, trip_clocks, from_dram=once * 2 > fetched * launch.programs)
+        clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
+        return max(clocks * busiest, 0 if shares is None else (busy + waiting) * float(shares.max()))
 
     clock_ms, queue = 1e-6 / target.clock_ghz, _atomics_per_sector(work, launch)
     dram_ms = (once + again + spilled) / target.copy_tbps / 1e9
+    dram_load = min(1, dram_ms / (longest_clocks(IDLE_TRIP_CLOCKS) * clock_ms))
+    longest = longest_clocks(IDLE_TRIP_CLOCKS + (MEMORY_TRIP_CLOCKS - IDLE_TRIP_CLOCKS) * dram_load)
     written = {id(a.tensor) for a in work.accesses if a.kind != "load" and a.tensor is not None}
     main = max(work.dots, key=lambda dot: dot.flops, default=None)
     # The card's power limit holds a long run of matmuls to the rate that cuBLAS reaches, whatever the schedule.
@@ -187,7 +190,8 @@ def _extent(group: list[Access]) -> float:
 def _dot_clocks(dot: DotWork, code: sass.Code, threads: int, target: Target) -> float:
     per_clock = tflops(target, dot.operands, datasheet=True) * 1e3 / target.cores / target.clock_ghz
     if dot.operands in ("fp32", "fp64"):  # by FMA, with operands from shared memory: large tiles reuse them more
-        return dot.flops / per_clock * (1.6 + 90 * threads / (dot.m * dot.n))
+        # Shared memory is as fast on a chip with half of Hopper's FMA units, so it holds those back half as much.
+        return dot.flops / per_clock * (1.6 + 90 * target.core.fp32_flops / 256 * threads / (dot.m * dot.n))
     older = target.features.async_mma and sass.count(code.opcodes, "HMMA", "IMMA", "QMMA")  # 60% on Hopper
     share = TENSOR_SHARE * (0.6 if older else 1) * min(1, dot.m / 16)
     return dot.flops * (dot.passes * SPLIT_COST if dot.passes > 1 else 1) / per_clock / share
@@ -213,6 +217,9 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
                 clocks += access.executions * access.tile.elements * request.vector * TRANSPOSE_CLOCKS
     stored = (access for access in work.accesses if access.kind != "load" and not access.request)
     clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
+    direct = {load for dot in work.dots for load in dot.loads}  # threads read the others back from shared memory
+    copied = (x for x in work.accesses if x.request and x.request.prefetched and x.place.op not in direct)
+    clocks += sum(x.executions * x.tile.elements * x.tile.element_bytes for x in copied) / SHARED_BYTES_PER_CLOCK
     clocks += sum(dot.restaged * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))
     tiles = min((access.executions for access in work.accesses if access.kind != "load"), default=1)
@@ -233,7 +240,7 @@ def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Cod
     )
 
 
-def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
+def _waiting_clocks(work: Footprint, threads: int, trip_clocks: float, from_dram: bool) -> float:
     """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1."""
     trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
     for access in work.accesses:
@@ -246,7 +253,7 @@ def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
         count for op, count in work.executions.items() if op.name == "tt.reduce" and threads_across(op, threads) > 32
     )
     first, later = min(1, sum(trips.values())), max(0, sum(trips.values()) - 1)
-    waiting = first * MEMORY_TRIP_CLOCKS + later * (MEMORY_TRIP_CLOCKS if from_dram else CACHED_TRIP_CLOCKS)
+    waiting = first * trip_clocks + later * (trip_clocks if from_dram else CACHED_TRIP_CLOCKS)
     # Unless it is relaxed, each of a thread's atomic instructions follows a fence, which waits for the one before.
     waiting += CACHED_TRIP_CLOCKS * sum(
         access.executions * max(1, access.tile.elements / access.request.vector / threads)
