@@ -36,6 +36,14 @@ def user_data(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_compile_estimate():
+    """It would take seconds in every run. Its own tests turn it on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KERNELPRO_ESTIMATE_COMPILE", "0")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def fresh_user_data(tmp_path_factory, monkeypatch):
     """And none depends on what another's run learnt."""

@@ -139,6 +139,14 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class CompileEstimate:
+    """The estimated time of `torch.compile` on the op, at the run's precision."""
+
+    time_ms: float | None = None
+    reason: str = ""  # why there is none, in words that can follow "because"
+
+
+@dataclass(frozen=True)
 class Knowledge:
     """The knowledge base that a run or a batch began with."""
 

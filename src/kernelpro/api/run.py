@@ -25,6 +25,7 @@ from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.shared_tree import SharedTree
 from kernelpro.agents.workflow import Agents, Ending, Search
 from kernelpro.api import folder as folders
+from kernelpro.api.compile_baseline import CompileBaseline
 from kernelpro.api.machine import find_target, this_machine
 from kernelpro.api.op_files import load_candidate, load_op
 from kernelpro.api.upgrade import upgrade
@@ -92,6 +93,7 @@ class Run:
         self.learning = base and Learning(base, problem, target, self.settings.terms, self.note)
         if self.learning:
             self.critic = AdvisedCritic(self.critic, self.learning)
+        self.compile_baseline = CompileBaseline(self.store)
         self._blank = blank
         self._start: Candidate | None = None
         self._search: Search | None = None
@@ -200,6 +202,9 @@ class Run:
             else:
                 confirmed[node.id] = again
         self._retimed = [confirmed[node.id] for node in self._leaders(self._contenders())]
+        if self.compile_baseline.is_pending and self._retimed:
+            self._announce("estimating torch.compile")
+            self.compile_baseline.wait()
         if self.learning and (began_with := self._blank.knowledge):
             learnt = self.learning.conclude(self.nodes, self.compiler, self.evaluator)
             self._blank = replace(self._blank, knowledge=replace(began_with, learnt=(*began_with.learnt, *learnt)))
@@ -211,7 +216,7 @@ class Run:
         seconds = self._earlier_s + time.monotonic() - self._opened
         blank = replace(self._blank, seconds=seconds, retimed=is_current and _is_measured(finalists[0]))
         blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.evaluator.gpu_seconds)
-        result = conclude(blank, self.nodes, finalists)
+        result = self.compile_baseline.added_to(conclude(blank, self.nodes, finalists))
         if result.time_ms is None or result.node is None:
             return result
         weights_only = self.compiler.weights_only(self.tree.node(result.node).candidate)
@@ -339,6 +344,7 @@ def open_run(
             )
             run = Run(problem, target, folder, evaluator, built_in, blank, watch, base)
             run.store.put_fact("identity", identity)
+            run.compile_baseline = CompileBaseline(run.store, evaluator.estimate_compile)
             run.store.put_fact("op", problem.source)
             run.store.put_fact(folders.DEPENDENCIES, dependencies(problem, evaluator.files_read(), folder))
             run.check_again()

@@ -90,7 +90,7 @@ class CallRecorder(TorchDispatchMode):
         arguments |= {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
         try:
             on_paper = name in RECURRENT and isinstance(args[0], FakeTensor)
-            result = _recurrent_result(arguments) if on_paper else func(*args, **kwargs)
+            result = recurrent_result(arguments) if on_paper else func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
             self.guessed.append(name)
             result = self._guess(func, name, arguments)
@@ -144,7 +144,7 @@ def _does_work(func: Any, call: LibraryCall) -> bool:
     return on_gpu and bool(call.outputs or call.waits or func._schema.is_mutable)
 
 
-def _recurrent_result(arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+def recurrent_result(arguments: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     """Stepping through the sequence on fake tensors would take minutes."""
     states, sequence = tensors_in(arguments["hx"]), arguments["input"]
     width = states[0].shape[-1] * (2 if arguments["bidirectional"] else 1)

@@ -17,7 +17,7 @@ class Protocol:
     name: ProtocolName
     precision: Precision
     frozen_weights: bool
-    baselines: tuple[str, ...]  # the gain is over the fastest of these; with no GPU, of those that can be estimated
+    baselines: tuple[str, ...]  # the gain is over the fastest of these
 
     def applied_to(self, settings: Settings, precision: Precision | None = None) -> Settings:
         if precision not in (None, self.precision) and self.name == "paper":
@@ -27,10 +27,12 @@ class Protocol:
         return replace(settings, precision=precision or self.precision, frozen_weights=self.frozen_weights)
 
     def speedup(self, result: Result) -> float | None:
-        """None if a baseline did not run on the card: a gain over the others may be a loss against that one."""
+        """None if a baseline has no time: a gain over the others may be a loss against that one."""
         return None if self.lacks_baseline(result) else _over_fastest(result, self.baselines)
 
     def lacks_baseline(self, result: Result) -> bool:
+        if result.timing == "estimated":  # on an NPU, or with its estimate turned off, torch.compile is no baseline
+            return not set(self.baselines).isdisjoint(result.missing_baselines)
         return result.timing == "measured" and not result.baselines_ms.keys() >= set(self.baselines)
 
 

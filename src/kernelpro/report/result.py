@@ -61,7 +61,7 @@ class Result:
     spread_ms: float | None = None
     speedup: dict[str, float | None] = field(default_factory=lambda: {"eager": None, "compile": None})
     baselines_ms: dict[str, float] = field(default_factory=dict)
-    missing_baselines: tuple[str, ...] = ()  # of a measured time: those that did not run beside it
+    missing_baselines: tuple[str, ...] = ()  # those that did not run beside it, or could not be estimated
     floor_ms: float | None = None
     generated_kernels: int = 0
     library_calls: tuple[str, ...] = ()

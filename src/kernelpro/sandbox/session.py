@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from kernelpro.hardware import Target, default_target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import LONG_COST, cost
-from kernelpro.records import Candidate, Finding, Step, Terms, Verdict
+from kernelpro.records import Candidate, CompileEstimate, Finding, Step, Terms, Verdict
 from kernelpro.sandbox import measurement, verification
 from kernelpro.sandbox.checklist import finding
 from kernelpro.sandbox.process.capabilities import require_confinement
@@ -99,6 +100,13 @@ class Sandbox:
     def files_read(self) -> list[Path]:
         """Those that the op opens when it is loaded, built and called."""
         return [] if self._failure() else [Path(name) for name in self._pool.facts().files]
+
+    def estimate_compile(self) -> Future[CompileEstimate] | None:
+        """Starts it. None where `torch.compile` is measured, or has no code for the chip."""
+        if self._pool.on_gpu or self._pool.setup.target.simulated:
+            return None
+        self._pool.begin()
+        return self._pool.estimate_compile()
 
     def verify(self, candidate: Candidate, complete: bool) -> Verdict:
         self._admit(candidate)

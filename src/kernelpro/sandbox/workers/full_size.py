@@ -21,12 +21,12 @@ from kernelpro.problem.shrink import with_fewer_steps
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
-from kernelpro.profilers.estimate.call_cost import Recording
+from kernelpro.profilers.estimate.call_cost import Recording, estimate
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.profilers.estimate.given_values import given_values
 from kernelpro.profilers.estimate.least_work import LeastWork, least_work
 from kernelpro.profilers.estimate.touched import lines_in_branches
-from kernelpro.records import Finding, Precision, Step
+from kernelpro.records import CompileEstimate, Finding, Precision, Step
 from kernelpro.sandbox import interpreter
 from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
 from kernelpro.sandbox.verify.launch_log import LaunchLog
@@ -74,6 +74,18 @@ class DryRunWorker:
                 return _extrapolated(short, longer, length)
         with fake_cuda_tensors():
             return self._dry_run(self._instance(None), precision, is_reference=True)
+
+    def compiled(self) -> CompileEstimate:
+        from kernelpro.profilers.estimate.compiled import NotEstimated, record_compiled  # importing Inductor takes 2 s
+
+        target, precision = self.setup.target, self.setup.terms.precision
+        try:
+            with chdir(self.setup.directory):
+                recording = record_compiled(self.setup.declared, target, precision)
+        except NotEstimated as reason:
+            return CompileEstimate(reason=str(reason))
+        time_ms = sum(step.time_ms for step in estimate(recording, target, precision))
+        return CompileEstimate(max(time_ms, target.launch_us / 1e3))
 
     def candidate(self, source: str) -> DryRun:
         with fake_gpu(self.setup.target):

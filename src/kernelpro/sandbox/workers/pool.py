@@ -19,7 +19,7 @@ import platformdirs
 import torch
 
 from kernelpro.problem.blame import first_line
-from kernelpro.records import Candidate, Finding, InputError, MachineError, Measurement, Precision
+from kernelpro.records import Candidate, CompileEstimate, Finding, InputError, MachineError, Measurement, Precision
 from kernelpro.sandbox.process.capabilities import (
     CARD_UNAVAILABLE,
     EXTRA_MEMORY_BYTES,
@@ -44,6 +44,7 @@ Arguments = ParamSpec("Arguments")
 
 BUILD_PATIENCE = 15  # times the patience for one call: compiling and tuning take far longer than running
 SPARE_DISK_BYTES = 4 << 20
+COMPILE_ESTIMATE_S = 300.0  # by the wall clock
 
 
 class WorkerPool:
@@ -64,7 +65,7 @@ class WorkerPool:
         self._reference_lock, self._lock, self._starting = threading.RLock(), threading.Lock(), threading.Lock()
         self._workers: set[Worker[Any]] = set()
         self._dry_runs: dict[str | Precision, Future[DryRun]] = {}
-        self._background = ThreadPoolExecutor(os.cpu_count())
+        self._background = ThreadPoolExecutor((os.cpu_count() or 1) + 1)  # one is for torch.compile
         self._cancellations, self._this_thread = 0, threading.local()
 
     def begin(self) -> None:
@@ -257,6 +258,25 @@ class WorkerPool:
             if key not in self._dry_runs:
                 self._dry_runs[key] = self._background.submit(dry_run)
             return self._dry_runs[key]
+
+    def estimate_compile(self) -> Future[CompileEstimate]:
+        """In the background. Whatever goes wrong in Inductor is only a reason why there is no time."""
+        cancellations = self._this_thread.cancellations
+
+        def estimate() -> CompileEstimate:
+            self._this_thread.cancellations = cancellations
+            with self.worker("compile", False, DryRunWorker) as worker:
+                timer = threading.Timer(COMPILE_ESTIMATE_S, worker.kill)
+                timer.start()
+                try:
+                    return self.call(worker, COMPILE_ESTIMATE_S / self.patience_s, DryRunWorker.compiled)
+                except Failure as failure:
+                    said = f"took over {COMPILE_ESTIMATE_S:g} s" if timer.finished.is_set() else failure.message
+                    return CompileEstimate(reason=f"generating Inductor's kernels {said.splitlines()[0]}")
+                finally:
+                    timer.cancel()
+
+        return self._background.submit(estimate)
 
     @contextmanager
     def gpu_turn(self, alone: bool) -> Iterator[None]:
