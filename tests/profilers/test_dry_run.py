@@ -214,6 +214,33 @@ def test_a_second_pass_hits_l2_only_if_rows_are_short():
     assert "tail-wave" in warnings(normalising(140))
 
 
+@triton.jit
+def copy_twice(x, y, z, cols, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * cols + tl.arange(0, BLOCK)
+    for start in range(0, cols, BLOCK):
+        tl.store(y + at + start, tl.load(x + at + start))
+    for start in range(0, cols, BLOCK):
+        tl.store(z + at + start, tl.load(y + at + start))
+
+
+def test_a_program_reads_its_own_short_row_back_from_l2():
+    x, y, z = (empty(1 << 26) for _ in range(3))
+    moved = [step_of(lambda n=n: copy_twice[((1 << 26) // n,)](x, y, z, n, 512)).bytes_moved for n in (1024, 1 << 18)]
+    assert moved == [0.75 * GIB, GIB]
+
+
+@triton.jit
+def gather_rows(table, ids, y):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + at, tl.load(table + tl.load(ids + at // 512) * 512 + at % 512))
+
+
+def test_lanes_that_load_one_unknown_index_gather_one_row():
+    table, ids = empty(1 << 16, 512), torch.rand(1 << 16, device="cuda").long()
+    y = empty(1 << 16, 512)
+    assert step_of(lambda: gather_rows[(1 << 15,)](table, ids, y)).binary.sector_use > 0.95
+
+
 def test_products_are_ranked_as_they_were_measured():
     good = step_of(multiplying())
     assert (good.flops, good.operands, good.bound) == (2 * 4096**3, "tf32", "compute")

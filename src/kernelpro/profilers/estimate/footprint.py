@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
@@ -259,7 +259,7 @@ def _starts(access: Access, points: Points) -> Integers:
     return numpy.broadcast_to(tile_start(access.place.op, points), points.programs.shape)
 
 
-def by_storage(accesses: tuple[Access, ...], *kinds: Kind) -> list[list[Access]]:
+def by_storage(accesses: Sequence[Access], *kinds: Kind) -> list[list[Access]]:
     groups = defaultdict(list)
     for access in accesses:
         if access.kind in kinds:

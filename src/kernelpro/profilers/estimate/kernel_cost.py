@@ -149,7 +149,15 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
     """What must cross the memory bus, and what crosses it again because L2 has dropped it."""
     once = again = 0.0
     cache, together = target.l2_bytes * L2_KEEPS, min(together, launch.programs)
-    for group in (*by_storage(work.accesses, "load", "atomic"), *by_storage(work.accesses, "store", "atomic")):
+    others, stored = [], set()
+    for access in work.accesses:
+        if access.kind == "load" and access.first_address in stored and not access.depends_on_memory:  # read back
+            held = access.sector_bytes * together
+            again += access.sector_bytes * launch.programs * min(1, max(0, held / cache - 0.25))
+        else:
+            others.append(access)
+            stored.update([access.first_address] if access.kind == "store" else [])
+    for group in (*by_storage(others, "load", "atomic"), *by_storage(others, "store", "atomic")):
         passes = defaultdict(list)  # accesses that start at one address are taken to cover the same data
         for access in group:
             passes[access.first_address].append(access)

@@ -187,9 +187,17 @@ class ValuedPoints(Points):
         if op.name == "tt.load":
             found = self._load(value, *(self._narrowed(value, array) for array in inputs))
             self._lost.update([value] if found is None else [])
-            return self._guess(value) if found is None else found
+            return self._guess_at(value, self._narrowed(value, inputs[0])) if found is None else found
         tiles = [numpy.broadcast_to(x, (len(x), *v.type.shape)) for x, v in zip(inputs, op.operands, strict=True)]
         return self._narrowed(value, _across_lanes(op, value, tiles))
+
+    def _guess_at(self, value: TtirValue, addresses: Integers) -> Integers:
+        """Lanes that load one address get one value, so a row that is gathered by an unknown index stays together."""
+        guess = self._guess(value)
+        if not value.type.shape or value.type.is_float or value.type.pointer:
+            return guess
+        distinct, places = numpy.unique(addresses, return_inverse=True)
+        return numpy.resize(guess, len(distinct))[places].reshape(addresses.shape)
 
     def _arithmetic(self, op: TtirOp, value: TtirValue, inputs: list[Integers]) -> Integers:
         if op.name == "tt.reshape" and self.first_lane and value not in self.dependence.whole:
