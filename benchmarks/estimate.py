@@ -1,11 +1,15 @@
 """Hold the estimate against times measured on GPUs. It needs no GPU itself.
 
-    python benchmarks/estimate.py eager KERNELBENCH [--timings FILE.jsonl --target h200]
+    python benchmarks/estimate.py eager KERNELBENCH [TIMES.jsonl] [--keep FOLDER]
+    python benchmarks/estimate.py compile KERNELBENCH [TIMES.jsonl] [--keep FOLDER]
+    python benchmarks/estimate.py tritonbench TRITONBENCH
+    python benchmarks/estimate.py liger LIGER_CLONE
     python benchmarks/estimate.py schedules SWEEP.py SWEEP.jsonl
 
-`eager` uses the checkout's published H100 times, or a file with a line for each problem that holds `level`, `problem`
-and either `eager_ms` or `eager: {ms}`. `schedules` takes a script whose `WORK` lists generators of (label, call), each
-after one reference value, and the times that it wrote, a line for each call.
+`eager` and `compile` use every table that the checkout has for a known card, or a recording of an H200. The modules
+in published/ say which times are taken from each source. Liger's are held out, so their errors are never listed one by
+one. `schedules` takes a script whose `WORK` lists generators of (label, call), each after one reference value, and the
+times that it wrote, a line for each call.
 """
 
 import argparse
@@ -13,43 +17,27 @@ import json
 import math
 import runpy
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
+from published import kernelbench, liger, tritonbench
 from rich.progress import track
 from scipy.stats import spearmanr
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.hardware import load_target
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors
-from kernelpro.problem import load_problem
 from kernelpro.profilers.estimate.dry_run import dry_run
-from kernelpro.records import InputError
-
-PUBLISHED = "results/timing/H100_Modal/baseline_time_torch.json"
 
 
 def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def eager_times(checkout, timings):
-    if timings:
-        return {(row["level"], row["problem"]): row.get("eager_ms") or row["eager"]["ms"] for row in lines_of(timings)}
-    published = json.loads((checkout / PUBLISHED).read_text())
-    return {
-        (int(level.removeprefix("level")), name.removesuffix(".py")): times["mean"]
-        for level, problems in published.items()
-        for name, times in problems.items()
-        if times
-    }
-
-
 def summary(name, ratios):
-    """A ratio of None is a problem with no estimate, which counts as a miss."""
-    errors = [abs(math.log(ratio)) if ratio else math.inf for ratio in ratios]
+    errors = [abs(math.log(ratio)) for ratio in ratios]
     within = [f"{sum(error <= math.log(factor) for error in errors) / len(errors):.0%}" for factor in (2, 1.5, 1.25)]
-    bias = statistics.geometric_mean(filter(None, ratios))
+    bias = statistics.geometric_mean(ratios)
     return f"| {name} | {len(ratios)} | {' | '.join(within)} | {math.exp(statistics.median(errors)):.2f} | {bias:.2f} |"
 
 
@@ -60,24 +48,23 @@ def print_summaries(groups):
     print(summary("all", [ratio for ratios in groups.values() for ratio in ratios]))
 
 
-def eager(checkout, timings, target):
-    levels, misses = defaultdict(list), []
-    for (level, name), measured_ms in track(eager_times(checkout, timings).items(), transient=True):
-        path = next(path for path in checkout.glob(f"**/level{level}/*.py") if path.stem == name)
-        try:
-            with fake_cuda_tensors():
-                instance = load_problem(path).unallocated("cuda")
-            with instance.fake_mode:
-                steps = dry_run(lambda instance=instance: instance.model(*instance.inputs), target)
-            ratio = sum(step.time_ms for step in steps) / measured_ms
-        except InputError as error:
-            print(error)
-            ratio = None
-        levels[f"level {level}"].append(ratio)
-        if ratio and not 0.5 <= ratio <= 2:
-            misses.append(f"level {level} {name}: {ratio:.2f} of {measured_ms} ms")
-    print_summaries(levels)
-    print("", *misses, sep="\n")
+def score(cases, listed):
+    """Each case is printed as it is done, since a whole source takes minutes."""
+    groups, cards, missing = defaultdict(list), defaultdict(list), Counter()
+    for case in cases:
+        card = case.group.partition(", level")[0]
+        if isinstance(case.estimated, str):
+            missing[card] += 1
+            print(f"{case.group}: {case.name}: no estimate: {case.estimated}", flush=True)
+            continue
+        groups[case.group].append(ratio := case.estimated / case.measured_ms)
+        cards[card].append(ratio)
+        if listed:
+            print(f"{case.group}: {case.name}: {ratio:.3f} of {case.measured_ms:.4g} ms", flush=True)
+    print_summaries(dict(sorted(groups.items())))
+    if len(cards) < len(groups):
+        print(*(summary(card, ratios) for card, ratios in cards.items()), sep="\n")
+    print("With no estimate:", dict(missing) or "none")
 
 
 def schedules(script, timings, target):
@@ -108,15 +95,20 @@ def after_reference(jobs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("against", choices=["eager", "schedules"])
-    parser.add_argument("source", type=Path, help="a KernelBench checkout, or the sweep's script")
-    parser.add_argument("times", type=Path, nargs="?", help="the sweep's times")
-    parser.add_argument("--timings", type=Path, help="eager times in place of the published ones")
-    parser.add_argument("--target", help="default: h100 for eager, h200 for schedules")
+    parser.add_argument("against", choices=["eager", "compile", "tritonbench", "liger", "schedules"])
+    parser.add_argument("source", type=Path, help="a checkout, or the sweep's script")
+    parser.add_argument("times", type=Path, nargs="?", help="times recorded on an H200")
+    parser.add_argument("--only", default="", help="a regular expression for the names to take")
+    parser.add_argument("--keep", type=Path, help="a folder for KernelBench's dry runs, to cost them again later")
     arguments = parser.parse_args()
-    if arguments.against == "eager":
-        eager(arguments.source, arguments.timings, load_target(arguments.target or "h100"))
-    elif arguments.times:
-        schedules(arguments.source, arguments.times, load_target(arguments.target or "h200"))
+    source, times, only = arguments.source, arguments.times, arguments.only
+    if arguments.against in ("eager", "compile"):
+        score(kernelbench.cases(arguments.against, source, only, arguments.keep, times), listed=True)
+    elif arguments.against == "tritonbench":
+        score(tritonbench.cases(source, only), listed=True)
+    elif arguments.against == "liger":
+        score(liger.cases(source, only), listed=False)
+    elif times:
+        schedules(source, times, load_target("h200"))
     else:
         parser.error("schedules needs the sweep's times")

@@ -2,7 +2,7 @@
 
     python benchmarks/llm_ops.py [NAME ...] [--budget N] [--out DIR]
 
-With no GPU, times are estimated for an H100, and Inductor's launches and bytes stand beside ours. With a GPU, each op
+With no GPU, times are estimated for an H100, and Inductor's figures stand beside ours. With a GPU, each op
 is timed beside its peers. Each part of each op runs in a process of its own, under a time limit. With --out, the same
 command goes on where it was stopped. The exit status is 1 if an op has no verified kernel.
 """
@@ -127,13 +127,17 @@ def search(op: Op, folder: Path, options: argparse.Namespace) -> Figures:
 
 
 def inductor(op: Op, folder: Path, options: argparse.Namespace) -> Figures:
-    from llm.inductor_offline import launches_and_bytes
-    from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+    from kernelpro.hardware import load_target
+    from kernelpro.profilers.estimate.call_cost import estimate
+    from kernelpro.profilers.estimate.compiled import NotEstimated, record_compiled
 
+    target, precision = load_target("h100"), op.settings(options.small).precision
     try:
-        return dict(zip(("launches", "bytes"), launches_and_bytes(op.problem(options.small)), strict=True))
-    except (DataDependentOutputException, DynamicOutputShapeException):
-        return {"failure": "the op reads values on the host, so it is not one graph"}
+        steps = estimate(record_compiled(op.problem(options.small), target, precision), target, precision)
+    except NotEstimated as reason:
+        return {"failure": str(reason)}
+    totals = {"launches": "launches", "bytes": "bytes_moved", "time_ms": "time_ms"}
+    return {name: sum(getattr(step, field) for step in steps) for name, field in totals.items()}
 
 
 def race(op: Op, folder: Path, options: argparse.Namespace) -> Figures:
@@ -210,7 +214,7 @@ def table(names: Sequence[str], out: Path, options: argparse.Namespace) -> int:
     head = ["Op", "Verdict", "Compile s", f"ms ({'measured' if on_gpu else 'estimated'})", "Floor ms", "Over floor"]
     head += ["Launches", "MB moved", "Peak MB", "Eager's peak MB"]
     beside = ["ms beside peers", "Fastest peer", "Its ms", "Speed-up over it", f"Over {COMPILE}"]
-    print_row(head := head + (beside if on_gpu else ["Inductor's launches", "Inductor's MB"]))
+    print_row(head := head + (beside if on_gpu else ["Inductor's ms", "Its launches", "Its MB"]))
     print("|---" * len(head) + "|")
     notes, gains, unverified = [], [], 0
     for name in names:
@@ -224,7 +228,8 @@ def table(names: Sequence[str], out: Path, options: argparse.Namespace) -> int:
             notes += [f"{name}, {peer}: {why}" for peer, why in other.get("skipped", {}).items()]
         else:
             other = figures_of(name, "inductor", out, options.peer_limit)
-            cells = [number(other.get("launches"), ".0f"), number(other.get("bytes"), ",.0f", 1e6)]
+            cells = [number(other.get("time_ms"), ".4g"), number(other.get("launches"), ".0f")]
+            cells += [number(other.get("bytes"), ",.0f", 1e6)]
         print_row([name, *our_cells(ours), *cells])
         for part, found in {OURS: ours, "the peers" if on_gpu else "Inductor": other}.items():
             notes += [f"{name}, {part}: {found['failure']}"] if "failure" in found else []
