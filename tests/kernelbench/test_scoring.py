@@ -33,6 +33,15 @@ def test_a_problem_whose_baseline_did_not_run_is_listed_and_earns_nothing(made_u
     assert (level.baseline_missing, level.geomean) == (["1_op", "2_op"], 1)
 
 
+def test_an_estimated_batch_is_scored_over_the_same_baselines(made_up_batch):
+    batch = made_up_batch("a", [2, 2], timing="estimated")
+    entry = batch.entries()[1]
+    batch.put(
+        replace(entry, result=replace(entry.result, baselines_ms={"eager": 24.0}, missing_baselines=("compile",)))
+    )
+    assert [row.gain for row in summarise(batch).problems] == pytest.approx([2, 1])
+
+
 def test_paper_scores_over_default_eager_and_also_over_the_fastest_setting(made_up_batch):
     level = summarise(made_up_batch("a", [2], "paper")).levels["1"]
     assert (level.geomean, level.geomean_over_fastest_pytorch) == pytest.approx((8, 2))

@@ -30,7 +30,7 @@ def level_lists(summary: Summary) -> dict[str, list[str]]:
             "constant output, left out": level.constant,
             "no verified gain, counted as 1.0": level.no_gain,
             "ended in an error": level.errors,
-            "a baseline did not run, counted as 1.0": level.baseline_missing,
+            "a baseline has no time, counted as 1.0": level.baseline_missing,
         }.items()
         if problems
     }

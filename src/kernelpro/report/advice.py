@@ -37,8 +37,8 @@ def closing_advice(result: Result, weights_only: Collection[str], unknown: Colle
         advice.append(f"It takes {over_floor:.1f} times the floor. A larger --budget continues this search.")
     if result.timing == "estimated" and (result.speedup["eager"] or 1) < 1:
         advice.insert(0, "It is estimated to be slower than eager, so keep the original unless a GPU shows otherwise.")
-    elif result.timing == "estimated" and (result.speedup["compile"] or 1) < 1:
-        advice.insert(0, "It is estimated to be no faster than torch.compile, so time both on a GPU before you choose.")
+    elif result.timing == "estimated" and (result.speedup.get("compile") or 1) < 0.95:
+        advice.insert(0, "It is estimated to be slower than torch.compile, so time both on a GPU before you choose.")
     return advice
 
 
