@@ -23,10 +23,12 @@ from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
+from kernelpro.profilers.estimate.library_cost import library_cost
 from kernelpro.profilers.readers import sass, ttir
 from kernelpro.records import Measurement, Terms
 from kernelpro.sandbox.verify.model_runner import Setup
 from kernelpro.sandbox.workers import full_size
+from kernelpro.tools.prediction import predict
 
 H200 = load_target("h200")
 GIB = 1 << 30
@@ -169,12 +171,34 @@ def test_spills_cost_time():
     assert warnings(spilling)[0] == "register-spills"
 
 
+@triton.jit
+def sine(x, BLOCK: tl.constexpr):
+    at = x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(at, tl.sin(tl.load(at)))
+
+
+def test_the_stack_that_sin_needs_is_no_spill():
+    x = empty(1 << 27)
+    step = step_of(lambda: sine[(1 << 18,)](x, 512))
+    assert (step.binary.spill_bytes, warnings(step)) == (0, [])
+    assert step.time_ms < 1.3 * step_of(scaling(512)).time_ms
+
+
 def test_only_spills_inside_the_matmuls_loop_count_for_each_of_its_steps():
     lines = ["STL [R1], R4", "LDL R5, [R1]", "HGMMA.64x256x16 R24, gdesc[UR4], R24", "@P0 BRA 0x10", "LDL R4, [R1]"]
     lines += ["@P1 BRA 0x0", "LDL R4, [R1]", "EXIT", "BRA 0x20"]
     listing = "".join(f"    /*{16 * at:04x}*/    {line} ;\n" for at, line in enumerate(lines))
     assert sass.spills_in_main_loop(listing) == 1
     assert sass.spills_in_main_loop(listing.replace("HGMMA", "FFMA")) == 3
+
+
+def test_a_wait_after_each_wgmma_costs_time(monkeypatch):
+    wgmma, wait = "HGMMA.64x128x8.F32.TF32 R24, gdesc[UR4], R24 ;\n", "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;\n"
+    listings = (wgmma + wait) * 4, wgmma * 4 + wait, (wgmma + wait.replace("0x0", "0x7")) * 4 + wait
+    assert list(map(sass.serialised_wgmma, listings)) == [4, 0, 0]
+    usual, read = step_of(multiplying(n=1024)), sass.read_cubin
+    monkeypatch.setattr(sass, "read_cubin", lambda cubin: replace(read(cubin), serialised_wgmma=8))
+    assert step_of(multiplying(n=1024)).time_ms > 1.3 * usual.time_ms
 
 
 def test_a_second_pass_hits_l2_only_if_rows_are_short():
@@ -188,6 +212,33 @@ def test_a_second_pass_hits_l2_only_if_rows_are_short():
     assert warnings(few)[0] == "small-grid"
     assert few.time_ms > 10 * long.time_ms
     assert "tail-wave" in warnings(normalising(140))
+
+
+@triton.jit
+def copy_twice(x, y, z, cols, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * cols + tl.arange(0, BLOCK)
+    for start in range(0, cols, BLOCK):
+        tl.store(y + at + start, tl.load(x + at + start))
+    for start in range(0, cols, BLOCK):
+        tl.store(z + at + start, tl.load(y + at + start))
+
+
+def test_a_program_reads_its_own_short_row_back_from_l2():
+    x, y, z = (empty(1 << 26) for _ in range(3))
+    moved = [step_of(lambda n=n: copy_twice[((1 << 26) // n,)](x, y, z, n, 512)).bytes_moved for n in (1024, 1 << 18)]
+    assert moved == [0.75 * GIB, GIB]
+
+
+@triton.jit
+def gather_rows(table, ids, y):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y + at, tl.load(table + tl.load(ids + at // 512) * 512 + at % 512))
+
+
+def test_lanes_that_load_one_unknown_index_gather_one_row():
+    table, ids = empty(1 << 16, 512), torch.rand(1 << 16, device="cuda").long()
+    y = empty(1 << 16, 512)
+    assert step_of(lambda: gather_rows[(1 << 15,)](table, ids, y)).binary.sector_use > 0.95
 
 
 def test_products_are_ranked_as_they_were_measured():
@@ -207,11 +258,53 @@ def test_host_descriptors(chip, uses_tma):
     assert any(opcode.startswith("UTMALDG") for opcode in step.binary.opcodes) == uses_tma
 
 
+@triton.jit
+def scaled_product(a, b, scales, c, n, per_row, stride, SCALES_LEFT: tl.constexpr):
+    rows, ks = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None], tl.arange(0, 64)
+    total = tl.zeros((64, 64), tl.float32)
+    for step in range(n // 64):
+        left, right = tl.load(a + rows * n + step * 64 + ks), tl.load(b + ks * n + step * 64 + ks[:, None])
+        factor = tl.load(scales + rows * per_row + step * stride)
+        total = tl.dot(left * factor, right, total) if SCALES_LEFT else tl.dot(left, right * factor, total)
+    tl.store(c + rows * 64 + ks, total)
+
+
+def scaled_work(stride, scales_left):
+    a, scales = empty(4096, 4096, dtype=torch.float16), empty(4096, 64 * stride, dtype=torch.float16)
+    call = scaled_product[(64,)]
+    (launch,) = record(lambda: call(a, a, scales, empty(4096, 64), 4096, 64 * stride, stride, scales_left), H200).work
+    return footprint(launch)
+
+
+def test_only_an_operand_that_goes_through_shared_memory_is_restaged():
+    """wgmma takes its left operand from registers, and never its right one."""
+    assert [scaled_work(16, scales_left).dots[0].restaged for scales_left in (True, False)] == [0, 64 * 64]
+
+
+def test_scales_that_share_a_sector_are_waited_for_once():
+    near, far = (scaled_work(stride, True).accesses[2].request for stride in (1, 16))
+    assert (near.prefetched, near.misses, far.misses) == (False, pytest.approx(1 / 16, abs=0.03), 1)
+
+
 def test_atomics_on_few_addresses_queue():
     x = empty(1 << 22)
     crowded, spread = (step_of(lambda slots=slots: add_up[(4096,)](x, x, slots, 1024)) for slots in (16, 1 << 22))
     assert warnings(crowded)[0] == "atomic-contention"
     assert "atomic-contention" not in warnings(spread)
+
+
+@triton.jit
+def add_tiles(y, steps, SEM: tl.constexpr):
+    for step in range(steps):
+        tl.atomic_add(y + (tl.program_id(0) + step) % 256 * 8192 + tl.arange(0, 8192), 1.0, sem=SEM)
+
+
+def test_a_tile_of_atomics_in_a_loop_goes_at_the_rate_of_l2_and_waits_at_its_fences():
+    y = empty(256 * 8192)
+    relaxed, fenced = (step_of(lambda sem=sem: add_tiles[(132,)](y, 512, sem)) for sem in ("relaxed", "acq_rel"))
+    assert relaxed.time_ms > 132 * 512 * 32768 / (94 * 32 * 1.71) / 1e6
+    assert sass.count(fenced.binary.opcodes, "MEMBAR") >= 16
+    assert fenced.time_ms > 2 * relaxed.time_ms
 
 
 def test_what_the_card_would_refuse_is_refused():
@@ -293,6 +386,16 @@ def test_pytorch_ops_that_do_work_are_steps_and_views_are_not():
     assert steps[0].flops == 2 * 8 * 32 * 62 * 62 * 16 * 9
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kernels"),
+    [((64, 4096), torch.float32, 4), ((8192,), torch.int64, 21), ((8, 8192), torch.float32, 20)],
+)
+def test_a_sort_takes_the_launches_of_its_radix_passes(shape, dtype, kernels):
+    keys = empty(*shape, dtype=dtype)
+    (call,) = record(keys.argsort, H200).work
+    assert library_cost(call, H200, "match").kernels == kernels
+
+
 def test_attentions_backward_counts_its_matmuls():
     x, lse = empty(2, 4, 512, 64, dtype=torch.bfloat16), empty(2, 4, 512)
     backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -350,6 +453,17 @@ def test_the_host_limits_small_kernels_unless_a_graph_replays_them():
     assert warnings(*dry_run(lambda: big.add(1).relu().sigmoid(), H200))[0] == "unfused-chain"
     assert "unfused-chain" not in warnings(*dry_run(lambda: (big.add(1), big.relu()), H200))
     assert "host-copies" in warnings(*dry_run(lambda: big.cpu(), H200))
+
+
+def test_replayed_launches_cost_the_host_less_unless_the_call_reads_a_value():
+    launch, x = scaling(1024, n=1024), empty(1)
+
+    def time_ms(replays, last=int):
+        _, steps, _ = predict(lambda: [*(launch() for _ in range(50)), last()], H200, "match", replays=replays)
+        return sum(step.time_ms for step in steps)
+
+    assert time_ms(True) < 0.7 * time_ms(False)
+    assert time_ms(True, x.item) == time_ms(False, x.item)
 
 
 def test_the_floor_follows_the_precision():

@@ -6,8 +6,10 @@ The constants were set against schedules timed on an H200; docs/results.md has i
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy
 
@@ -35,12 +37,15 @@ from kernelpro.records import Binary
 START_CLOCKS = 157  # to start a program
 ISSUE_PER_CLOCK = 4
 L2_BYTES_PER_CLOCK = 50
+# Nsight Compute's peak for atomics is a sector a clock in each L2 slice: on the H200, 94 at 1.71 GHz for 132 at 1.98.
+ATOMIC_BYTES_PER_CLOCK = 19.7
 SHARED_BYTES_PER_CLOCK = 128
 LINE_CLOCKS = {"load": 1.9, "store": 6, "atomic": 6}  # for each 128-byte line that a warp's instruction touches
 SPILL_CLOCKS = 8  # for a warp to store or load one spilled register
 TRANSPOSE_CLOCKS = 0.16  # for each element that enters shared memory across its banks, times those a thread holds
-RESTAGE_CLOCKS = 0.05  # for each element of a dot's operand that passes through registers
-MEMORY_TRIP_CLOCKS = 1300
+RESTAGE_CLOCKS = 0.02  # for each element of a dot's operand that threads write to shared memory
+MEMORY_TRIP_CLOCKS = 1300  # while DRAM is busy
+IDLE_TRIP_CLOCKS = 630  # while it is not: a step of TritonBench's diag_ssm on an A100
 CACHED_TRIP_CLOCKS = 600
 EXCHANGE_CLOCKS = 90  # for a reduction across warps
 DOT_WAIT_CLOCKS = 145  # to fill and drain the tensor cores
@@ -48,17 +53,19 @@ TENSOR_SHARE = 0.9  # of the datasheet's rate
 SPLIT_COST = 1.9  # of each of tf32x3's three matmuls, which wait for one another
 L2_KEEPS = 0.8  # of its size
 SPILL_TRIPS = 2.3  # through DRAM, for each spilled byte
+TRIGONOMETRY_BYTES = 32
 SAME_SECTOR_NS = 1.8  # between two atomics
 
 
-def kernel_cost(launch: Launch, target: Target) -> Cost:
+def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cost:
     try:
         work = footprint(launch)
     except (LookupError, ValueError, TypeError) as error:  # a later Triton may print IR that this does not know
         warnings.warn(f"the IR of {launch.name} was not understood ({error!r}); its cost is a guess", stacklevel=2)
         moved = sum(distinct_bytes(tensor) for tensor in map(tensor_of, launch.values) if tensor is not None)
         return Cost(2 * moved / target.copy_tbps / 1e9, moved, guessed_lines=(0,))
-    code = sass.read_cubin(launch.cubin) if launch.cubin else sass.Code(launch.name)
+    read = sass.read_cubin if disassemble else sass.read_usage
+    code = _without_trigonometry(read(launch.cubin), launch) if launch.cubin else sass.Code(launch.name)
     threads, rounds = launch.warps * 32, math.ceil(launch.programs / target.cores)
     resident = max(1, min(rounds, *target.core.residents(threads, code.registers or 32, launch.shared_bytes).values()))
     once, again = _dram_bytes(work, launch, resident * target.cores, target)
@@ -69,18 +76,21 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     # One program keeps each unit busy for so long, and waits besides. The others that are resident work meanwhile.
     issue = instructions / ISSUE_PER_CLOCK
     dots = sum(_dot_clocks(dot, code, threads, target) for dot in work.dots)
-    busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), fetched / L2_BYTES_PER_CLOCK, order=3)
-    waiting = _waiting_clocks(work, threads, from_dram=once * 2 > fetched * launch.programs)
-    waiting += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
-    clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
-    longest = clocks * rounds
-    if work.by_program:
-        shares = _shares(work, target)
-        busiest = busiest_load(shares, launch.programs, target.cores, resident)
-        longest = max(clocks * busiest, (busy + waiting) * float(shares.max()))
+    busy = overlapped(issue, dots, _l1_clocks(work, code, launch.warps), sum(map(_l2_clocks, work.accesses)), order=3)
+    stalls = _serialised_waits(work, code, launch.warps) * DOT_WAIT_CLOCKS
+    stalls += issue * (4 / min(4, launch.warps) - 1)  # a warp keeps to one of the four schedulers
+    shares = _shares(work, target) if work.by_program else None
+    busiest = rounds if shares is None else busiest_load(shares, launch.programs, target.cores, resident)
+
+    def longest_clocks(trip_clocks: float) -> float:
+        waiting = stalls + _waiting_clocks(work, threads, trip_clocks, from_dram=once * 2 > fetched * launch.programs)
+        clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
+        return max(clocks * busiest, 0 if shares is None else (busy + waiting) * float(shares.max()))
 
     clock_ms, queue = 1e-6 / target.clock_ghz, _atomics_per_sector(work, launch)
     dram_ms = (once + again + spilled) / target.copy_tbps / 1e9
+    dram_load = min(1, dram_ms / (longest_clocks(IDLE_TRIP_CLOCKS) * clock_ms))
+    longest = longest_clocks(IDLE_TRIP_CLOCKS + (MEMORY_TRIP_CLOCKS - IDLE_TRIP_CLOCKS) * dram_load)
     written = {id(a.tensor) for a in work.accesses if a.kind != "load" and a.tensor is not None}
     main = max(work.dots, key=lambda dot: dot.flops, default=None)
     # The card's power limit holds a long run of matmuls to the rate that cuBLAS reaches, whatever the schedule.
@@ -109,6 +119,15 @@ def kernel_cost(launch: Launch, target: Target) -> Cost:
     )
 
 
+def _without_trigonometry(code: sass.Code, launch: Launch) -> sass.Code:
+    """sin and cos keep a table on the stack for arguments past 105,615. That is no spill, and that path rarely runs."""
+    if code.local_bytes != TRIGONOMETRY_BYTES or not re.search(r"(math\.|__nv_)(sin|cos|tan)f?\b", launch.ttir):
+        return code
+    unused = "LDL|STL" if "f64" in launch.ttir else "LDL|STL|DMUL|.*F64"
+    opcodes = {name: count for name, count in code.opcodes.items() if not re.match(unused, name)}
+    return replace(code, opcodes=opcodes, local_bytes=0, spills_in_main_loop=0)
+
+
 def _operands(dot: DotWork) -> str:
     return "fp32" if dot.passes > 1 else dot.operands
 
@@ -116,7 +135,7 @@ def _operands(dot: DotWork) -> str:
 def _shares(work: Footprint, target: Target) -> Counts:
     """The work of each program that was sampled, over that of the mean one. Only the ratio matters, so it is rough."""
     clocks = {op: count * op.results[0].type.elements / 128 for op, count in work.executions.items() if op.results}
-    clocks |= {access.place.op: access.sector_bytes / L2_BYTES_PER_CLOCK for access in work.accesses}
+    clocks |= {access.place.op: _l2_clocks(access) for access in work.accesses}
     for dot in work.dots:
         clocks[dot.place.op] = least_seconds(dot.flops, _operands(dot), target) * target.cores * target.clock_ghz * 1e9
     by_part: dict[Part, float] = defaultdict(float)
@@ -130,7 +149,15 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
     """What must cross the memory bus, and what crosses it again because L2 has dropped it."""
     once = again = 0.0
     cache, together = target.l2_bytes * L2_KEEPS, min(together, launch.programs)
-    for group in (*by_storage(work.accesses, "load", "atomic"), *by_storage(work.accesses, "store", "atomic")):
+    others, stored = [], set()
+    for access in work.accesses:
+        if access.kind == "load" and access.first_address in stored and not access.depends_on_memory:  # read back
+            held = access.sector_bytes * together
+            again += access.sector_bytes * launch.programs * min(1, max(0, held / cache - 0.25))
+        else:
+            others.append(access)
+            stored.update([access.first_address] if access.kind == "store" else [])
+    for group in (*by_storage(others, "load", "atomic"), *by_storage(others, "store", "atomic")):
         passes = defaultdict(list)  # accesses that start at one address are taken to cover the same data
         for access in group:
             passes[access.first_address].append(access)
@@ -171,10 +198,15 @@ def _extent(group: list[Access]) -> float:
 def _dot_clocks(dot: DotWork, code: sass.Code, threads: int, target: Target) -> float:
     per_clock = tflops(target, dot.operands, datasheet=True) * 1e3 / target.cores / target.clock_ghz
     if dot.operands in ("fp32", "fp64"):  # by FMA, with operands from shared memory: large tiles reuse them more
-        return dot.flops / per_clock * (1.6 + 90 * threads / (dot.m * dot.n))
+        # Shared memory is as fast on a chip with half of Hopper's FMA units, so it holds those back half as much.
+        return dot.flops / per_clock * (1.6 + 90 * target.core.fp32_flops / 256 * threads / (dot.m * dot.n))
     older = target.features.async_mma and sass.count(code.opcodes, "HMMA", "IMMA", "QMMA")  # 60% on Hopper
     share = TENSOR_SHARE * (0.6 if older else 1) * min(1, dot.m / 16)
     return dot.flops * (dot.passes * SPLIT_COST if dot.passes > 1 else 1) / per_clock / share
+
+
+def _l2_clocks(access: Access) -> float:
+    return access.sector_bytes / (ATOMIC_BYTES_PER_CLOCK if access.kind == "atomic" else L2_BYTES_PER_CLOCK)
 
 
 def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
@@ -193,7 +225,10 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
                 clocks += access.executions * access.tile.elements * request.vector * TRANSPOSE_CLOCKS
     stored = (access for access in work.accesses if access.kind != "load" and not access.request)
     clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
-    clocks += sum(dot.computed * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
+    direct = {load for dot in work.dots for load in dot.loads}  # threads read the others back from shared memory
+    copied = (x for x in work.accesses if x.request and x.request.prefetched and x.place.op not in direct)
+    clocks += sum(x.executions * x.tile.elements * x.tile.element_bytes for x in copied) / SHARED_BYTES_PER_CLOCK
+    clocks += sum(dot.restaged * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))
     tiles = min((access.executions for access in work.accesses if access.kind != "load"), default=1)
     in_loop, all_spills = code.spills_in_main_loop, sass.count(code.opcodes, "LDL", "STL")
@@ -213,21 +248,33 @@ def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Cod
     )
 
 
-def _waiting_clocks(work: Footprint, threads: int, from_dram: bool) -> float:
-    """Loads in one loop body wait together, once an iteration, unless they were prefetched."""
+def _waiting_clocks(work: Footprint, threads: int, trip_clocks: float, from_dram: bool) -> float:
+    """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1."""
     trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
     for access in work.accesses:
         if access.kind == "load":
-            waits = access.request and not access.request.prefetched
+            waits = access.request.misses if access.request and not access.request.prefetched else 0
             trips[access.place.loops] = max(
-                trips[access.place.loops], access.executions if waits else min(1, access.executions)
+                trips[access.place.loops], access.executions * waits, min(1, access.executions)
             )
     exchanges = sum(
         count for op, count in work.executions.items() if op.name == "tt.reduce" and threads_across(op, threads) > 32
     )
     first, later = min(1, sum(trips.values())), max(0, sum(trips.values()) - 1)
-    waiting = first * MEMORY_TRIP_CLOCKS + later * (MEMORY_TRIP_CLOCKS if from_dram else CACHED_TRIP_CLOCKS)
+    waiting = first * trip_clocks + later * (trip_clocks if from_dram else CACHED_TRIP_CLOCKS)
+    # Unless it is relaxed, each of a thread's atomic instructions follows a fence, which waits for the one before.
+    waiting += CACHED_TRIP_CLOCKS * sum(
+        access.executions * max(1, access.tile.elements / access.request.vector / threads)
+        for access in work.accesses
+        if access.kind == "atomic" and access.request and "relaxed" not in access.place.op.text
+    )
     return waiting + exchanges * EXCHANGE_CLOCKS + sum(dot.executions for dot in work.dots) * DOT_WAIT_CLOCKS
+
+
+def _serialised_waits(work: Footprint, code: sass.Code, warps: int) -> float:
+    """Beyond the one that each dot has anyway. While one warp group waits, another can use the tensor cores."""
+    extra = max(0, code.serialised_wgmma - sum(dot.passes for dot in work.dots))
+    return extra * max((dot.executions for dot in work.dots), default=0) / max(1, warps // 4)
 
 
 def _atomics_per_sector(work: Footprint, launch: Launch) -> float:

@@ -21,12 +21,12 @@ from kernelpro.problem.shrink import with_fewer_steps
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
-from kernelpro.profilers.estimate.call_cost import Recording
+from kernelpro.profilers.estimate.call_cost import Recording, estimate
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.profilers.estimate.given_values import given_values
 from kernelpro.profilers.estimate.least_work import LeastWork, least_work
 from kernelpro.profilers.estimate.touched import lines_in_branches
-from kernelpro.records import Finding, Precision, Step
+from kernelpro.records import CompileEstimate, Finding, Precision, Step
 from kernelpro.sandbox import interpreter
 from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
 from kernelpro.sandbox.verify.launch_log import LaunchLog
@@ -38,6 +38,7 @@ from kernelpro.tools.prediction import predict
 
 INTERPRETED_STEPS = 200_000
 SHORT_SCAN = 64  # steps
+RECORDER = "record_launches"  # a kernel file has this function if it replays its launches
 
 
 @dataclass(frozen=True)
@@ -74,17 +75,32 @@ class DryRunWorker:
         with fake_cuda_tensors():
             return self._dry_run(self._instance(None), precision, is_reference=True)
 
+    def compiled(self) -> CompileEstimate:
+        from kernelpro.profilers.estimate.compiled import NotEstimated, record_compiled  # importing Inductor takes 2 s
+
+        target, precision = self.setup.target, self.setup.terms.precision
+        try:
+            with chdir(self.setup.directory):
+                recording = record_compiled(self.setup.declared, target, precision)
+        except NotEstimated as reason:
+            return CompileEstimate(reason=str(reason))
+        time_ms = sum(step.time_ms for step in estimate(recording, target, precision))
+        return CompileEstimate(max(time_ms, target.launch_us / 1e3))
+
     def candidate(self, source: str) -> DryRun:
         with fake_gpu(self.setup.target):
             with CudaIsCpu():
-                model_class = import_candidate(source, self.setup.declared).ModelNew
-            return self._dry_run(self._instance(_built_on_cpu(model_class)), self.setup.terms.precision)
+                module = import_candidate(source, self.setup.declared)
+            instance = self._instance(_built_on_cpu(module.ModelNew))
+            return self._dry_run(instance, self.setup.terms.precision, replays=hasattr(module, RECORDER))
 
     def _instance(self, model_class: type | None) -> Instance:
         with chdir(self.setup.directory):
             return self.setup.declared.unallocated(self.device, model_class)
 
-    def _dry_run(self, instance: Instance, precision: Precision, is_reference: bool = False) -> DryRun:
+    def _dry_run(
+        self, instance: Instance, precision: Precision, is_reference: bool = False, replays: bool = False
+    ) -> DryRun:
         target, log, working = self.setup.target, LaunchLog(), WorkingLines()
         dtype = self.setup.declared.autocast_dtype
         with chdir(self.setup.directory):
@@ -103,7 +119,7 @@ class DryRunWorker:
         ):
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False, values=values)
-            recording, steps, findings = predict(call, target, precision, values)
+            recording, steps, findings = predict(call, target, precision, values, replays)
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
             is_whole = is_reference and not recording.findings and not recording.launches
             least = least_work(recording, target, precision) if is_whole else None
