@@ -116,12 +116,15 @@ LOOPS_AND_SORTS = {
 
 @pytest.mark.parametrize("name", LOOPS_AND_SORTS)
 def test_loops_and_sorts_are_launched_again(compile_op, runner, name, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # the stand-in card has none
     compiled = compile_op(*LOOPS_AND_SORTS[name])
     reference, new = runner.models(compiled, Plan(Structure(chunks_from=1000)))
     for _ in range(3):
-        inputs = [x.to(runner.device) for x in compiled.problem.inputs()]
-        runner.agree(reference, new, *inputs, tolerance=0.05 if inputs[0].dtype == torch.bfloat16 else 1e-4)
+        inputs = compiled.problem.inputs()
+        with torch.no_grad():
+            got, wanted = new(*(x.to(runner.device) for x in inputs)), reference.cpu()(*inputs)
+        tolerance = 0.05 if inputs[0].dtype == torch.bfloat16 else 1e-4
+        torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance, check_device=False)
     assert runner.indirect and not compiled.library_calls
 
 
