@@ -1,10 +1,16 @@
 """Chained matmuls: attention in both passes, with any score function and mask."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from kernelpro.compiler.ir.masks import key_range
 from kernelpro.compiler.ir.plan import Plan, Structure
+from kernelpro.hardware import load_target
+from kernelpro.intercept.fake_gpu import fake_gpu
+from kernelpro.intercept.triton_launches import compiling_only
+from kernelpro.profilers.readers import sass
 from kernelpro.sandbox import interpreter
 
 SDPA = "F.scaled_dot_product_attention"
@@ -136,3 +142,17 @@ def test_a_page_table_takes_no_room_from_the_keys(compile_op):
     ((key, kernel),) = ((key, x) for key, x in op.builder.kernels(Structure()).items() if x.chains)
     schedule = op.builder.build(Plan()).schedules[key]
     assert op.builder.backend.is_valid(kernel, schedule) and schedule.num_stages == 3
+
+
+def test_no_wgmma_is_serialised(compile_op):
+    op = compile_op(f"{SDPA}(x, y, z, is_causal=True)", heads(8192, 8192, 2, 64, 64, "bfloat16"), backward=True)
+    launches, target, inputs = [], load_target("h100"), [x.requires_grad_() for x in op.problem.inputs()]
+    with (
+        patch.object(torch.Tensor, "is_cuda", True),
+        fake_gpu(target),
+        compiling_only(target, True, launches.append, len),
+    ):
+        out = op.models()[1](*inputs)
+        out.backward(torch.ones_like(out))
+    codes = [sass.read_cubin(launch.cubin) for launch in launches if "tt.dot" in launch.ttir]
+    assert [code.serialised_wgmma for code in codes] == [0, 0, 0]

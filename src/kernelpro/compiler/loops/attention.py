@@ -47,8 +47,9 @@ def lower_chains(c: KernelLowering, tile: Tile, transposed_loads: bool) -> list[
     if isinstance(chains[0], Attend):
         # With one dimension, the maximum and the sum would take a mask's layout, and the softmax be done in both.
         state += [Full((BLOCK_M, integer(1)), x) for x in (constant(lowest(torch.float32), torch.float32), zero)]
-    for blocks in key_blocks(c, tile[c.kernel.row]):
-        state = lowering.over_keys(blocks, state)
+    for number, blocks in enumerate(key_blocks(c, tile[c.kernel.row])):
+        # With two accumulators in flight in a second loop, ptxas waits for each wgmma of the kernel (its note C7515).
+        state = lowering.over_keys(blocks, state, is_pipelined=not number or len(chains) == 1)
     if isinstance(attend := chains[0], Attend):
         acc, row_max, row_sum = map(Number, state)
         divisor = where(row_sum.eq(0), 1, row_sum) if attend.empty_is_zero else row_sum
@@ -77,7 +78,7 @@ class _ChainLowering:
             self.bindings += [bind(across, Lanes(None, block, 1), masked=True)] * (not is_col)
             self.bindings.append(bind(down, Lanes(None, block, 0), masked=True))
 
-    def over_keys(self, blocks: KeyBlocks, state: Sequence[Expr]) -> list[Expr]:
+    def over_keys(self, blocks: KeyBlocks, state: Sequence[Expr], is_pipelined: bool) -> list[Expr]:
         """The accumulators, and a softmax's maximum and sum, after these keys."""
         c, first, scope = self.c, self.chains[0], new_scope()
         key, key_down = (Axis(name, first.over.extent) for name in ("key", "key_down"))
@@ -115,6 +116,7 @@ class _ChainLowering:
         ]
         bounds, carries = (blocks.start, blocks.stop, blocks.step), map(Carry, variables, state, nexts)
         loop = loop_over(blocks.counter, *bounds, scope=scope, bindings=lanes, carries=carries, comment=blocks.comment)
+        loop = loop.replace(is_pipelined=is_pipelined)
         return [Final(loop, variable) for variable in variables]
 
     def _scored(self, dot: Dot, key: Axis, key_down: Axis) -> Expr:

@@ -166,7 +166,8 @@ class _Hoisting:
             ]
             if isinstance(block, Loop):
                 start, stop, step = header
-                outer.statements.append(For(counter, start, stop, step, block.unroll, block.comment, scope.statements))
+                loop = counter, start, stop, step, block.unroll, block.comment
+                outer.statements.append(For(*loop, scope.statements, block.is_pipelined))
             else:
                 outer.statements.append(If(header[0], scope.statements))
             outer.known.update(((block, x.variable), local) for x, local in zip(block.carries, locals_, strict=True))

@@ -283,6 +283,7 @@ class Loop(Block):
     step: Expr
     unroll: bool | Expr
     comment: str
+    is_pipelined: bool
 
     def bound(self) -> tuple[Axis, ...]:
         return (*super().bound(), *self.counter.axes)
@@ -353,7 +354,7 @@ def loop_over(
     comment: str = "",
 ) -> Loop:
     block = scope or new_scope(), tuple(bindings), tuple(carries), tuple(effects)
-    return Loop(*block, counter.poly, integer(start), integer(stop), integer(step), unroll, comment)
+    return Loop(*block, counter.poly, integer(start), integer(stop), integer(step), unroll, comment, True)
 
 
 def nested(outer: Block, *inners: Block, finish: Callable[[Block], Block] = lambda block: block) -> Block:

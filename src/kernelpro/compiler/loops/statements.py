@@ -41,6 +41,7 @@ class For:
     unroll: bool | Expr
     comment: str
     body: list[Statement]
+    is_pipelined: bool = True
 
 
 @dataclass(frozen=True)

@@ -84,12 +84,16 @@ class TritonPrinter(Printer):
                 return (
                     self._wrapped(f"{self.text(local)} = ", call, depth) if call else [f"{self.text(local)} = {text}"]
                 )
-            case For(counter, start, stop, step, unroll, comment, body):
+            case For(counter, start, stop, step, unroll, comment, body, is_pipelined):
                 limits = (
                     (start, stop, step) if step is not integer(1) else (stop,) if start is integer(0) else (start, stop)
                 )
                 steps = f"{'tl.static_range' if unroll is True else 'range'}({', '.join(map(self.text, limits))})"
-                if self.is_scan or any(map(_scales_a_product, body)):  # by itself Triton loads only the operands ahead
+                if not is_pipelined:
+                    steps = f"tl.{steps[:-1]}, num_stages=1)"
+                elif self.is_scan or any(
+                    map(_scales_a_product, body)
+                ):  # by itself Triton loads only the operands ahead
                     steps = f"tl.{steps[:-1]}, num_stages={self.stages})"
                 with nullcontext() if unroll is True else self.names.scope():  # an unrolled loop's variables outlive it
                     header = [f"# {comment}"] * bool(comment) + [f"for {self.text(counter)} in {steps}:"]
