@@ -14,9 +14,10 @@ from kernelpro.compiler.ir.program import CannotLower
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.kernel_file import emit
 from kernelpro.compiler.lower import LOG, lower
-from kernelpro.compiler.lower.convolution import share_steps
 from kernelpro.compiler.passes.algebra import simplify
+from kernelpro.compiler.passes.channels import pad_channels, share_steps
 from kernelpro.compiler.passes.fusion import fuse
+from kernelpro.compiler.passes.means import move_means
 from kernelpro.compiler.passes.ordering import Steps, arrange
 from kernelpro.compiler.passes.packed_weights import round_dequantised, with_whole_words
 from kernelpro.compiler.passes.row_scales import move_row_scales
@@ -79,11 +80,13 @@ class Builder:
         self._first_sizes.setdefault(graph.path, sizes)
         program = lower(graph, sizes, self.terms, structure, self.backend.fusions, self.target.features)
         if structure.rewrites:
+            move_means(program)
             simplify(program)
             move_scales(program)
             round_dequantised(program)
         if structure.late_row_scales:
             move_row_scales(program)
+        pad_channels(program)
         share_steps(program)
         prepare_chunks(program, structure.chunks_from if self.backend.fusions.chunks else 0)
         kernels = fuse(program, structure, self.backend.fusions, self.target.cores)

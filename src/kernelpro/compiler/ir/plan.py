@@ -20,6 +20,7 @@ class Schedule:
     persistent_programs: int = 0  # at most so many, each looping over tiles; 0 for one program a tile
     peeled: bool = False  # blocks away from the edges of an odd size go unmasked
     paired: bool = False  # one program does both phases of a stride-2 transposed convolution along its width
+    strip: int = 0  # outputs that a thread takes in turn down an image, keeping the overlap of their windows
     transposed_loads: bool = False  # a matmul's operands are loaded with their contiguous axis last, then transposed
     swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
     unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers

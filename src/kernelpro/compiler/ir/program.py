@@ -18,6 +18,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Fusions
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import tensors_read
+from kernelpro.compiler.ir.windows import ImplicitGemm
 from kernelpro.hardware.features import Features
 from kernelpro.problem.graph import Graph, Value
 
@@ -50,6 +51,7 @@ class Program:
     fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's
     # Each matmul as one `Dot`, for a loop over the given axis.
     contractions: dict[Tensor, Callable[[Index, Axis], Expr]] = field(default_factory=dict)
+    convolutions: dict[Tensor, ImplicitGemm] = field(default_factory=dict)
     softmaxes: dict[Tensor, Softmax] = field(default_factory=dict)
     wide: dict[Tensor, Poly] = field(default_factory=dict)  # the width of each that is to exist only in chunks of rows
     early: set[Tensor] = field(default_factory=set)  # gradients that the forward works out

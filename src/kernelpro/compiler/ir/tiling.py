@@ -101,7 +101,7 @@ def _divisions(axes: list[Axis], value: Expr) -> Iterator[tuple[Axis, Poly]]:
     for loop in walk(value):
         is_matmul = isinstance(loop, Dot)
         if isinstance(loop, Dot):
-            shared = loop.left.axes & loop.right.axes
+            shared = loop.left.axes & loop.right.axes.union(*(count.axes for count in loop.counts))
         elif isinstance(loop, Reduce) and loop.how == "across":
             shared = loop.axes
         else:

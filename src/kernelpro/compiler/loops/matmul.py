@@ -9,7 +9,7 @@ from functools import partial, reduce
 import torch
 
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Reduce, Within, cast, constant, substitute
-from kernelpro.compiler.ir.index import ONE, Axis, Poly, poly, product, total
+from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, poly, product, total
 from kernelpro.compiler.ir.runs import is_dequantised, run_sizes
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED, LONGEST_FP8_SUM, PROMOTED, block_scale, is_fp8
 from kernelpro.compiler.ir.traversal import find, lies_crosswise, matmul_beside, rewrite, uncast, walk
@@ -64,6 +64,8 @@ def dot_operand(c: KernelLowering, value: Expr, summed: Axis, dot: Dot, name: st
 
 def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Axis, Axis]) -> Expr:
     """`transposed` has the rows as columns and the columns as rows, if operands may be loaded that way round."""
+    if ZERO in dot.counts or constant(0, torch.float32) is dot.left:  # a phase that no tap of a convolution reaches
+        return Full((BLOCK_M, BLOCK_N), constant(0, torch.float32))
     block = k_blocks(c.kernel)[dot]
     sides, ends = _without_padding(dot, tile)
     sides, scales = zip(*(block_scale(dot, side) for side in sides), strict=True)

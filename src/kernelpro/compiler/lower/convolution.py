@@ -2,82 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import gcd
+from math import prod
 from typing import Any
 
 import torch
 
 from kernelpro.compiler.ir.expr import (
-    Dot,
     Expr,
-    Guards,
     Index,
-    Load,
     Tensor,
     constant,
-    in_range,
     open_guards,
     position,
-    substitute,
     taps_for,
 )
-from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unflatten, unnamed
-from kernelpro.compiler.ir.program import Program
-from kernelpro.compiler.ir.traversal import find, within
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unnamed
+from kernelpro.compiler.ir.traversal import within
+from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR, Convolution, ImplicitGemm, Tap
 from kernelpro.compiler.lower.context import Context, at, lowers, memory_order, supported
-from kernelpro.compiler.lower.matmul import ONE_TILE, MatmulConfig, as_it_lies, in_library, matmul_config, packed
-from kernelpro.compiler.lower.windows import Window, over_window, per_dimension, windows_over
-
-SMALLEST_STEP = 16  # of a tensor-core matmul; fewer channels than this share a step with other taps
-
-
-@dataclass(frozen=True)
-class Tap:
-    """One step of the sum along one dimension, for one output."""
-
-    source: Poly
-    guards: Guards
-    weight: Poly
-    count: Poly  # how many steps this output has
-
-
-def _forward_tap(window: Window, output: Poly, step: Poly) -> Tap:
-    return Tap(*window.source(output, step), step, window.taps)
-
-
-def _transposed_tap(window: Window, output: Poly, step: Poly) -> Tap:
-    """Only the weights w with `w * dilation = output + padding (mod stride)` meet an input; step through those."""
-    stride, dilation = window.stride.hint, window.dilation.hint
-    common = gcd(stride, dilation)
-    period, shifted = stride // common, output + window.padding
-    phase = shifted % stride
-    first = phase // common * pow(dilation // common, -1, period) % period
-    is_reached = ONE - (phase % common).ceil_div(common)
-    source = shifted // stride - (first * dilation - phase) // stride - step * (dilation // common)
-    count = (window.taps - first).ceil_div(period) * is_reached
-    return Tap(source, in_range(source, window.size), first + step * period, count)
-
-
-@dataclass(frozen=True)
-class Convolution:
-    windows: list[Window]
-    transposed: bool
-    inputs: Poly  # channels per group
-    outputs: Poly
-
-    def steps(self) -> Index:
-        if not self.transposed:
-            return tuple(window.taps for window in self.windows)
-        return tuple(w.taps.ceil_div(w.stride.hint // gcd(w.stride.hint, w.dilation.hint)) for w in self.windows)
-
-    def taps(self, index: Index, steps: Index) -> list[Tap]:
-        return list(map(_transposed_tap if self.transposed else _forward_tap, self.windows, index[2:], steps))
-
-    def operands(self, index: Index, taps: list[Tap], channel: Poly) -> tuple[Index, Index]:
-        read = index[1] // self.outputs * self.inputs + channel
-        pair = (read, index[1] % self.outputs) if self.transposed else (index[1], channel)
-        return (index[0], read, *(tap.source for tap in taps)), (*pair, *(tap.weight for tap in taps))
+from kernelpro.compiler.lower.matmul import MatmulConfig, as_it_lies, in_library, matmul_config, packed
+from kernelpro.compiler.lower.windows import over_window, per_dimension, windows_over
 
 
 @lowers(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
@@ -153,45 +97,31 @@ def _direct(c: Context, conv: Convolution, x: Tensor, weight: Tensor, shape: Ind
     return c.define(shape, element, torch.float32)
 
 
-def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
-    """Rows are output pixels and columns output channels. Both operands are packed with their channels innermost.
+def _repays_packing(conv: Convolution) -> bool:
+    """Whether an element of the input is loaded often enough, in 16 bytes at a time and not in 4, to pay for a copy.
 
-    From 64 channels in NCHW that measured 0.59 ms against 0.92 on an H200; with 8 it does not repay the copy.
+    On an H200, the 9 loads of a 3 x 3 window saved 0.33 ms at 64 channels, nearly twice the time of copying them at
+    full bandwidth. At 8 channels they saved 0.05 ms, which is as much as that copy.
     """
+    channels = conv.inputs.hint
+    loads = prod(w.taps.hint / (1 if conv.transposed else w.stride.hint) for w in conv.windows)
+    loads *= -(-conv.outputs.hint // 128)
+    growth = -(-channels // VECTOR) * VECTOR / channels
+    return growth <= 2 and loads >= (9 if channels < SMALLEST_STEP else 4 if channels < 64 else 3)
+
+
+def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
+    """Rows are output pixels and columns output channels. Packed operands have their channels innermost."""
     spatial = range(2, len(shape))
     by_tap = conv.inputs.hint >= SMALLEST_STEP
     is_free = x.base.body is not None
-    is_reused = (conv.outputs * product(conv.steps())).hint > ONE_TILE
-    if ((by_tap and is_reused) or is_free) != how.repacked:
+    if (is_free or _repays_packing(conv)) != how.repacked:
         x = packed(c, x, how.operand_type, (0, *spatial, 1))
     else:
         x = as_it_lies(c, x, reuse=2**30)
     if by_tap or x.order[-1] == 1 or conv.transposed:
         weight = packed(c, weight, how.operand_type, (1, *spatial, 0) if conv.transposed else (0, *spatial, 1))
-    axes, inner = taps_for(conv.steps()), Axis("k", conv.inputs)
-
-    def element(index: Index) -> Expr:
-        taps = conv.taps(index, tuple(map(position, axes)))
-        source, place = conv.operands(index, taps, position(inner))
-        left = within([guard for tap in taps for guard in tap.guards], x[source], constant(0, torch.float32))
-        counts = tuple(tap.count for tap in taps)
-        return Dot(axes, counts, inner, left, weight[place], how.operand_type, how.precision, product(shape).hint)
-
-    return c.define(shape, element, torch.float32, "conv")
-
-
-def share_steps(program: Program) -> None:
-    """With few channels, one step of a matmul takes several taps: sum over all at once, in the weights' order."""
-    for tensor in program.tensors:
-        if isinstance(dot := tensor.body, Dot) and dot.taps and dot.inner.extent.hint < SMALLEST_STEP:
-            tensor.body = _as_one_sum(dot)
-
-
-def _as_one_sum(dot: Dot) -> Dot:
-    weight = find(Load, dot.right)[0]
-    axes = sorted(dot.bound(), key=lambda axis: -abs(weight.tensor.offset(weight.index).stride(axis)))
-    inner = Axis("k", product(axis.extent for axis in axes))
-    digits = dict(zip(axes, unflatten(inner.poly, (axis.extent for axis in axes)), strict=True))
-    own = open_guards(count - 1 - digits[tap] for tap, count in zip(dot.taps, dot.counts, strict=True))
-    left, right = (within(own, substitute(x, digits), constant(0, x.dtype)) for x in dot.operands())
-    return Dot((), (), inner, left, right, dot.operand_type, dot.precision, dot.size)
+    gemm = ImplicitGemm(conv, x, weight, how.operand_type, how.precision)
+    total = c.define(shape, lambda i: gemm.element(i, product(shape).hint), torch.float32, "conv")
+    c.program.convolutions[total] = gemm
+    return total

@@ -3,51 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from kernelpro.compiler.ir.expr import (
     Expr,
-    Guards,
     Index,
     Kind,
     Reduce,
     Tensor,
     constant,
-    in_range,
     position,
     taps_for,
 )
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product, unnamed
+from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, product
 from kernelpro.compiler.ir.traversal import guarded
+from kernelpro.compiler.ir.windows import Window
 from kernelpro.compiler.lower.context import Context, at, lowers, supported
 from kernelpro.compiler.lower.reductions import reduced
 
 WIDE_WINDOW = 16  # taps; from here on, windows that do not overlap are reduced side by side and not in turn
-
-
-@dataclass(frozen=True)
-class Window:
-    """Along one dimension."""
-
-    size: Poly  # of the input
-    taps: Poly
-    stride: Poly
-    padding: Poly
-    dilation: Poly
-
-    @property
-    def span(self) -> Poly:
-        return self.dilation * (self.taps - 1) + 1
-
-    def outputs(self) -> Poly:
-        whole = self.size + self.padding * 2 - self.span
-        return (unnamed(self.size) + whole - self.size if self.stride is ONE else whole) // self.stride + 1
-
-    def source(self, output: Poly, tap: Poly) -> tuple[Poly, Guards]:
-        index = output * self.stride + tap * self.dilation - self.padding
-        return index, () if self.padding is ZERO else in_range(index, self.size)
 
 
 def per_dimension(c: Context, given: Any, rank: int) -> Index:

@@ -80,15 +80,17 @@ def _without_rounding(expr: Expr) -> Expr:
     return uncast(expr) if is_rounded and uncast(expr).dtype == torch.float32 else expr
 
 
-def _count(axes: Iterable[Axis]) -> Poly:
+def count_of(axes: Iterable[Axis]) -> Poly:
     return product(axis.extent for axis in axes)
 
 
-def _sum(over: Iterable[Axis], body: Expr, guards: Guards = ()) -> Reduce:
+def summed_over(over: Iterable[Axis], body: Expr, guards: Guards = ()) -> Reduce:
     axes = tuple(over)
     free = body.axes.union(*(guard.axes for guard in guards)) - set(axes)
-    is_short = _count(axes).hint <= 16
-    return Reduce("sum", 0, axes, guarded(body, guards), guards, "window" if is_short else "across", _count(free).hint)
+    is_short = count_of(axes).hint <= 16
+    return Reduce(
+        "sum", 0, axes, guarded(body, guards), guards, "window" if is_short else "across", count_of(free).hint
+    )
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def _as_affine(value: Expr, summed: frozenset[Axis]) -> Affine | None:
 def sum_before_matmul(added: NewTensors, tensor: Tensor) -> Expr | None:
     """sum(a * (x @ w) + b) = a * (x @ sum(w)) + sum(b), and the same with x: for sums, means and average pools."""
     whole = tensor.body
-    if not isinstance(whole, Reduce) or whole.kind != "sum" or whole.guards or _count(whole.over).hint < WORTH_IT:
+    if not isinstance(whole, Reduce) or whole.kind != "sum" or whole.guards or count_of(whole.over).hint < WORTH_IT:
         return None
     summed = frozenset(whole.over)
     opened = added.opened(whole.body, lambda x: _leads_to_matmul(x, added.program))
@@ -144,8 +146,12 @@ def sum_before_matmul(added: NewTensors, tensor: Tensor) -> Expr | None:
     value = Number(added.define("matmul", _matmul_like(dot, left, right))) * affine.scale
     if affine.rest is not None:
         moving = [axis for axis in whole.over if axis in affine.rest.expr.axes]
-        rest = Number(added.define("bias_total", _sum(moving, affine.rest.expr), store=True)) if moving else affine.rest
-        value += rest * _count(axis for axis in whole.over if axis not in moving)
+        rest = (
+            Number(added.define("bias_total", summed_over(moving, affine.rest.expr), store=True))
+            if moving
+            else affine.rest
+        )
+        value += rest * count_of(axis for axis in whole.over if axis not in moving)
     return value.expr
 
 
@@ -166,8 +172,8 @@ def _matmul_like(like: Dot, left: Expr, right: Expr) -> Expr:
     *taps, inner = fresh.values()
     rows, cols = (own.axes - other.axes - set(fresh.values()) for own, other in ((left, right), (right, left)))
     if not rows or not cols:
-        return _sum([axis for axis in fresh.values() if axis.extent is not ONE], (Number(left) * right).expr)
-    size = _count((left.axes | right.axes) - set(fresh.values())).hint
+        return summed_over([axis for axis in fresh.values() if axis.extent is not ONE], (Number(left) * right).expr)
+    size = count_of((left.axes | right.axes) - set(fresh.values())).hint
     return Dot(tuple(taps), like.counts, inner, left, right, torch.float32, like.precision, size)
 
 
@@ -196,7 +202,9 @@ def _summed_operand(added: NewTensors, operand: Expr, over: list[Axis]) -> Expr 
             over[number] = Axis("r", load.tensor.shape[dim])
             inner = [guard for guard in inner if guard not in in_range(place, load.tensor.shape[dim])]
             index[dim] = over[number].poly
-    total = added.define(f"{load.tensor.name}_total", _sum(over, load.tensor[index], open_guards(inner)), store=True)
+    total = added.define(
+        f"{load.tensor.name}_total", summed_over(over, load.tensor[index], open_guards(inner)), store=True
+    )
     read = substitute(total, {axis: load.index[dim] for dim, axis in kept.items()})
     return within([guard for guard in guards if not guard.axes & touched], read, constant(0, read.dtype))
 
@@ -243,8 +251,8 @@ RULES = (diagonal_matmul, sum_before_matmul)
 
 def simplify(program: Program) -> None:
     """Apply each rule wherever it removes a matmul. One whose old matmul is still needed elsewhere is undone."""
-    if any(tensor.replaces and not _is_final(program, tensor) for tensor in program.tensors):
-        return  # a rule would move reads across a write in place
+    if writes_midway(program):
+        return
     for tensor in [x for x in program.tensors if isinstance(x.body, Dot | Reduce)]:
         for rule in RULES:
             added, before = NewTensors(program, tensor.label), tensor.body
@@ -257,6 +265,11 @@ def simplify(program: Program) -> None:
                 program.tensors[place : place + len(added.made)], tensor.body = [], before
             else:
                 program.stored.update(added.stored)
+
+
+def writes_midway(program: Program) -> bool:
+    """Then a rule would move reads across a write in place."""
+    return any(tensor.replaces and not _is_final(program, tensor) for tensor in program.tensors)
 
 
 def _is_final(program: Program, write: Tensor) -> bool:

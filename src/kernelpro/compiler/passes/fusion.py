@@ -130,12 +130,16 @@ class _Attempt:
         self.alone: dict[Axis, Kernel] = {}  # each matmul's kernel with nothing fused, by the axis that it sums
         self.partials: dict[tuple[Axis, ...], Partials] = {}
         self.epilogue_reductions: dict[Tensor, frozenset[int]] = {}
+        self.moments: dict[Tensor, list[Reduce]] = defaultdict(list)  # that are taken of each tensor
         self.owner: dict[Tensor, Tensor] = {}  # for a first stage: the kernel in which its operands are worked out
         self.overwritten: set[Tensor] = set()
         self.cut_for_loops: set[Tensor] = set()  # stored because a reader could not take in their matmul or reduction
         self.outputs = {tensor.base for tensor in returned(program)}
 
     def run(self, tensors: list[Tensor]) -> list[Kernel]:
+        for body in (x.body for x in tensors if isinstance(x.body, Reduce) and x.body.kind == "moments"):
+            for source in tensors_read(body):
+                self.moments[source].append(body)
         for tensor in tensors:
             if tensor.replaces:
                 self.overwritten.add(tensor.replaces)
@@ -284,18 +288,22 @@ class _Attempt:
         made = next(iter(tensors_read(whole.body)), None)
         if made not in self.values or made.numel.hint < WORTH_AN_EPILOGUE or not self.structure.deep_epilogues:
             return None
-        if (
-            not (found := epilogue_dims(whole, self.values[made]))
-            or self.epilogue_reductions.get(made, found[1]) != found[1]
-        ):
+        if not (found := epilogue_dims(whole, self.values[made])):
             return None
-        kernel = (
-            self.kernels[made] if made in self.epilogue_reductions else tile(made, self.values[made], down=found[1])
-        )
+        load, dims = found
+        if made in self.epilogue_reductions:
+            kernel = self.kernels[made] if self.epilogue_reductions[made] <= dims else None
+            dims = self.epilogue_reductions[made]
+        else:  # tiles that stay within one image serve both a batch norm and a mean of each image
+            others = (epilogue_dims(x, self.values[made]) for x in self.moments[made])
+            shared = dims.intersection(*(other[1] for other in others if other))
+            kernel = tile(made, self.values[made], down=shared) if shared and shared != dims else None
+            dims = shared if kernel and self._suits_matmuls(kernel) else dims
+            kernel = tile(made, self.values[made], down=dims)
         if not kernel or not self._suits_matmuls(kernel):
             return None
-        self.epilogue_reductions[made] = found[1]
-        self.kernels[made], partials = reduce_in_epilogue(kernel, tensor, whole, *found)
+        self.epilogue_reductions[made] = dims
+        self.kernels[made], partials = reduce_in_epilogue(kernel, tensor, whole, load, dims)
         return partials
 
     def _store_shared(self, tensors: list[Tensor]) -> None:

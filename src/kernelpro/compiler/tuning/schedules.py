@@ -13,6 +13,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.runs import is_dequantised, run_length
 from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, sums_by_step
+from kernelpro.compiler.ir.strips import in_strips
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
 from kernelpro.compiler.loops.accumulators import chained_sum
@@ -22,23 +23,13 @@ from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
+from kernelpro.compiler.tuning.blocks import fitting, power_of_two
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
+from kernelpro.compiler.tuning.windows import window_schedules
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
 BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
-
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def _fitting(size: int, most: int, least: int = 1) -> int:
-    """The largest block that wastes little at the end of `size`."""
-    block = min(most, max(least, power_of_two(size)))
-    while block > max(least, 32) and -(-size // block) * block > 1.15 * size:
-        block //= 2
-    return block
 
 
 def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
@@ -47,6 +38,8 @@ def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
         return with_paired_phases(kernel) or kernel
     if schedule.swapped:
         return swapped(kernel) or kernel
+    if schedule.strip:
+        return in_strips(kernel, schedule.strip) or kernel
     return kernel if kernel.col or kernel.parts or schedule.flat else with_columns(kernel) or kernel
 
 
@@ -67,7 +60,9 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
         return _for_scan(kernel, target)
     if kernel.loops_over_rows:
         return _for_row_loops(kernel, target)
-    return _for_reduction(kernel, target) if kernel.spans_columns else _for_pointwise(kernel, target)
+    if kernel.spans_columns:
+        return _for_reduction(kernel, target)
+    return next(window_schedules(kernel, target), None) or _for_pointwise(kernel, target)
 
 
 def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> Schedule:
@@ -82,13 +77,13 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
     if tiled and tiled.col and not flat:
         rows, cols = tiled.row.extent.hint, tiled.col.extent.hint
         if not runs_along(tiled.loads, (tiled.col,)) and runs_along(tiled.loads, (tiled.row,)):  # a transpose
-            width = _fitting(cols, 64)
+            width = fitting(cols, 64)
             return Schedule(min(power_of_two(rows), 4 * elements // width), width, num_warps=8 if elements > 512 else 4)
         # Where no axis is contiguous, Triton lays a warp along the rows; and short odd rows cannot be vectorised.
         is_strided = any(abs(x.tensor.offset(x.index).stride(tiled.col)) > 1 for x in tiled.loads)
         suits = cols >= 256 if is_strided else cols % 4 == 0 or cols >= 512 or bool(kernel.windows)
         if flat is False or kernel.col or suits:
-            width = _fitting(cols, elements)
+            width = fitting(cols, elements)
             return Schedule(
                 min(power_of_two(rows), elements // width, 2 if is_strided else elements), width, num_warps=4
             )
@@ -105,7 +100,7 @@ def _for_scan(kernel: Kernel, target: Target) -> Schedule:
             power_of_two(rows), min(power_of_two(cols), 32 if is_sparse else 64), 8 if rows > 64 else 4, num_stages=2
         )
     elements = min(1024, max(32, power_of_two(rows * cols // (8 * target.cores))))
-    width = power_of_two(cols) if kernel.across else _fitting(cols, elements)
+    width = power_of_two(cols) if kernel.across else fitting(cols, elements)
     height = min(power_of_two(rows), max(1, elements // width))
     return Schedule(height, width, max(1, height * width // 128), resident=bool(kernel.across), num_stages=4)
 
@@ -114,7 +109,7 @@ def _for_row_loops(kernel: Kernel, target: Target) -> Schedule:
     """A tile that the parts' rows mostly fill; but where programs are few, a taller one, for fewer steps."""
     assert kernel.col
     cols, rows = kernel.col.extent.hint, [part.row.extent.hint for part in kernel.parts if part.batch]
-    width = power_of_two(cols) if cols <= TILE else _fitting(cols, TILE)
+    width = power_of_two(cols) if cols <= TILE else fitting(cols, TILE)
     has_few_programs = kernel.points < 8 * target.cores
     height = min(power_of_two(max(rows)), TILE * (1 + has_few_programs) // width)
     while not has_few_programs and height * width > 256 and sum(-n % height for n in rows) > sum(rows) // 2:
@@ -140,7 +135,7 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
         height = min(power_of_two(rows), max(32, 4096 // cols) if resident else 64)
         width = cols if resident else min(cols, 2048 // height)
     else:
-        width = cols if resident else _fitting(kernel.col.extent.hint, 4096, 1024)
+        width = cols if resident else fitting(kernel.col.extent.hint, 4096, 1024)
         height = max(1, 1024 // width)
     while height > (32 if is_strided else 1) and rows < height * target.cores:
         height //= 2
@@ -264,7 +259,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     holds_two = (len(kernel.dots) > 1 and not chained) or kernel.windows or paired or sums_by_step(dot)
     is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024
     is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
-    width = max(16, power_of_two(cols)) if kernel.across else _fitting(cols, 128 if is_crowded else 256, 16)
+    width = max(16, power_of_two(cols)) if kernel.across else fitting(cols, 128 if is_crowded else 256, 16)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
     if paired and kernel.across and width >= 128 and any(kernel.col in store.axes for store in kernel.stores):
         height = min(height, 64)  # both tiles outlive their reductions, and at 128 x 128 a softmax spills 400 bytes
@@ -359,5 +354,7 @@ def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[
         yield replace(schedule, peeled=False)
     if kernel.across and not kernel.must_reside:
         yield _for_reduction(kernel, target, resident=not schedule.resident)
+    elif schedule.strip:
+        yield _for_pointwise(kernel, target)
     elif kernel.col is None and not kernel.parts:
         yield _for_pointwise(kernel, target, flat=not schedule.flat)

@@ -10,7 +10,8 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find, runs_along
 from kernelpro.compiler.passes.split_keys import LONGEST_STEP
-from kernelpro.compiler.tuning.schedules import power_of_two, shaped
+from kernelpro.compiler.tuning.blocks import power_of_two
+from kernelpro.compiler.tuning.schedules import shaped
 from kernelpro.hardware import Target
 from kernelpro.hardware.ascend import CUBE_SIDE
 

@@ -14,7 +14,7 @@ from kernelpro.compiler.ir.expr import Scan
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import runs_along
-from kernelpro.compiler.tuning.schedules import power_of_two
+from kernelpro.compiler.tuning.blocks import power_of_two
 from kernelpro.hardware import Target
 
 HELD_VALUES = 64  # by one thread, of one row

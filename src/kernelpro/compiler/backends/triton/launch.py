@@ -58,7 +58,7 @@ class TritonForward(Forward):
 
         def source(name: str, name_of: NameOf | None) -> str:
             printer = self.printer_type(Names(RESERVED), name_of) if name_of else numbered
-            printer.stages, printer.is_scan = schedule.num_stages, bool(kernel.recurrence)
+            printer.stages, printer.is_scan = schedule.num_stages, bool(given.recurrence)
             body = printer.lines(statements)
             self.functions.called |= printer.called
             parameters = [*(printer.pointer(x) for x in memories), *printer.descriptors.values()]

@@ -1,0 +1,111 @@
+"""The geometry of sliding windows, and of convolutions: which input and which weight each step of a sum takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import gcd
+
+import torch
+
+from kernelpro.compiler.ir.expr import Dot, Guards, Index, Tensor, constant, in_range, position, taps_for
+from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, unnamed
+from kernelpro.compiler.ir.traversal import within
+
+SMALLEST_STEP = 16  # of a tensor-core matmul; fewer channels than this share a step with other taps
+VECTOR = 4  # packed channels are padded to a multiple of this, so that one copy takes 16 bytes of fp32
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one dimension."""
+
+    size: Poly  # of the input
+    taps: Poly
+    stride: Poly
+    padding: Poly
+    dilation: Poly
+    overhangs: bool = False  # the last windows may pass the end of the input although there is no padding
+
+    @property
+    def span(self) -> Poly:
+        return self.dilation * (self.taps - 1) + 1
+
+    def outputs(self) -> Poly:
+        whole = self.size + self.padding * 2 - self.span
+        return (unnamed(self.size) + whole - self.size if self.stride is ONE else whole) // self.stride + 1
+
+    def source(self, output: Poly, tap: Poly) -> tuple[Poly, Guards]:
+        index = output * self.stride + tap * self.dilation - self.padding
+        return index, () if self.padding is ZERO and not self.overhangs else in_range(index, self.size)
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One step of the sum along one dimension, for one output."""
+
+    source: Poly
+    guards: Guards
+    weight: Poly
+    count: Poly  # how many steps this output has
+
+
+def _forward_tap(window: Window, output: Poly, step: Poly) -> Tap:
+    return Tap(*window.source(output, step), step, window.taps)
+
+
+def _transposed_tap(window: Window, output: Poly, step: Poly) -> Tap:
+    """Only the weights w with `w * dilation = output + padding (mod stride)` meet an input; step through those."""
+    stride, dilation = window.stride.hint, window.dilation.hint
+    common = gcd(stride, dilation)
+    period, shifted = stride // common, output + window.padding
+    phase = shifted % stride
+    first = phase // common * pow(dilation // common, -1, period) % period
+    is_reached = ONE - (phase % common).ceil_div(common)
+    skipped = (first * dilation - phase) // stride if period > 1 else ZERO
+    source = shifted // stride - skipped - step * (dilation // common)
+    count = (window.taps - first).ceil_div(period) * is_reached
+    return Tap(source, in_range(source, window.size), first + step * period, count)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    windows: list[Window]
+    transposed: bool
+    inputs: Poly  # channels per group
+    outputs: Poly
+
+    def steps(self) -> Index:
+        if not self.transposed:
+            return tuple(window.taps for window in self.windows)
+        return tuple(w.taps.ceil_div(w.stride.hint // gcd(w.stride.hint, w.dilation.hint)) for w in self.windows)
+
+    def taps(self, index: Index, steps: Index) -> list[Tap]:
+        return list(map(_transposed_tap if self.transposed else _forward_tap, self.windows, index[2:], steps))
+
+    def channels(self, output: Poly, channel: Poly) -> tuple[Poly, Index]:
+        """For an output channel and an input channel of its group: the index into the input, and the weight's two."""
+        read = output // self.outputs * self.inputs + channel
+        return read, (read, output % self.outputs) if self.transposed else (output, channel)
+
+    def operands(self, index: Index, taps: list[Tap], channel: Poly) -> tuple[Index, Index]:
+        read, pair = self.channels(index[1], channel)
+        return (index[0], read, *(tap.source for tap in taps)), (*pair, *(tap.weight for tap in taps))
+
+
+@dataclass(frozen=True)
+class ImplicitGemm:
+    """A convolution on the tensor cores. Rows are output pixels and columns output channels."""
+
+    conv: Convolution
+    x: Tensor
+    weight: Tensor
+    operand_type: torch.dtype
+    precision: str
+
+    def element(self, index: Index, size: int) -> Dot:
+        axes, inner = taps_for(self.conv.steps()), Axis("k", self.conv.inputs)
+        taps = self.conv.taps(index, tuple(map(position, axes)))
+        source, place = self.conv.operands(index, taps, position(inner))
+        left = within([guard for tap in taps for guard in tap.guards], self.x[source], constant(0, torch.float32))
+        counts = tuple(tap.count for tap in taps)
+        return Dot(axes, counts, inner, left, self.weight[place], self.operand_type, self.precision, size)

@@ -1,0 +1,60 @@
+"""Schedules for kernels that load windows of an image: pooling, and depthwise convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from kernelpro.compiler.ir.expr import Load
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Schedule
+from kernelpro.compiler.ir.strips import overlap_of
+from kernelpro.compiler.ir.tiling import with_columns
+from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.tuning.blocks import fitting, power_of_two
+from kernelpro.hardware import Target
+
+LONGEST_STRIP = 32
+THREADS_PER_CORE = 2048  # that strips must leave, since a thread waits for each of its rows in turn
+THREADS = 128  # of a program
+WIDEST_STRIDE = 8  # beyond it the kernel transposes, and needs a tile that is long both ways
+HELD_WEIGHTS = 36  # registers of a thread
+
+
+def window_schedules(kernel: Kernel, target: Target) -> Iterator[Schedule]:
+    """Best first; none if the kernel is best scheduled as any pointwise one."""
+    yield from filter(None, (_in_strips(kernel, target), _one_output_a_thread(kernel)))
+
+
+def _in_strips(kernel: Kernel, target: Target) -> Schedule | None:
+    if not (overlap := overlap_of(kernel)):
+        return None
+    last, loads, height = overlap.axes[-1], find(Load, overlap.window), overlap.down.extent.hint
+    moving = [load for load in loads if overlap.down in load.axes]
+    held = prod(x.extent.hint for x in overlap.window.over) * sum(last in x.axes for x in loads if x not in moving)
+    spacing = max(abs(x.tensor.offset(x.index).stride(last)) for x in moving)
+    # A window that moves along the threads is not aligned, and wide loads would meet narrow ones in shared memory.
+    shifts = any(last in place.axes and place is not last.poly for x in moving for place in x.index)
+    each = 1 if spacing > 1 else max(1, (8 if shifts else 16) // moving[0].dtype.itemsize)
+    while each > 1 and each * held > HELD_WEIGHTS:
+        each //= 2
+    longest = min(LONGEST_STRIP, kernel.row.extent.hint // (each * THREADS_PER_CORE * target.cores))
+    cols = prod(axis.extent.hint for axis in overlap.axes[overlap.axes.index(overlap.down) + 1 :])
+    strip = -(-height // -(-height // max(1, longest)))
+    if strip < 2 * overlap.ahead(0) or cols < 16 or spacing > WIDEST_STRIDE:
+        return None
+    width = fitting(cols, each * THREADS)
+    rows = power_of_two(kernel.row.extent.hint // (cols * strip))
+    return Schedule(min(rows, each * THREADS // width), width, THREADS // 32, strip=strip)
+
+
+def _one_output_a_thread(kernel: Kernel) -> Schedule | None:
+    """With more, Triton gives a thread neighbouring outputs, and a warp's strided loads lie ever further apart."""
+    tiled = None if kernel.col or kernel.parts or not kernel.windows else with_columns(kernel)
+    if not tiled or not (col := tiled.col) or col.extent.hint < 32:
+        return None
+    loads = find(Load, *(window for window in tiled.windows if len(window.over) > 1))
+    if not any(1 < abs(x.tensor.offset(x.index).stride(col)) <= WIDEST_STRIDE for x in loads):
+        return None
+    width = fitting(col.extent.hint, 2 * THREADS)
+    return Schedule(min(power_of_two(tiled.row.extent.hint), 2 * THREADS // width), width, 2 * THREADS // 32)
