@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, product
 
 import networkx as nx
@@ -17,6 +18,7 @@ from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, re
 from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.passes.chunks import ChunkLoop, in_chunks
+from kernelpro.compiler.passes.concatenations import store_into_cats
 from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops
 from kernelpro.compiler.passes.shared_scores import sharing_scores
 from kernelpro.records import Terms
@@ -110,13 +112,21 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
             backward += loop.kernels if graph.is_backward(group[0]) else ()
             loops.append(loop)
             in_place |= loop.in_place
+    cats: dict[Tensor, Tensor] = {}
+    if program.fusions.horizontal and not (program.gradients or loops):
+        order, cats = store_into_cats(order, graph.kept, in_place.keys(), partial(_has_known_sizes, program))
     used = {tensor for step in (*order, *precomputed) for tensor in reads(step)}
     backward = [step for step in order if step in backward or (step in graph.edges and graph.is_backward(step))]
     stored_as_fp16 = _stored_as_fp16(order, graph.kept) if terms.precision == "half" else set()
     stored_as_fp16 -= {tensor for step in backward for tensor in writes(step)}  # gradients underflow in fp16
-    stored_as_fp16 -= program.early
+    stored_as_fp16 -= program.early | {x for pair in cats.items() for x in pair}
     precomputed = [kernel for kernel in precomputed if used.intersection(kernel.outputs)]
-    return Steps(program, order, precomputed, in_place, stored_as_fp16, backward, loops)
+    return Steps(program, order, precomputed, in_place | cats, stored_as_fp16, backward, loops)
+
+
+def _has_known_sizes(program: Program, kernel: Kernel) -> bool:
+    """Whether none of them is read from a library's result, so that its work can move to an earlier kernel."""
+    return not any(symbol.origin for number in numbers(kernel) for symbol in program.sizes.needs(number))
 
 
 def weights_only(program: Program, kernels: list[Kernel]) -> list[Kernel]:

@@ -161,6 +161,12 @@ MOVES = (
         _scaled({"num_warps": 0.5}),
     ),
     Move(
+        "repack",
+        ("bank-conflicts", "uncoalesced-access", "narrow-loads", "no-wgmma", "at-memory-roof"),
+        "switch the repacking of a matmul's operands",
+        on_structure=_repack,
+    ),
+    Move(
         "wider-tile",
         ("uncoalesced-access", "narrow-loads", "bank-conflicts"),
         "trade rows for columns",
@@ -180,7 +186,7 @@ MOVES = (
     ),
     Move(
         "larger-block-k",
-        ("warp-stalls", "barrier-stalls"),
+        ("warp-stalls", "barrier-stalls", "at-compute-roof"),
         "take twice as much of a matmul's sum at a time",
         _scaled({"block_k": 2}),
     ),
@@ -192,11 +198,21 @@ MOVES = (
     ),
     Move("persistent", ("tail-wave", "tiny-programs"), "switch persistent matmul tiles", _persistent),
     Move("swap-operands", ("no-wgmma",), "switch between a thin matmul and its transpose", _swap),
-    Move("unpack", (), "switch between loading packed weights once, and once for each value", _unpack),
-    Move("chain-matmuls", (), "switch between one accumulator and two for matmuls that are added", _chain),
+    Move(
+        "unpack",
+        ("narrow-loads", "register-spills"),
+        "switch between loading packed weights once, and once for each value",
+        _unpack,
+    ),
+    Move(
+        "chain-matmuls",
+        ("register-spills", "low-occupancy"),
+        "switch between one accumulator and two for matmuls that are added",
+        _chain,
+    ),
     Move("slice-epilogue", ("register-spills",), "switch a matmul's epilogue between whole and half tiles", _slice),
     Move("tma-stores", ("at-compute-roof",), "switch TMA stores of a matmul's results", _tma_stores),
-    Move("deeper-pipeline", ("warp-stalls",), "load a matmul's operands one more step ahead", _stages(1)),
+    Move("deeper-pipeline", ("warp-stalls", "small-grid"), "load a matmul's operands one more step ahead", _stages(1)),
     Move(
         "shallower-pipeline",
         ("compile-error", "low-occupancy"),
@@ -216,18 +232,17 @@ MOVES = (
         on_structure=_from_library,
     ),
     Move(
-        "repack",
-        ("uncoalesced-access", "narrow-loads", "no-wgmma", "at-memory-roof"),
-        "switch the repacking of a matmul's operands",
-        on_structure=_repack,
-    ),
-    Move(
         "epilogue-depth",
         ("register-spills", "unfused-chain"),
         "switch pooling and reductions in a matmul's epilogue",
         on_structure=_toggle("deep_epilogues"),
     ),
-    Move("rewrite", ("precision", "wrong-values"), "switch the algebraic rewrites", on_structure=_toggle("rewrites")),
+    Move(
+        "rewrite",
+        ("precision", "wrong-values", "cancellation", "nan-handling", "range"),
+        "switch the algebraic rewrites",
+        on_structure=_toggle("rewrites"),
+    ),
     Move(
         "scale-late",
         ("launch-bound", "unfused-chain"),
