@@ -42,7 +42,7 @@ from kernelpro.compiler.ir.index import (
 )
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
 from kernelpro.compiler.ir.quantiles import Quantile
-from kernelpro.compiler.ir.traversal import aliased, find, guarded, matmul_beside, rewrite, walk
+from kernelpro.compiler.ir.traversal import aliased, find, guarded, matmul_beside, rewrite, runs_along, walk
 
 WIDEST_MATMUL = 256  # columns of a matmul's tile, so also the longest reduction its epilogue can do
 LONGEST_WINDOW = 64  # taps of a loop around a matmul
@@ -300,8 +300,9 @@ def with_columns(kernel: Kernel) -> Kernel | None:
     atoms = {
         atom for index in indices for atom in index.atoms if isinstance(atom, Div | Mod) and atom.top is kernel.row.poly
     }
+    transposes = not runs_along(kernel.loads, (kernel.row,))  # as in packing 3 or 4 channels
     for width in sorted({atom.bottom for atom in atoms}, key=lambda bottom: (bottom.hint, len(bottom.atoms))):
-        if width.hint >= 8 and (height := kernel.row.extent.divided(width)):
+        if width.hint >= (4 if transposes else 8) and (height := kernel.row.extent.divided(width)):
             return as_tile(kernel, TileAxis("row", height), TileAxis("col", width))
     return None
 

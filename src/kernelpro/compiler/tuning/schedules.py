@@ -16,6 +16,7 @@ from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, 
 from kernelpro.compiler.ir.strips import in_strips
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, runs_along
+from kernelpro.compiler.ir.windows import VECTOR
 from kernelpro.compiler.loops.accumulators import chained_sum
 from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.loops.k_steps import k_blocks, k_step, main_dot, shortest_step
@@ -248,6 +249,11 @@ def _leaves_room(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     return fits and shared_bytes(kernel, larger, target) <= 0.8 * target.shared_bytes
 
 
+def _reads_packed_channels(dot: Dot) -> bool:
+    images = [load.tensor for load in find(Load, dot.left)]
+    return all(len(x.shape) > 2 and x.order[-1] == 1 and x.shape[1].hint % VECTOR == 0 for x in images)
+
+
 def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     assert kernel.col
     rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, main_dot(kernel)
@@ -283,6 +289,8 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     # A gather has an address for each element: at 64 a thread, Triton 3.8 spills over 1,300 bytes.
     atoms = {atom for load in find(Load, dot.left) for atom in load.tensor.offset(load.index).atoms}
     gathers = schedule.block_m * step >= 256 * 32 and any(dot.inner in x.axes for x in atoms - {dot.inner})
+    if gathers and schedule.block_n == 16 and _reads_packed_channels(dot):  # one address serves four elements
+        schedule, gathers = replace(schedule, block_m=128 if holds_two else schedule.block_m), False
     schedule = replace(schedule, num_warps=8 if accumulators >= 128 * 128 or gathers else 4)
     operands = set(find(Load, *kernel.dots))
     loads_tile = any({kernel.row, kernel.col} <= load.axes for load in kernel.loads if load not in operands)
