@@ -35,6 +35,8 @@ STRIDED_ROWS = 32  # that a program takes when rows, not columns, lie side by si
 WIDEST_SUMMED = 8192  # columns whose sums a program holds in registers beside a row
 FEW_TOKENS = 64  # rows of a matmul whose time is that of reading its weights
 LARGE_WEIGHT = 1 << 22  # elements
+WORTH_A_LAUNCH = 8192  # terms of a convolution's sum. Split, it gathers no statistics, which costs a norm a launch.
+CHANNEL_STEP = 32  # of a convolution along K
 LEAST_GROUP = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
@@ -144,12 +146,17 @@ def few_tokens(kernel: Kernel) -> Poly | None:
 def _parts_of_sum(dot: Dot, kernel: Kernel, cores: int, programs_per_core: int) -> int:
     assert kernel.col
     sides, depth = (kernel.row.extent.hint, kernel.col.extent.hint), dot.inner.extent.hint
-    if min(sides) <= FEW_TOKENS and any(is_dequantised(dot, side) for side in dot.operands()):
+    if not dot.taps and min(sides) <= FEW_TOKENS and any(is_dequantised(dot, side) for side in dot.operands()):
         # Unpacking takes most of the time, and only several programs on a multiprocessor hide each other's waits.
         wanted = -(-cores * programs_per_core // (kernel.points * -(-max(sides) // 64)))
         most = depth // max(512, 32 * min(sides))  # or the partial sums are much of the traffic
         return min(1 << (wanted - 1).bit_length(), 1 << most.bit_length() >> 1)
     tiles = kernel.points * prod(-(-side // 128) for side in sides)
+    if dot.taps:  # a convolution shares out its channels; whole, it would take tiles of 64 x 64
+        tiles = kernel.points * prod(-(-side // 64) for side in sides)
+        most = depth * prod(tap.extent.hint for tap in dot.taps) * programs_per_core // WORTH_A_LAUNCH
+        count = 1 << min(cores // tiles, most, depth // CHANNEL_STEP).bit_length() >> 1
+        return count if count >= 4 and not any(x.axes for x in dot.counts) else 1
     count = min(cores // tiles, depth // 1024)
     return count if count >= 3 else 1
 
@@ -158,18 +165,19 @@ def split_k(
     tensor: Tensor, dot: Dot, kernel: Kernel, sizes: Sizes, cores: int, programs_per_core: int
 ) -> Partials | None:
     """For a matmul with a long sum and too few tiles."""
-    if dot.taps or (count := _parts_of_sum(dot, kernel, cores, programs_per_core)) < 2:
+    if (count := _parts_of_sum(dot, kernel, cores, programs_per_core)) < 2:
         return None
     parts = poly(count)
     if tokens := few_tokens(kernel):
         formula = f"({count} if {{}} <= {4 * FEW_TOKENS} else 1)"
         parts = sizes.symbol(Symbol("splits", count, formula, (tokens,), is_positive=True))
-    each = named(dot.inner.extent.ceil_div(parts * 128)) * 128
+    step = CHANNEL_STEP if dot.taps else 128
+    each = named(dot.inner.extent.ceil_div(parts * step)) * step
     part, inner = Axis("split", parts), Axis("k", each)
     place = part.poly * each + inner.poly
     guards = [dot.inner.extent - 1 - place]
     left, right = (within(guards, substitute(x, {dot.inner: place}), constant(0, x.dtype)) for x in dot.operands())
-    body = Dot((), (), inner, left, right, dot.operand_type, dot.precision, dot.size * count)
+    body = Dot(dot.taps, dot.counts, inner, left, right, dot.operand_type, dot.precision, dot.size * count)
     partial = _partial(tensor, "matmul", (part, *tensor.axes), body)
     over = Axis("split", poly(count))  # a literal, so that the loop is unrolled and its loads wait together
     made = open_guards([parts - 1 - over.poly])
