@@ -65,7 +65,7 @@ class TritonForward(Forward):
 
         def source(name: str, name_of: NameOf | None) -> str:
             printer = self.printer_type(Names(RESERVED), name_of) if name_of else numbered
-            printer.stages, printer.is_scan = schedule.num_stages, bool(kernel.recurrence and not kernel.launched_step)
+            printer.stages, printer.is_scan = schedule.num_stages, bool(given.recurrence and not given.launched_step)
             body = printer.lines(statements)
             self.functions.called |= printer.called
             parameters = [*(printer.pointer(x) for x in memories), *printer.descriptors.values()]
