@@ -83,6 +83,8 @@ def random_plan(rng, builder):
     structure = Structure(
         library=frozenset(key for key in matmuls if rng.random() < 0.3),
         repacked=frozenset(key for key in matmuls if rng.random() < 0.5),
+        prologues=frozenset(matmuls[::2]),
+        bare=frozenset(matmuls[1::3]),
         rewrites=rng.random() < 0.7,
         deep_epilogues=rng.random() < 0.7,
         programs_per_core=rng.choice([1, 4]),

@@ -36,6 +36,8 @@ class Structure:
 
     library: frozenset[str] = frozenset()  # matmuls left to cuBLAS or cuDNN
     repacked: frozenset[str] = frozenset()  # matmuls whose operands are packed if by default they are not, or back
+    prologues: frozenset[str] = frozenset()  # matmuls that work their input out as they load it, or the reverse
+    bare: frozenset[str] = frozenset()  # matmuls whose result is stored before any other op has it
     rewrites: bool = True  # apply exact algebraic rewrites
     chains: bool = True  # a matmul makes its left operand from other matmuls as it goes, as attention does
     chunks_from: int = 1 << 27  # elements of a wide matmul that is only reduced; from so many on it runs in chunks

@@ -46,6 +46,8 @@ class Program:
     tensors: list[Tensor] = field(default_factory=list)  # each after those it is made from
     stored: set[Tensor] = field(default_factory=set)  # definitions that must not be inlined
     packed: set[Tensor] = field(default_factory=set)  # those laid out for the matmul that reads them
+    # For the stored input of a matmul: whether all that read it would rather work it out themselves.
+    prologues: dict[Tensor, bool] = field(default_factory=dict)
     stepped: set[Tensor] = field(default_factory=set)  # floats that jump with their operands, as `floor` does
     matmuls: dict[str, int] = field(default_factory=dict)  # the FLOPs of each kind of matmul
     fixed_sizes: set[Poly] = field(default_factory=set)  # worth compiling in although they are not a weight's

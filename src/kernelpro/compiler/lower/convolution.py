@@ -20,7 +20,15 @@ from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unnamed
 from kernelpro.compiler.ir.traversal import within
 from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR, Convolution, ImplicitGemm, Tap
 from kernelpro.compiler.lower.context import Context, at, lowers, memory_order, supported
-from kernelpro.compiler.lower.matmul import MatmulConfig, as_it_lies, in_library, matmul_config, packed
+from kernelpro.compiler.lower.matmul import (
+    ONE_TILE,
+    MatmulConfig,
+    as_it_lies,
+    in_library,
+    matmul_config,
+    offer_prologue,
+    packed,
+)
 from kernelpro.compiler.lower.windows import over_window, per_dimension, windows_over
 
 
@@ -76,7 +84,9 @@ def convolution(
         total = _implicit_gemm(c, conv, how, x, weight, shape)
     if how.in_library and not bias and total.dtype == x.dtype and total.order == memory_order(c.op.results[0]):
         return total
-    return c.define(shape, lambda i: at(total, i) + at(bias, i[1:2]) if bias else at(total, i))
+    result = c.define(shape, lambda i: at(total, i) + at(bias, i[1:2]) if bias else at(total, i))
+    c.program.stored.update([result] * how.bare)
+    return result
 
 
 def _own_steps(taps: list[Tap], steps: Index) -> list[Poly]:
@@ -119,6 +129,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
         x = packed(c, x, how.operand_type, (0, *spatial, 1))
     else:
         x = as_it_lies(c, x, reuse=2**30)
+    offer_prologue(c, x, how, by_default=(product(w.taps for w in conv.windows) * conv.outputs).hint <= ONE_TILE)
     if by_tap or x.order[-1] == 1 or conv.transposed:
         weight = packed(c, weight, how.operand_type, (1, *spatial, 0) if conv.transposed else (0, *spatial, 1))
     gemm = ImplicitGemm(conv, x, weight, how.operand_type, how.precision)

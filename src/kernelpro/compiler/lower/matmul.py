@@ -30,6 +30,8 @@ class MatmulConfig:
     precision: str
     in_library: bool
     repacked: bool
+    other_prologue: bool
+    bare: bool
 
 
 def matmul_config(
@@ -42,7 +44,8 @@ def matmul_config(
     precision = "tf32" if may_use_tf32 or c.terms.precision != "match" else exact
     precision = "ieee" if c.structure.exact_matmuls else precision
     in_library = key in c.structure.library or (is_dot and not c.chip_has("triton_mma"))
-    return MatmulConfig(operand_type, precision, in_library, key in c.structure.repacked)
+    changed = (key in keys for keys in (c.structure.repacked, c.structure.prologues, c.structure.bare))
+    return MatmulConfig(operand_type, precision, in_library, *changed)
 
 
 def is_weight(c: Context, x: Tensor) -> bool:
@@ -74,6 +77,12 @@ def packed(c: Context, x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> T
         c.program.stored.add(copy)
         c.program.packed.add(copy)
     return c.copies[key]
+
+
+def offer_prologue(c: Context, x: Tensor, how: MatmulConfig, by_default: bool) -> None:
+    """Fusion takes it up if `x` turns out to be pointwise work on what is stored anyway."""
+    if x.base in c.program.stored:
+        c.program.prologues[x.base] = c.program.prologues.get(x.base, True) and by_default != how.other_prologue
 
 
 def as_it_lies(c: Context, x: Tensor, reuse: int) -> Tensor:
@@ -206,7 +215,10 @@ def contract(
         result = in_library(c, how, shape)
         return result if result.dtype == left.dtype else c.define(shape, lambda i: result[i])
     first, second = laid_out(left, labels[0], how, cols), laid_out(right, labels[1], how, rows)
-    return finished(c.define(shape, partial(dot, first, second, how), torch.float32, "matmul"))
+    offer_prologue(c, first, how, by_default=False)
+    result = finished(c.define(shape, partial(dot, first, second, how), torch.float32, "matmul"))
+    c.program.stored.update([result] * how.bare)
+    return result
 
 
 def _matmul_labels(left: Tensor, right: Tensor) -> tuple[list[str], list[str], list[str]]:

@@ -53,9 +53,24 @@ def fuse(program: Program, structure: Structure, fusions: Fusions, cores: int) -
         elif outdated := _between_pointwise(for_loops - retried, kernels):
             stored -= outdated  # the matmul or reduction that did not fit has since been stored itself
             retried |= outdated
+        elif inlined := _prologues(program, attempt.values) - needed - retried:
+            stored -= inlined
+            retried |= inlined
         else:
             _require_makers(kernels)
             return kernels
+
+
+def _prologues(program: Program, values: dict[Tensor, Expr]) -> set[Tensor]:
+    """Such as a norm and its activation: pointwise work on one large tensor that already has the right layout."""
+
+    def suits(tensor: Tensor) -> bool:
+        large = [load for load in find(Load, values[tensor]) if 8 * load.tensor.numel.hint > tensor.numel.hint]
+        offsets = [load.tensor.offset(load.index) for load in large]
+        return not values[tensor].has_loop and offsets == [tensor.offset(tensor.index)]
+
+    wanted = (tensor for tensor, is_wanted in program.prologues.items() if is_wanted and tensor in values)
+    return set() if program.gradients else set(filter(suits, wanted))
 
 
 def _require_makers(kernels: list[Kernel]) -> None:

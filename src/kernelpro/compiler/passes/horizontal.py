@@ -14,6 +14,9 @@ from kernelpro.compiler.ir.traversal import find, runs_along, tensors_read
 SMALL = 1 << 19  # elements; an H100 reads and writes so many in less time than a launch takes
 TILE = 1024  # elements; what a program that loops over rows usually takes at a time
 MOST_TILES = 6  # that one program loops over, waiting for memory each time
+FEWEST_WEIGHTS, MOST_WEIGHTS = 3, 32  # that one launch packs
+LARGEST_WEIGHT = 1 << 22  # elements; a larger one repays a launch and a tile of its own
+MOST_PACKED_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,15 @@ def in_branches(kernels: Sequence[Kernel]) -> Kernel | None:
             return _joined(parts)
     is_flat = tiled is None and largest.row.extent.hint % 16 == 0  # at other sizes it needs its edges peeled
     return _joined(kernels) if is_flat or _is_small(largest) else None
+
+
+def weights_together(packs: Sequence[Kernel]) -> list[Kernel]:
+    """A network's weights are packed in a launch or a few, unless all the copies at once would take much memory."""
+    small = [x for x in packs if x.col is None and not x.parts and x.row.extent.hint <= LARGEST_WEIGHT]
+    if len(small) < FEWEST_WEIGHTS or sum(tensor.nbytes for x in small for tensor in x.outputs) > MOST_PACKED_BYTES:
+        return []
+    launches = -(-len(small) // MOST_WEIGHTS)
+    return [_joined(small[len(small) * n // launches : len(small) * (n + 1) // launches]) for n in range(launches)]
 
 
 def _is_small(kernel: Kernel) -> bool:

@@ -19,8 +19,9 @@ from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.passes.chunks import ChunkLoop, in_chunks
 from kernelpro.compiler.passes.concatenations import store_into_cats
-from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops
+from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops, weights_together
 from kernelpro.compiler.passes.shared_scores import sharing_scores
+from kernelpro.problem.graph import name_of
 from kernelpro.records import Terms
 
 Step = Kernel | Call
@@ -115,6 +116,7 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     cats: dict[Tensor, Tensor] = {}
     if program.fusions.horizontal and not (program.gradients or loops):
         order, cats = store_into_cats(order, graph.kept, in_place.keys(), partial(_has_known_sizes, program))
+        order = _with_weights_packed_together(program, order)
     used = {tensor for step in (*order, *precomputed) for tensor in reads(step)}
     backward = [step for step in order if step in backward or (step in graph.edges and graph.is_backward(step))]
     stored_as_fp16 = _stored_as_fp16(order, graph.kept) if terms.precision == "half" else set()
@@ -122,6 +124,16 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     stored_as_fp16 -= program.early | {x for pair in cats.items() for x in pair}
     precomputed = [kernel for kernel in precomputed if used.intersection(kernel.outputs)]
     return Steps(program, order, precomputed, in_place | cats, stored_as_fp16, backward, loops)
+
+
+def _with_weights_packed_together(program: Program, order: list[Step]) -> list[Step]:
+    kernels = [step for step in order if isinstance(step, Kernel) and program.packed.issuperset(step.outputs)]
+    packs = [x for x in weights_only(program, kernels) if all(tensor.text for tensor in x.inputs)]
+    joined: dict[Step, Kernel] = {kernel.parts[0]: kernel for kernel in weights_together(packs)}
+    parts = {part for kernel in joined.values() for part in kernel.parts}
+    for part in parts:
+        part.outputs[0].name = f"{name_of(part.inputs[0].text)}_packed"
+    return [joined.get(step, step) for step in order if step in joined or step not in parts]
 
 
 def _has_known_sizes(program: Program, kernel: Kernel) -> bool:
@@ -392,6 +404,7 @@ def _aligned(first: Kernel, second: Kernel) -> tuple[Kernel, Kernel] | None:
 
 def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     most = MOST_STORES * (2 if first.across and second.across else 1)  # a reduction stores one value a row
+    most = MOST_LOADS if _is_counter(first) and _is_counter(second) else most
     if not (pair := _aligned(first, second)) or len(first.stores + second.stores) > most:
         return None
     first, second = pair

@@ -12,6 +12,8 @@ MOST_SHOWN = 3
 OF_MATMULS = {
     "library": ("left to the library", "generated"),
     "repacked": ("packed the other way", "packed as at first"),
+    "prologues": ("with the other prologue", "with its first prologue"),
+    "bare": ("with no epilogue", "with its epilogue"),
 }
 
 

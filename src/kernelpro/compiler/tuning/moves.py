@@ -110,8 +110,11 @@ def _from_library(structure: Structure, matmuls: list[str]) -> Iterator[Structur
     )
 
 
-def _repack(structure: Structure, matmuls: list[str]) -> Iterator[Structure]:
-    yield from (replace(structure, repacked=structure.repacked ^ keys) for keys in _groups(matmuls))
+def _toggle_matmuls(name: str) -> OnStructure:
+    def toggle(structure: Structure, matmuls: list[str]) -> Iterator[Structure]:
+        yield from (replace(structure, **{name: getattr(structure, name) ^ keys}) for keys in _groups(matmuls))
+
+    return toggle
 
 
 def _toggle(name: str) -> OnStructure:
@@ -164,7 +167,19 @@ MOVES = (
         "repack",
         ("bank-conflicts", "uncoalesced-access", "narrow-loads", "no-wgmma", "at-memory-roof"),
         "switch the repacking of a matmul's operands",
-        on_structure=_repack,
+        on_structure=_toggle_matmuls("repacked"),
+    ),
+    Move(
+        "prologue",
+        ("unfused-chain", "launch-bound"),
+        "switch between storing a matmul's input and working it out in the matmul's loop",
+        on_structure=_toggle_matmuls("prologues"),
+    ),
+    Move(
+        "cut-epilogue",
+        ("register-spills",),
+        "switch between storing a matmul's result and fusing what follows it",
+        on_structure=_toggle_matmuls("bare"),
     ),
     Move(
         "wider-tile",

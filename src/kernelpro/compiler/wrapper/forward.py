@@ -21,7 +21,7 @@ from kernelpro.compiler.wrapper.host import NEEDS_GRADIENTS, ForwardText, variab
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf, allocate
 from kernelpro.compiler.wrapper.layers import LayerText, by_layer
 from kernelpro.compiler.wrapper.naming import KernelNames, SizeMeanings, kernel_names, owners, snake_case
-from kernelpro.compiler.wrapper.text import Names, Numbered, call_lines, indented, unbracketed
+from kernelpro.compiler.wrapper.text import LINE, Names, Numbered, call_lines, indented, unbracketed
 from kernelpro.problem.graph import RESERVED
 
 MOST_SPECIALISED = 24
@@ -202,7 +202,9 @@ class Forward:
         for tensor in spent:
             self.text.release(tensor)
         targets = list(map(self.text.name, results))
-        self.text.lines += call_lines(f"{', '.join(targets)}{' = ' * bool(targets)}{function}(", arguments)
+        opening = f"{', '.join(targets)}{' = ' * bool(targets)}{function}("
+        *wrapped, opening = call_lines("(", targets, f") = {function}(") if len(opening) > LINE - 8 else [opening]
+        self.text.lines += [*wrapped, *call_lines(opening, arguments)]
         return targets
 
     def _frozen_part(self) -> None:

@@ -100,5 +100,7 @@ class Launcher(FunctionText):
         """With no input to take its device from, that is its last parameter."""
         header = call_lines(f"def {name}(", [*self.parameters.values(), *["device"] * (not self.inputs)], "):", 0)
         ending = [f"copy_back({self._name(tensor)}, {copy})" for tensor, copy in self._copies.items()]
-        ending += [f"return {', '.join(map(self.pointer, self.outputs))}"] * bool(self.outputs)
+        results = list(map(self.pointer, self.outputs))
+        wrapped = call_lines("return (", results)
+        ending += wrapped if len(wrapped) > 1 else [f"return {', '.join(results)}"] * bool(results)
         return "\n".join([*header, *indented([*self.lines, *ending])])

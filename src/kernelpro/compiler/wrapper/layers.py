@@ -8,6 +8,7 @@ from itertools import groupby
 
 from kernelpro.compiler.ir.expr import Call, Tensor
 from kernelpro.compiler.ir.index import Atom, Named, Symbol
+from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.passes.ordering import Step, Steps, reads, writes
 from kernelpro.compiler.wrapper.host import ForwardText
 from kernelpro.compiler.wrapper.text import Names, Numbered, call_lines, indented
@@ -25,7 +26,8 @@ def by_layer(some: list[Step], steps: Steps, text: ForwardText) -> Iterator[tupl
     for step in some:
         if inner := next((tensor.layer for tensor in writes(step) if tensor.layer), None):
             layer = min((x for x in repeated if f"{inner}.".startswith(f"{x}.")), key=len, default="")
-        layers[step] = layer
+        is_shared = isinstance(step, Kernel) and len({part.outputs[0].layer for part in step.parts}) > 1
+        layers[step] = "" if is_shared else layer
 
     def is_self_contained(step: Step) -> bool:
         """No later step can depend on a variable that it rebinds, or on a size that it reads."""

@@ -149,6 +149,8 @@ def kernel_names(kernel: Kernel, steps: Steps) -> list[str]:
     names = [f"{name}_{taps}" if taps else name]
     if made in steps.program.packed and len(kernel.inputs) == 1:
         names = [f"pack_{owners(kernel.inputs[0].text)[0] if kernel.inputs[0].text else kernel.inputs[0].name}"]
+    elif kernel.parts and steps.program.packed.issuperset(kernel.outputs) and all(x.text for x in kernel.inputs):
+        names = ["pack_weights"]
     elif made.function and not kernel.dots:
         names = [snake_case(made.function), f"{snake_case(made.function)}_{name}"]
     return [
