@@ -6,7 +6,7 @@ import ctypes
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ from kernelpro.hardware.multiprocessors import REGISTERS
 from kernelpro.intercept.errors import NO_GRAPHS, NeedsGpu
 from kernelpro.intercept.fake_cupy import fake_cupy
 from kernelpro.intercept.fake_streams import Streams
+from kernelpro.intercept.patching import SharedPatch
 from kernelpro.records import CANDIDATE_FILE
 
 _CUDA, _META = 1, 14  # c10::DeviceType
@@ -38,8 +39,22 @@ def fake_cuda_tensors() -> Iterator[None]:
     """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(cuDNN/MIOpen|data pointer of FakeTensor)")
-        with nullcontext() if torch.backends.cuda.is_built() else _idle_device_guard():
+        with _FAKE_WEIGHTS_STAY_APART if torch.backends.cuda.is_built() else _idle_device_guard():
             yield
+
+
+def _flattening_only_real_weights() -> AbstractContextManager[Any]:
+    """cuDNN would be asked to lay a recurrent layer's weights out, and it needs the driver."""
+    flatten = torch.nn.RNNBase.flatten_parameters
+
+    def flatten_parameters(layer: torch.nn.RNNBase) -> None:
+        if not any(isinstance(weight, FakeTensor) for weight in layer._flat_weights):
+            flatten(layer)
+
+    return patch.object(torch.nn.RNNBase, "flatten_parameters", flatten_parameters)
+
+
+_FAKE_WEIGHTS_STAY_APART = SharedPatch(_flattening_only_real_weights)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch._inductor.select_algorithm import extern_kernels
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _triton
@@ -75,11 +76,15 @@ def on_card(tensor: torch.Tensor) -> torch.Tensor:
 def load(generated: Generated) -> Callable[[], Any]:
     """A call of the code on new fake tensors. Use it inside `inductor_for` and a fake mode."""
     module = ModuleType("inductor_code")
-    with patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Kernel(name, source)):
+    with (
+        patch.object(AsyncCompile, "triton", lambda self, name, source, **_: _Kernel(name, source)),
+        patch.object(AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),  # work on the CPU is not estimated
+    ):
         exec(generated.source, vars(module))
     vars(module).update(
-        {name: on_card(constant) for name, constant in generated.constants.items()},
+        {name: x if x.is_cpu else on_card(x) for name, x in generated.constants.items()},
         empty_strided_cuda=lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device="cuda:0"),
+        empty_strided_cpu=lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype),
         reinterpret_tensor=lambda x, size, stride, offset=0: x.as_strided(size, stride, x.storage_offset() + offset),
         copy_misaligned=lambda x: x,
         copy_if_misaligned=lambda x: x,
@@ -138,8 +143,14 @@ def inductor_for(target: Target) -> Iterator[None]:
             function = staticmethod(lambda *_, answer=answer, **__: answer)
             stack.enter_context(patch.object(owner, name, function, create=owner is torch._C))
         stack.enter_context(patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_memory_format))
+        stack.enter_context(patch.object(extern_kernels, "_scaled_mm", _scaled_mm, create=True))
         stack.enter_context(config.patch(SETTINGS))
         yield
+
+
+def _scaled_mm(*args: Any, out: Any = None, **kwargs: Any) -> torch.Tensor:
+    """Fake tensors have no rule for its form with `out`."""
+    return torch._scaled_mm(*args, **kwargs)
 
 
 def _cudnn_memory_format(image: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.memory_format:

@@ -54,8 +54,8 @@ def record_compiled(problem: Problem, target: Target, precision: Precision) -> R
             calls = list(map(inductor_offline.load, codes))
             time_of = lambda launch: kernel_cost(launch, target, disassemble=False).time_ms  # noqa: E731
             recording = record(lambda: [call() for call in calls], target, time_of=time_of)
-    if recording.findings:
-        raise NotEstimated("the op's work depends on values that the host reads")
+    if recording.output is None:
+        raise NotEstimated("Inductor's code does not run to its end on fake tensors")
     work = tuple(map(_to_cost, recording.work))
     call_us = sum(CALL_US + TENSOR_US * len(code.inputs) for code in codes)
     return replace(recording, work=work, host=HostTime(call_us, REPLAYED.launch_us))
@@ -73,15 +73,17 @@ def _traced(problem: Problem, precision: Precision) -> list[Traced]:
     device = "cpu" if problem.backward else "cuda"
     instance = problem.unallocated(device)
     state = dict(instance.model.named_parameters()) | dict(instance.model.named_buffers())
+    for path, layer in instance.model.named_modules():  # tensors that are plain attributes
+        state |= {f"{path}.{name}".lstrip("."): x for name, x in vars(layer).items() if isinstance(x, torch.Tensor)}
     dtype = problem.autocast_dtype or (torch.float16 if precision == "half" else None)
     graphs: list[Traced] = []
 
     def functional(weights: dict[str, torch.Tensor], inputs: Any) -> Any:
-        with _reparametrize_module(instance.model, weights), _counting_ops():
+        with _reparametrize_module(instance.model, weights, tie_weights=True), _counting_ops():
             return instance.model(*inputs)
 
     def keep(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
-        graphs.append((_on_card(graph), list(examples)))
+        graphs.append((_on_card(graph) if problem.backward else graph, list(examples)))
         return make_boxed_func(graph)
 
     with instance.fake_mode, torch.no_grad(), autocasting(device, dtype):
