@@ -39,6 +39,12 @@ def store_into_cats(
     return order, in_place
 
 
+def copies_large_results(kernel: Kernel) -> bool:
+    """Whether `store_into_cats` is likely to save more than a launch on it."""
+    loads = filter(None, map(_whole_source, _parts(kernel) if _is_pointwise(kernel) else ()))
+    return sum(load.tensor.nbytes for load in loads if load.tensor.body is not None) >= WORTH_A_LAUNCH
+
+
 def _is_pointwise(kernel: Kernel) -> bool:
     (store, *others), is_flat = kernel.stores, not (kernel.col or kernel.parts or kernel.scatters or kernel.asserts)
     is_whole = store.tensor.numel is kernel.row.extent and not store.guards

@@ -18,7 +18,7 @@ from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, re
 from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.passes.chunks import ChunkLoop, in_chunks
-from kernelpro.compiler.passes.concatenations import store_into_cats
+from kernelpro.compiler.passes.concatenations import copies_large_results, store_into_cats
 from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops
 from kernelpro.compiler.passes.shared_scores import sharing_scores
 from kernelpro.records import Terms
@@ -307,7 +307,7 @@ class _Dependencies:
         members: dict[Kernel, list[Kernel]] = {}
         previous: Step | None = None
         for step in self.ordered():
-            if isinstance(step, Kernel) and can_be_part(step) and not _checks_what_it_overwrites(step, in_place):
+            if isinstance(step, Kernel) and _may_be_part(step, in_place):
                 members[step] = [step]
                 sharing = [x for tensor in step.inputs for x in self.readers[tensor][-MOST_STORES:]]
                 for other in dict.fromkeys([*sharing, previous]):
@@ -364,9 +364,10 @@ def _layer(kernel: Kernel) -> str:
     return kernel.outputs[0].layer
 
 
-def _checks_what_it_overwrites(kernel: Kernel, in_place: dict[Tensor, Tensor]) -> bool:
+def _may_be_part(kernel: Kernel, in_place: dict[Tensor, Tensor]) -> bool:
     """An assertion that is hoisted out of its part runs in other programs too, and there could see the new value."""
-    return kernel.asserts and any(in_place.get(tensor) in kernel.inputs for tensor in kernel.outputs)
+    checks_what_it_overwrites = kernel.asserts and any(in_place.get(x) in kernel.inputs for x in kernel.outputs)
+    return can_be_part(kernel) and not checks_what_it_overwrites and not copies_large_results(kernel)
 
 
 def _may_overwrite(kernel: Kernel, memory: Tensor, new: Tensor) -> bool:

@@ -1,0 +1,122 @@
+"""Packing, strips, moved means and stores into a cat, each against PyTorch at awkward sizes."""
+
+import pytest
+import torch
+
+from kernelpro.compiler.ir.plan import Plan, Schedule, Structure
+from kernelpro.compiler.ir.strips import in_strips
+from kernelpro.compiler.passes import fusion
+
+TF32 = 4e-3
+
+
+@pytest.fixture(autouse=True)
+def plain_convolutions(monkeypatch):
+    """oneDNN's blocked layouts are not the reference for where a NaN goes."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+def with_another_image(op, value=torch.nan):
+    x, *others = op.problem.inputs()
+    x = torch.cat([x, x[:1] / 2])
+    x[1, 1].view(-1)[7] = value
+    return [x.contiguous(), *others]
+
+
+@pytest.mark.parametrize(
+    ("layer", "image", "padded"),
+    [
+        ("nn.Conv2d(3, 9, (3, 4), padding=(2, 1), dilation=(2, 1))", "R(2, 3, 11, 9)", 4),
+        ("nn.Conv2d(18, 10, 3, padding=1, groups=2)", "R(2, 18, 9, 11)", 24),
+        ("nn.ConvTranspose2d(6, 10, 3, 2, 1, output_padding=(1, 0), groups=2)", "R(2, 6, 5, 6)", 8),
+    ],
+)
+def test_padded_channels_spread_no_nan_and_no_infinity(compile_op, layer, image, padded):
+    op = compile_op("self.layer(x)", image, layer)
+    assert op.kernels()[-1].inputs[0].shape[1].hint == padded
+    for value in (torch.nan, torch.inf):
+        op.check(inputs=with_another_image(op, value), tolerance=TF32)
+
+
+@pytest.mark.parametrize(("taps", "stride", "is_packed"), [(3, 1, True), (1, 1, False), (3, 2, False)])
+def test_an_input_is_packed_only_if_it_is_loaded_often(compile_op, taps, stride, is_packed):
+    op = compile_op("self.layer(x)", "R(2, 8, 12, 12)", f"nn.Conv2d(8, 16, {taps}, {stride})")
+    assert ("x_packed" in op.source()) == is_packed
+
+
+@pytest.mark.parametrize("channels", [5, 18])
+def test_a_dilated_phase_keeps_its_pixels_in_the_rows(compile_op, channels):
+    layer = f"nn.ConvTranspose2d({channels}, 9, 3, (4, 2), 1, output_padding=(2, 1), dilation=2)"
+    op = compile_op("self.layer(x)", f"R(2, {channels}, 5, 6)", layer)
+    assert op.kernels()[-1].points == 4 * 2
+    op.check(inputs=with_another_image(op), tolerance=TF32)
+
+
+def test_a_convolution_with_few_tiles_splits_its_channels(compile_op):
+    op = compile_op("self.layer(x).relu()", "R(2, 250, 4, 5)", "nn.Conv2d(250, 10, 3, padding=1)")
+    structure = Structure(programs_per_core=16)
+    assert [kernel.points for kernel in op.kernels(structure) if kernel.dots] == [4]
+    op.check(Plan(structure), with_another_image(op), TF32)
+
+
+@pytest.mark.parametrize(
+    ("forward", "layer"),
+    [
+        ("self.layer(x)", "nn.MaxPool2d((4, 2), 1, (2, 1), dilation=(2, 1))"),
+        ("self.layer(x)", "nn.MaxPool2d(3, 2, ceil_mode=True)"),
+        ("self.layer(F.pad(x - 9, (1, 2, 2, 1)))", "nn.MaxPool2d(3, 1, 1)"),
+        ("self.layer(torch.cat([x, x * 2], 2))", "nn.AvgPool2d(3, 1, 1, count_include_pad=False)"),
+        ("self.layer(x).relu() + x", "nn.Conv2d(3, 3, (5, 3), padding=(2, 1), groups=3)"),
+    ],
+)
+def test_windows_in_strips(compile_op, forward, layer):
+    op = compile_op(forward, "R(2, 3, 14, 19)", layer)
+    (kernel,) = op.kernels()
+    assert in_strips(kernel, 4)
+    op.check(Plan(schedules={kernel.key: Schedule(8, 16, 4, strip=4)}), with_another_image(op))
+
+
+def test_a_large_depthwise_convolution_loads_each_row_once(compile_op):
+    op = compile_op("self.layer(x)", "torch.empty(16, 64, 64, 64)", "nn.Conv2d(64, 64, 3, groups=64)")
+    assert "open_sum" in op.source() and op.source().partition("def launch")[0].count("x_ptr +") == 3
+
+
+@pytest.mark.parametrize(
+    ("forward", "convolution", "norm"),
+    [
+        ("conv(x).tanh(); norm(h).mean((2, 3))", "Conv2d(3, 8, 3)", "GroupNorm(2, 8)"),
+        ("norm(conv(x)); F.avg_pool2d(F.avg_pool2d(h, 2), 2)", "ConvTranspose2d(3, 8, 3, 2, 1, 1)", "BatchNorm2d(8)"),
+        ("conv(x) * 2; F.avg_pool2d(h, (2, 4))", "ConvTranspose2d(3, 9, 4, 2)", "Identity()"),
+        ("conv(x); h.mean((2, 3))", "ConvTranspose2d(3, 8, 3, (2, 3), 2, (1, 0), dilation=(2, 1))", "Identity()"),
+    ],
+)
+def test_a_mean_leaves_no_whole_convolution_in_memory(compile_op, monkeypatch, forward, convolution, norm):
+    monkeypatch.setattr(fusion, "WORTH_AN_EPILOGUE", 1)
+    layers = f"nn.Sequential(nn.{convolution}, nn.{norm})"
+    op = compile_op(f"conv, norm = self.layer; h = {forward}", "R(2, 3, 20, 23)", layers)
+    whole = op.problem.model().layer[0](*op.problem.inputs()).numel()
+    assert op.source() != op.source(Plan(Structure(rewrites=False)))
+    assert all(x.numel.hint < whole for kernel in op.kernels() for x in kernel.outputs)
+    op.check(tolerance=TF32)
+    op.check(inputs=with_another_image(op), tolerance=TF32)
+
+
+def test_a_pool_stays_after_a_convolution_that_is_needed_anyway(compile_op):
+    op = compile_op("h = self.layer(x); F.avg_pool2d(h, 2), h", "R(2, 3, 9, 9)", "nn.Conv2d(3, 8, 3)")
+    assert sum(len(kernel.dots) for kernel in op.kernels()) == 1
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs", "copied"),
+    [
+        ("torch.cat([torch.zeros_like(x[:, :1]), x[:, :-1].cumsum(1)], 1)", "R(9, 37, 9)", 0),
+        ("torch.cat([x, self.layer(x).relu(), F.max_pool2d(x, 3, 1, 1)], 1) * 2", "R(2, 5, 11, 13)", 0),
+        ("h = self.layer(x); torch.cat([h, x], 1), h.sum(0)", "R(2, 5, 11, 13)", 1),
+    ],
+)
+def test_kernels_store_straight_into_a_cat(compile_op, forward, inputs, copied):
+    op = compile_op(forward, inputs, "nn.Conv2d(5, 9, 1)")
+    (steps,) = op.builder.steps(Structure())
+    assert steps.in_place
+    assert sum(not x.text and x not in steps.program.packed for k in op.kernels() for x in k.inputs) == copied
+    op.check(inputs=with_another_image(op), tolerance=TF32)
