@@ -48,6 +48,9 @@ class Judge:
     def estimates(self, candidates):
         return [None] * len(candidates)
 
+    def estimate_compile(self):
+        return None
+
     def measure(self, candidate, start=None, final=False):
         self.calls.append(("final" if final else "measure", candidate.source))
         words = candidate.source.split()

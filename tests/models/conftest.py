@@ -225,6 +225,9 @@ class Judge:
     def estimates(self, candidates):
         return [None] * len(candidates)
 
+    def estimate_compile(self):
+        return None
+
     def measure(self, candidate, start=None, final=False):
         time_ms = float(re.search(r"# ([\d.]+)", candidate.source)[1])
         steps = (Step("kernel", True, time_ms * 0.1), Step("aten.sort", False, time_ms * 0.9))
