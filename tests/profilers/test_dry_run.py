@@ -500,3 +500,19 @@ def test_a_long_scan_is_worked_out_from_two_short_ones(tmp_path, monkeypatch):
     assert [step.launches for step in short.steps] == [step.launches for step in whole.steps]
     assert (short.peak_bytes, short.least) == (whole.peak_bytes, whole.least)
     assert sum(x.time_ms for x in short.steps) == pytest.approx(sum(x.time_ms for x in whole.steps), rel=0.02)
+
+
+def test_each_gradient_of_a_convolution_has_the_flops_of_its_forward():
+    def of_pytorch(call):
+        with fake_cuda_tensors(), FakeTensorMode():
+            x, weight = torch.empty(32, 64, 56, 56, device="cuda"), torch.empty(64, 64, 3, 3, device="cuda")
+            (step,) = dry_run(lambda: call(x, weight), load_target("h100"), "match")
+        return step
+
+    def backward(*mask):
+        settings = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [*mask, False]
+        return of_pytorch(lambda x, weight: torch.ops.aten.convolution_backward(x, x, weight, *settings))
+
+    forward = of_pytorch(lambda x, weight: torch.conv2d(x, weight, padding=1))
+    assert backward(False, True).flops == forward.flops == 2 * 32 * 56 * 56 * 64 * 64 * 9
+    assert backward(True, True).time_ms == pytest.approx(2 * forward.time_ms, rel=0.05)

@@ -28,6 +28,7 @@ from torch.utils import _triton
 
 from kernelpro.hardware import Target
 from kernelpro.intercept.fake_gpu import fake_gpu
+from kernelpro.intercept.torch_calls import tensors_in
 
 SETTINGS = {
     "force_disable_caches": True,
@@ -56,7 +57,7 @@ def generate(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> G
 
     def stop(lowering: GraphLowering) -> None:
         source = lowering.codegen()[0].value
-        raise _Done(Generated(source, tuple(lowering.example_inputs), dict(lowering.constants)))
+        raise _Done(Generated(source, tuple(tensors_in(lowering.example_inputs)), dict(lowering.constants)))
 
     with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True):
         inputs = [on_card(example) for example in examples]

@@ -82,10 +82,11 @@ def _traced(problem: Problem, precision: Precision) -> list[Traced]:
         with _reparametrize_module(instance.model, weights, tie_weights=True), _counting_ops():
             return instance.model(*inputs)
 
-    def keep(graph: torch.fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
-        graphs.append((_on_card(graph) if problem.backward else graph, list(examples)))
-        return make_boxed_func(graph)
+    def keep(gm: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        graphs.append((_on_card(gm) if problem.backward else gm, list(example_inputs)))
+        return make_boxed_func(gm)
 
+    assert instance.fake_mode
     with instance.fake_mode, torch.no_grad(), autocasting(device, dtype):
         if problem.backward:
             passes = aot_function(functional, keep, keep, min_cut_rematerialization_partition, select_decomp_table())

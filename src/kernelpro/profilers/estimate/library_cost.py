@@ -249,6 +249,22 @@ def _convolution(call: LibraryCall, target: Target, precision: Precision) -> Cos
     return Cost(time_ms, moved, busy_ms, flops, operands, kernels=kernels)
 
 
+def _convolution_backward(call: LibraryCall, target: Target, precision: Precision) -> Cost:
+    """Each gradient has the FLOPs and the tensors of the forward, and is charged as much."""
+    arguments = {name: call.arguments[name] for name in ("input", "weight", "groups", "transposed")} | {"bias": None}
+    each = _convolution(LibraryCall(call.name, arguments, call.arguments["grad_output"]), target, precision)
+    count, has_bias = sum(call.arguments["output_mask"][:2]), call.arguments["output_mask"][2]
+    summed = distinct_bytes(call.arguments["grad_output"]) * has_bias
+    return Cost(
+        count * each.time_ms + _memory_ms(summed, target),
+        count * each.bytes_moved + summed,
+        count * each.busy_ms,
+        count * each.flops,
+        each.operands,
+        kernels=count * each.kernels + has_bias,
+    )
+
+
 def _attention(call: LibraryCall, target: Target, precision: Precision) -> Cost:
     query, key, value = (call.arguments[name] for name in ("query", "key", "value"))
     heads, rows, keys = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
@@ -305,6 +321,7 @@ _MODELS: dict[str, Callable[[LibraryCall, Target, Precision], Cost]] = {
     **{f"aten.{name}": _matmul for name in (*_PRODUCTS, *_SCALED)},
     **{f"aten.{name}": _grouped_matmul for name in _GROUPED},
     **dict.fromkeys(("aten.convolution", "aten._convolution"), _convolution),
+    "aten.convolution_backward": _convolution_backward,
     **dict.fromkeys(RECURRENT, _recurrent),
     "aten.scaled_dot_product_attention": _attention,
     # With gradients, a dry run has fake CPU tensors, and sees the ops that autograd has chosen for those.
