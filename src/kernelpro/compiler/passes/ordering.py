@@ -1,33 +1,23 @@
-"""Put kernels and PyTorch calls in order, merging kernels that can share one pass over memory."""
+"""Put kernels and PyTorch calls in the order in which they run, and decide where each result is stored."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, product
 
-import networkx as nx
 import torch
 
-from kernelpro.compiler.ir.expr import Apply, Call, Expr, Load, Scalar, Tensor
-from kernelpro.compiler.ir.index import ONE, Poly, flatten
-from kernelpro.compiler.ir.kernel import Kernel, Store
-from kernelpro.compiler.ir.program import CannotLower, Program, live_tensors, returned
-from kernelpro.compiler.ir.tiling import DEEPEST, as_tile
-from kernelpro.compiler.ir.traversal import find, rewrite
+from kernelpro.compiler.ir.expr import Apply, Call, Scalar, Tensor
+from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.program import Program, live_tensors, returned
+from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.passes.chunks import ChunkLoop, in_chunks
-from kernelpro.compiler.passes.concatenations import copies_large_results, store_into_cats
-from kernelpro.compiler.passes.horizontal import can_be_part, in_branches, in_loops, weights_together
-from kernelpro.compiler.passes.shared_scores import sharing_scores
+from kernelpro.compiler.passes.concatenations import store_into_cats
+from kernelpro.compiler.passes.dependencies import Dependencies, Step, numbers, reads, writes
+from kernelpro.compiler.passes.horizontal import in_branches, in_loops, weights_together
+from kernelpro.compiler.passes.merging import TINY
 from kernelpro.problem.graph import name_of
 from kernelpro.records import Terms
-
-Step = Kernel | Call
-TINY = 1 << 16  # elements; below this a launch costs more than the work
-MOST_STORES = 8
-MOST_LOADS = 32
 
 
 @dataclass(frozen=True)
@@ -66,35 +56,11 @@ class Steps:
         return isinstance(step, Call) and step.has_effect and step.name == "copy_" and step.tensors[-1] in self.in_place
 
 
-def reads(step: Step) -> list[Tensor]:
-    return step.inputs if isinstance(step, Kernel) else [tensor.base for tensor in step.tensors]
-
-
-def writes(step: Step) -> list[Tensor]:
-    return step.outputs if isinstance(step, Kernel) else step.results
-
-
-def numbers(step: Step) -> Iterator[Poly | Scalar]:
-    """The host's numbers that a step uses."""
-    if isinstance(step, Call):
-        for operand in step.operands:
-            if isinstance(operand, Tensor):
-                yield from numbers(operand.call) if operand.call and operand.is_view else ()
-            else:
-                yield operand
-        return
-    for tensor in (*step.inputs, *step.outputs):
-        yield from tensor.shape
-    yield from [step.recurrence.step.extent] if step.recurrence else ()
-    for expr in step.exprs:
-        yield from [expr] if isinstance(expr, Scalar) else (*expr.indices(), *(axis.extent for axis in expr.bound()))
-
-
 def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     tensors = live_tensors(program)
     calls = list(dict.fromkeys(tensor.call for tensor in tensors if tensor.call and not tensor.is_view))
     precomputed = weights_only(program, kernels) if terms.frozen_weights else []
-    graph = _Dependencies(program, [*(kernel for kernel in kernels if kernel not in precomputed), *calls], tensors)
+    graph = Dependencies(program, [*(kernel for kernel in kernels if kernel not in precomputed), *calls], tensors)
     graph.prune()
     graph.mark_backward(program)
     graph.group_around(program.wide.keys())
@@ -174,260 +140,3 @@ def _stored_as_fp16(order: list[Step], kept: set[Tensor]) -> set[Tensor]:
         and not store.tensor.is_partial
         and not any(x.name in widened for x in find(Apply, store.value))
     }
-
-
-class _Dependencies:
-    def __init__(self, program: Program, steps: list[Step], tensors: list[Tensor]) -> None:
-        self.kept = {tensor.base for tensor in returned(program)} | {x for x in tensors if x.replaces and x.text}
-        self.kept |= program.effects
-        place = {tensor: number for number, tensor in enumerate(tensors)}
-        maker = {tensor: step for step in steps for tensor in writes(step)}
-        by_origin = {x.origin: step for x, step in maker.items() if x.origin and not x.replaces}
-        overwriter = {tensor.replaces: step for tensor, step in maker.items() if tensor.replaces}
-        self.edges: nx.DiGraph[Step] = nx.DiGraph()
-        self.counters: list[Step] = []
-        self.in_loop: set[Step] = set()  # of a loop over chunks; each pass has at most one
-        self.readers: dict[Tensor, list[Step]] = defaultdict(list)  # with those that have since been replaced
-        for step in steps:
-            self._add(step, (False, min(place.get(x, len(place)) for x in writes(step))))
-        for step in steps:
-            origins = {symbol.origin for number in numbers(step) for symbol in program.sizes.needs(number)}
-            needs = [maker.get(x) for x in reads(step)] + [by_origin.get(origin) for origin in origins]
-            self.edges.add_edges_from(((other, step) for other in needs if other and other is not step), needed=True)
-            later = (overwriter.get(tensor) for tensor in reads(step))
-            self.edges.add_edges_from((step, other) for other in later if other and other is not step)
-
-    def _add(self, step: Step, place: tuple[bool, int]) -> None:
-        """A place is whether a step belongs to the backward pass, and then its number."""
-        self.edges.add_node(step, place=place)
-        for tensor in dict.fromkeys(reads(step)):
-            self.readers[tensor].append(step)
-
-    def ordered(self) -> list[Step]:
-        return list(nx.lexicographical_topological_sort(self.edges, key=lambda step: self.edges.nodes[step]["place"]))
-
-    def mark_backward(self, program: Program) -> None:
-        if not program.gradients:
-            return
-        results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces and x.text}
-        results |= program.effects | program.early
-        forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
-        for step in reversed(self.ordered()):
-            if not forward.isdisjoint(self.edges.successors(step)):
-                forward.add(step)
-        if any(x in reads(step) for step in forward for x in program.cotangents.values()):
-            raise CannotLower("a gradient needs a tensor that the forward overwrites")
-        for step, node in self.edges.nodes(data=True):
-            node["place"] = step not in forward, node["place"][1]
-
-    def is_backward(self, step: Step) -> bool:
-        return bool(self.edges.nodes[step]["place"][0])
-
-    def group_around(self, wide: Collection[Tensor]) -> None:
-        """Nothing but its own kernels may have to run between those of a loop over chunks."""
-        for is_backward in (False, True) if wide else ():
-            steps = [step for step in self.edges if self.is_backward(step) == is_backward]
-            group = {step for step in steps if any(x in wide for x in (*reads(step), *writes(step)))}
-            before, after = (
-                {x for step in group for x in near(self.edges, step)} for near in (nx.ancestors, nx.descendants)
-            )
-            group |= before & after
-            made = {tensor for step in group for tensor in writes(step)}
-            is_closed = all(
-                (x in made) == (step in group)
-                for step in self.edges
-                for x in reads(step)
-                if x in wide and (x in made or step in group)
-            )
-            if is_closed and all(isinstance(step, Kernel) for step in group):
-                self.edges.add_edges_from([*product(before - group, group), *product(group, after - group)])
-                self.in_loop |= group
-
-    def groups(self) -> list[list[Kernel]]:
-        kernels = [step for step in self.ordered() if isinstance(step, Kernel) and step in self.in_loop]
-        return [list(group) for _, group in groupby(kernels, self.is_backward)]
-
-    def _runs_with(self, first: Step, second: Step) -> bool:
-        return all(test(first) == test(second) for test in (self.is_backward, self.in_loop.__contains__))
-
-    def _replace(self, old: list[Step], new: Step) -> None:
-        self.in_loop.update([new] if old[0] in self.in_loop else [])
-        self._add(new, min(self.edges.nodes[step]["place"] for step in old))
-        for step in old:
-            self.edges.add_edges_from(
-                [(a, new, data) for a, _, data in self.edges.in_edges(step, data=True) if a not in old]
-            )
-            self.edges.add_edges_from(
-                [(new, b, data) for _, b, data in self.edges.out_edges(step, data=True) if b not in old]
-            )
-        self.edges.remove_nodes_from(old)
-
-    def prune(self) -> None:
-        """Drop the stores, and the steps, that nothing reads."""
-        used = set(self.kept)
-        for step in reversed(self.ordered()):
-            if isinstance(step, Kernel):
-                stores = tuple(store for store in step.stores if store.tensor in used or store.tensor in step.inputs)
-                if stores and stores != step.stores:
-                    self._replace([step], step := replace(step, stores=stores))
-                is_needed = bool(stores)
-            else:
-                has_users = any("needed" in edge for edge in self.edges[step].values())
-                is_needed = has_users or not used.isdisjoint(step.results)
-            if is_needed:
-                used.update(reads(step))
-            else:
-                self.edges.remove_node(step)
-
-    def merge_with_earlier(self, kernel: Kernel) -> Kernel | None:
-        if kernel.chains:
-            return self._share_loop(kernel)
-        if kernel.dots or kernel.scatters or kernel.recurrence:
-            return None
-        place = self.edges.nodes[kernel]["place"]
-        sharing = (step for x in kernel.inputs for step in self.readers[x] if step in self.edges)
-        earlier = [*self.edges.predecessors(kernel), *(x for x in sharing if self.edges.nodes[x]["place"] <= place)]
-        earlier += [x for x in self.counters[-2:] if x in self.edges] if _is_counter(kernel) else []
-        near = [
-            other
-            for other in dict.fromkeys(earlier)
-            if isinstance(other, Kernel)
-            and other is not kernel
-            and not (other.dots or other.scatters or other.recurrence)
-            and self._runs_with(other, kernel)
-        ]
-        for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
-            if (merged := _merged(other, kernel)) and not self._has_detour(other, kernel):
-                self._replace([other, kernel], merged)
-                return merged
-        self.counters += [kernel] if _is_counter(kernel) else []
-        return None
-
-    def _share_loop(self, kernel: Kernel) -> Kernel | None:
-        for other in dict.fromkeys(x for tensor in kernel.inputs for x in self.readers[tensor] if x in self.edges):
-            if not isinstance(other, Kernel) or other is kernel or not self._runs_with(other, kernel):
-                continue
-            if (merged := sharing_scores(other, kernel)) and not self._are_ordered(other, kernel):
-                self._replace([other, kernel], merged)
-                return merged
-        return None
-
-    def fuse_horizontally(
-        self, join: Callable[[Sequence[Kernel]], Kernel | None], in_place: dict[Tensor, Tensor]
-    ) -> None:
-        """Join each kernel to an independent one of the same layer that shares an input, or that runs just before."""
-        members: dict[Kernel, list[Kernel]] = {}
-        previous: Step | None = None
-        for step in self.ordered():
-            if isinstance(step, Kernel) and _may_be_part(step, in_place):
-                members[step] = [step]
-                sharing = [x for tensor in step.inputs for x in self.readers[tensor][-MOST_STORES:]]
-                for other in dict.fromkeys([*sharing, previous]):
-                    if not (isinstance(other, Kernel) and other in members and self._may_share_launch(other, step)):
-                        continue
-                    if (joined := join([*members[other], step])) and not self._are_ordered(other, step):
-                        members[joined] = members.pop(other) + members.pop(step)
-                        self._replace([other, step], step := joined)
-                        break
-            if isinstance(step, Kernel) or in_place.keys().isdisjoint(step.tensors):
-                previous = step
-
-    def _may_share_launch(self, first: Kernel, second: Kernel) -> bool:
-        """A kernel that spanned two layers would keep them from being calls of one function."""
-        is_near = self._runs_with(first, second) and first not in self.in_loop and _layer(first) == _layer(second)
-        fits = len(first.stores + second.stores) <= MOST_STORES and len(first.loads + second.loads) <= MOST_LOADS
-        return first is not second and is_near and fits
-
-    def _are_ordered(self, first: Step, second: Step) -> bool:
-        return nx.has_path(self.edges, first, second) or nx.has_path(self.edges, second, first)
-
-    def _has_detour(self, first: Step, second: Step) -> bool:
-        onward = (step for step in self.edges.successors(first) if step is not second)
-        return nx.has_path(self.edges, second, first) or any(nx.has_path(self.edges, step, second) for step in onward)
-
-    def write_in_place(self) -> dict[Tensor, Tensor]:
-        in_place = {}
-        for call in [step for step in self.edges if isinstance(step, Call) and step.name == "copy_"]:
-            memory, new = call.tensors[0], call.tensors[-1]
-            readers = {x: [s for s in self.readers[x] if s is not call and s in self.edges] for x in (memory, new)}
-            kernel = next((step for step in self.edges.predecessors(call) if new in writes(step)), None)
-            if isinstance(kernel, Kernel) and kernel.scatters:
-                self.edges.add_edges_from([(x, kernel) for x in self.edges.predecessors(call) if x is not kernel])
-                in_place[new] = memory
-                continue
-            is_whole = memory.text and new.dtype == memory.dtype and new.shape == memory.shape
-            if not isinstance(kernel, Kernel) or not is_whole or readers[new] or new in self.kept or new in in_place:
-                continue
-            others = [step for step in readers[memory] if step is not kernel]
-            if _may_overwrite(kernel, memory, new) and not any(nx.has_path(self.edges, kernel, x) for x in others):
-                before = [step for step in self.edges.predecessors(call) if step is not kernel]
-                if not any(nx.has_path(self.edges, kernel, step) for step in before):
-                    self.edges.add_edges_from((step, kernel) for step in before)
-                    in_place[new] = memory
-        return in_place
-
-
-def _is_counter(kernel: Kernel) -> bool:
-    """It updates single numbers of the model's, as each batch norm does, and so can share a launch with any other."""
-    return kernel.row.extent is ONE and kernel.col is None and all(x.text for x in kernel.inputs)
-
-
-def _layer(kernel: Kernel) -> str:
-    return kernel.outputs[0].layer
-
-
-def _may_be_part(kernel: Kernel, in_place: dict[Tensor, Tensor]) -> bool:
-    """An assertion that is hoisted out of its part runs in other programs too, and there could see the new value."""
-    checks_what_it_overwrites = kernel.asserts and any(in_place.get(x) in kernel.inputs for x in kernel.outputs)
-    return can_be_part(kernel) and not checks_what_it_overwrites and not copies_large_results(kernel)
-
-
-def _may_overwrite(kernel: Kernel, memory: Tensor, new: Tensor) -> bool:
-    """Only if the old value of an element is read by none but the thread that writes it."""
-    (store,) = (store for store in kernel.stores if store.tensor is new)
-    old = [load for load in kernel.loads if load.tensor is memory]
-    is_broadcast = kernel.col is not None and not any(kernel.col in place.axes for place in store.index)
-    shared = is_broadcast and any(
-        x in old for other in kernel.stores if other is not store for x in find(Load, other.value)
-    )
-    return not (kernel.dots or kernel.recurrence) and not shared and all(load.index == store.index for load in old)
-
-
-def _aligned(first: Kernel, second: Kernel) -> tuple[Kernel, Kernel] | None:
-    if first.row is second.row and (first.col is second.col or None in (first.col, second.col)):
-        return first, second
-    if first.col is None and second.col and first.row.extent is second.row.extent * second.col.extent:
-        return as_tile(first, second.row, second.col), second
-    if second.col is None and first.col and second.row.extent is first.row.extent * first.col.extent:
-        return first, as_tile(second, first.row, first.col)
-    return None
-
-
-def _merged(first: Kernel, second: Kernel) -> Kernel | None:
-    most = MOST_STORES * (2 if first.across and second.across else 1)  # a reduction stores one value a row
-    most = MOST_LOADS if _is_counter(first) and _is_counter(second) else most
-    if not (pair := _aligned(first, second)) or len(first.stores + second.stores) > most:
-        return None
-    first, second = pair
-    made = {store.tensor: store for store in first.stores}
-    passed = [load for load in second.loads if load.tensor in made]
-    if not all(_is_same_element(load, made[load.tensor]) for load in passed):
-        return None
-    is_tiny = second.row.extent.hint * (second.col.extent.hint if second.col else 1) <= TINY
-    shared = [load for load in second.loads if load in first.loads]
-    largest = max((load.tensor.nbytes for load in second.loads), default=0)
-    if not (passed or is_tiny or any(4 * load.tensor.nbytes >= largest for load in shared)):
-        return None
-
-    def forward(expr: Expr) -> Expr:
-        return made[expr.tensor].value if isinstance(expr, Load) and expr.tensor in made else expr
-
-    stores = first.stores + tuple(replace(store, value=rewrite(store.value, forward)) for store in second.stores)
-    merged = Kernel(first.row, first.col or second.col, stores)
-    is_too_wide = merged.must_reside and not (first.must_reside or second.must_reside)
-    is_too_deep = any(store.value.depth > DEEPEST for store in stores)
-    return None if is_too_deep or len(merged.loads) > MOST_LOADS or is_too_wide else merged
-
-
-def _is_same_element(load: Load, store: Store) -> bool:
-    return not store.guards and flatten(load.index, load.tensor.shape) is flatten(store.index, load.tensor.shape)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch.utils._pytree import tree_map_only
 
 from kernelpro.compiler.ir.expr import Tensor
-from kernelpro.compiler.passes.ordering import reads
+from kernelpro.compiler.passes.dependencies import reads
 from kernelpro.compiler.wrapper.forward import Forward
 from kernelpro.compiler.wrapper.text import call_lines, indented, unbracketed
 from kernelpro.problem.graph import Value

@@ -15,7 +15,8 @@ from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.program import returned
 from kernelpro.compiler.loops.offsets import NARROW_LIMIT, has_literal_products, largest_integers
 from kernelpro.compiler.passes.chunks import ChunkLoop
-from kernelpro.compiler.passes.ordering import Step, Steps, reads, writes
+from kernelpro.compiler.passes.dependencies import Step, reads, writes
+from kernelpro.compiler.passes.ordering import Steps
 from kernelpro.compiler.wrapper.functions import Functions, Printed
 from kernelpro.compiler.wrapper.host import NEEDS_GRADIENTS, ForwardText, variables_of
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf, allocate

@@ -9,7 +9,8 @@ from itertools import groupby
 from kernelpro.compiler.ir.expr import Call, Tensor
 from kernelpro.compiler.ir.index import Atom, Named, Symbol
 from kernelpro.compiler.ir.kernel import Kernel
-from kernelpro.compiler.passes.ordering import Step, Steps, reads, writes
+from kernelpro.compiler.passes.dependencies import Step, reads, writes
+from kernelpro.compiler.passes.ordering import Steps
 from kernelpro.compiler.wrapper.host import ForwardText
 from kernelpro.compiler.wrapper.text import Names, Numbered, call_lines, indented
 from kernelpro.problem.graph import name_of

@@ -30,7 +30,7 @@ from kernelpro.compiler.loops.repeats import load_once
 from kernelpro.compiler.loops.statements import Statement
 from kernelpro.compiler.loops.tiles import tile_program
 from kernelpro.compiler.loops.tma import use_tma, use_tma_stores
-from kernelpro.compiler.passes.ordering import MOST_LOADS
+from kernelpro.compiler.passes.merging import MOST_LOADS
 from kernelpro.compiler.passes.split_reductions import FEW_TOKENS, few_tokens
 from kernelpro.compiler.tuning.schedules import is_read_again, shaped
 from kernelpro.compiler.wrapper.docstrings import docstring, formula
