@@ -31,6 +31,7 @@ from kernelpro.compiler.tuning.windows import window_schedules
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
+WORTH_DESCRIPTORS = 1 << 34  # multiply-adds; they take 40 µs or more, which hides the host's making of the descriptors
 BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
 
 
@@ -143,6 +144,9 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
         height = max(1, 1024 // width)
     while height > (32 if is_strided else 1) and rows < height * target.cores:
         height //= 2
+    if is_strided and not resident and 4 * rows < height * target.cores:  # so few programs that they mostly wait
+        height = min(height, 8)
+        width = min(cols, 2048 // height)
     warps = min(16, max(4, height * width // 512))
     peeled = pays_to_peel(kernel, not resident)
     return Schedule(height, width, warps, resident=resident, peeled=peeled, unpacked=dequantises(kernel))
@@ -257,6 +261,14 @@ def _reads_packed_channels(dot: Dot) -> bool:
     return all(len(x.shape) > 2 and x.order[-1] == 1 and x.shape[1].hint % VECTOR == 0 for x in images)
 
 
+def _repays_tma(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
+    """1024 x 8192 x 8192 took 0.351 ms with it and 0.380 without in TF32, and 0.202 and 0.207 in fp16."""
+    dot = main_dot(kernel)
+    is_plain = not (dot.taps or dot.is_tf32x3 or kernel.groups or schedule.resident or schedule.unpacked)
+    is_large = dot.size * dot.inner.extent.hint >= WORTH_DESCRIPTORS and min(schedule.block_m, schedule.block_n) >= 128
+    return target.features.tma and target.features.async_mma and is_plain and is_large and dot.precision != "ieee"
+
+
 def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     assert kernel.col
     rows, cols, dot = kernel.row.extent.hint, kernel.col.extent.hint, main_dot(kernel)
@@ -302,6 +314,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     has_loaded_end = any(isinstance(atom, Lookup) for x in dot.left.indices() for atom in x.atoms)
     if has_loaded_end and isinstance(dot.left, Within) and accumulators >= 128 * 256:
         schedule = replace(schedule, persistent_programs=target.cores)
+    schedule = replace(schedule, tma=_repays_tma(kernel, schedule, target))
     deeper = replace(schedule, num_stages=4)
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
