@@ -85,8 +85,6 @@ LEFT_TO_PYTORCH = [
         "R(2, 4, 24, 16), R(24, 24)",
         "R(3, 4, 9, 16), R(9, 9)",
     ),
-    ("self.layer(x.tanh()).sin()", "R(8, 8, 12, 12)", "R(3, 8, 9, 14)", "nn.Conv2d(8, 8, 3, bias=False)"),
-    ("self.layer(x.tanh()).sin()", "R(8, 8, 12)", "R(3, 8, 9)", "nn.ConvTranspose1d(8, 8, 3, 2, output_padding=1)"),
     ("self.layer(x.tanh()).sin()", "R(2, 8, 12)", "R(3, 8, 9)", "nn.Conv1d(8, 8, 3, padding='same', bias=False)"),
     ("F.interpolate(x.pow(2), scale_factor=2).sin()", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),
     ("F.adaptive_max_pool2d(x.tanh(), 2) * F.adaptive_avg_pool2d(x, 1)", "R(2, 3, 12, 12)", "R(3, 3, 9, 14)"),

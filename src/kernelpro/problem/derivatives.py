@@ -214,16 +214,16 @@ def convolution(
     grad: Tensor, x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any, name: str,
     wanted: set[str], output_padding: Any = (0,),
 ) -> Gradients:  # fmt: skip
-    """The gradient of the bias is a sum, which fuses with what makes `grad`."""
+    """Each gradient is an op of its own, so that one can be generated while cuDNN keeps another."""
     if isinstance(padding, str) or x.ndim != weight.ndim:
         return None
     stride, padding, dilation, extra = (
         tuple(sizes) * ((x.ndim - 2) // len(sizes)) for sizes in (stride, padding, dilation, output_padding)
     )
-    mask = ["input" in wanted, "weight" in wanted, False]
-    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-        grad, x, weight, None, stride, padding, dilation, "transpose" in name, extra, groups, mask
-    )
+    given = grad, x, weight, None, stride, padding, dilation, "transpose" in name, extra, groups
+    backward = torch.ops.aten.convolution_backward
+    grad_x = backward(*given, [True, False, False])[0] if "input" in wanted else None
+    grad_weight = backward(*given, [False, True, False])[1] if "weight" in wanted else None
     return {"x": grad_x, "weight": grad_weight, "bias": _wide(grad).sum([0, *range(2, x.ndim)])}
 
 

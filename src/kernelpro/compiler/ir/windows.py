@@ -74,6 +74,10 @@ class Convolution:
     inputs: Poly  # channels per group
     outputs: Poly
 
+    def is_direct(self, groups: Poly) -> bool:
+        """Whether it is a plain window, as a depthwise convolution is, and no matmul."""
+        return (self.inputs is ONE and groups is not ONE) or self.outputs is ONE
+
     def steps(self) -> Index:
         if not self.transposed:
             return tuple(window.taps for window in self.windows)

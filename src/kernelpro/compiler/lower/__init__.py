@@ -19,6 +19,7 @@ from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.lower import (  # noqa: F401
     complex_numbers,
     convolution,
+    convolution_gradients,
     gradients,
     grouped_matmul,
     images,

@@ -16,7 +16,7 @@ from kernelpro.compiler.ir.expr import (
     position,
     taps_for,
 )
-from kernelpro.compiler.ir.index import ONE, Axis, Poly, product, unnamed
+from kernelpro.compiler.ir.index import Axis, Poly, product, unnamed
 from kernelpro.compiler.ir.traversal import within
 from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR, Convolution, ImplicitGemm, Tap
 from kernelpro.compiler.lower.context import Context, at, lowers, memory_order, supported
@@ -71,22 +71,28 @@ def convolution(
     shape = (x.shape[0], conv.outputs * count, *map(c.extent, sizes))
     c.broadcast_shapes([shape[1:2], bias.shape if bias else ()])
     flops = 2 * (product((*shape[1:], x.shape[0], conv.inputs, *conv.steps()))).hint
-    is_direct = (conv.inputs is ONE and count is not ONE) or conv.outputs is ONE
+    is_direct = conv.is_direct(count)
     how = matmul_config(c, x, weight, flops, may_use_tf32=True, is_dot=not is_direct)
     if how.in_library:
         # cuDNN takes half the time on channels-last tensors, and would add the bias in a pass of its own.
         wants_copy = x.base.body is not None or how.operand_type != x.dtype or conv.inputs.hint >= SMALLEST_STEP
         layout = (0, *range(2, rank + 2), 1) if rank > 1 and wants_copy != how.repacked else None
         total = in_library(c, how, shape, without="bias", layout=layout)
-    elif is_direct:
-        total = _direct(c, conv, as_it_lies(c, x, reuse=2**30), weight, shape)
     else:
-        total = _implicit_gemm(c, conv, how, x, weight, shape)
+        total = convolved(c, conv, how, x, weight, shape, is_direct)
     if how.in_library and not bias and total.dtype == x.dtype and total.order == memory_order(c.op.results[0]):
         return total
     result = c.define(shape, lambda i: at(total, i) + at(bias, i[1:2]) if bias else at(total, i))
     c.program.stored.update([result] * how.bare)
     return result
+
+
+def convolved(
+    c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index, is_direct: bool
+) -> Tensor:
+    if is_direct:
+        return _direct(c, conv, as_it_lies(c, x, reuse=2**30), weight, shape)
+    return _implicit_gemm(c, conv, how, x, weight, shape)
 
 
 def _own_steps(taps: list[Tap], steps: Index) -> list[Poly]:

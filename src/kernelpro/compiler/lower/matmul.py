@@ -35,9 +35,9 @@ class MatmulConfig:
 
 
 def matmul_config(
-    c: Context, left: Tensor, right: Tensor, flops: int, may_use_tf32: bool, is_dot: bool = True
+    c: Context, left: Tensor, right: Tensor, flops: int, may_use_tf32: bool, is_dot: bool = True, name: str = ""
 ) -> MatmulConfig:
-    key = f"{c.op.name} {'x'.join(str(s.hint) for s in left.shape)} {'x'.join(str(s.hint) for s in right.shape)}"
+    key = " ".join([name or c.op.name, *("x".join(str(size.hint) for size in x.shape) for x in (left, right))])
     c.program.matmuls[key] = c.program.matmuls.get(key, 0) + flops
     operand_type = torch.float16 if left.dtype == torch.float32 and c.terms.precision == "half" else left.dtype
     exact = "tf32x3" if c.program.features.tf32x3 else "ieee"

@@ -144,7 +144,10 @@ def kernel_names(kernel: Kernel, steps: Steps) -> list[str]:
     name = "attention" if any(isinstance(x, Attend) for x in kernel.chains) else COPIES.get(kernel.ops, kernel.ops)
     if kernel in steps.backward:
         gradients.update(x for x in kernel.outputs if kernel.chains and x.name.startswith("grad_"))
-        return ["_".join([x.name for x in kernel.outputs if x in gradients][:2]) or f"{name}_backward"]
+        return [
+            "_".join([x.name for x in kernel.outputs if x in gradients][:2])
+            or name.replace("_backward", "") + "_backward"
+        ]
     taps = "x".join(str(axis.extent.hint) for dot in kernel.dots[:1] for axis in dot.taps)
     names = [f"{name}_{taps}" if taps else name]
     if made in steps.program.packed and len(kernel.inputs) == 1:
