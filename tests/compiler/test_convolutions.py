@@ -120,3 +120,17 @@ def test_kernels_store_straight_into_a_cat(compile_op, forward, inputs, copied):
     assert steps.in_place
     assert sum(not x.text and x not in steps.program.packed for k in op.kernels() for x in k.inputs) == copied
     op.check(inputs=with_another_image(op), tolerance=TF32)
+
+
+def test_strided_loads_and_other_readers_count_towards_packing(compile_op):
+    assert "x_packed" in compile_op("self.layer(x)", "R(2, 3, 35, 35)", "nn.Conv2d(3, 8, 11, 4)").source()
+    layers = "nn.ModuleList(nn.Conv2d(64, 8, 1) for _ in range(3))"
+    op = compile_op("[layer(x) for layer in self.layer]", "R(2, 64, 5, 6)", layers)
+    assert sum(x.name == "x_packed" for kernel in op.kernels() for x in kernel.outputs) == 1
+    op.check(tolerance=TF32)
+
+
+@pytest.mark.parametrize(("channels", "block_n"), [(10, 16), (48, 64), (96, 128), (192, 64)])
+def test_a_tile_has_empty_columns_sooner_than_load_the_image_again(compile_op, channels, block_n):
+    op = compile_op("self.layer(x)", "torch.empty(64, 16, 64, 64)", f"nn.Conv2d(16, {channels}, 3)")
+    assert op.builder.build(Plan()).schedules[op.kernels()[-1].key].block_n == block_n

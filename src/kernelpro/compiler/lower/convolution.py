@@ -113,7 +113,7 @@ def _direct(c: Context, conv: Convolution, x: Tensor, weight: Tensor, shape: Ind
     return c.define(shape, element, torch.float32)
 
 
-def _repays_packing(conv: Convolution) -> bool:
+def _repays_packing(conv: Convolution, readers: int) -> bool:
     """Whether an element of the input is loaded often enough, in 16 bytes at a time and not in 4, to pay for a copy.
 
     On an H200, the 9 loads of a 3 x 3 window saved 0.33 ms at 64 channels, nearly twice the time of copying them at
@@ -121,9 +121,17 @@ def _repays_packing(conv: Convolution) -> bool:
     """
     channels = conv.inputs.hint
     loads = prod(w.taps.hint / (1 if conv.transposed else w.stride.hint) for w in conv.windows)
-    loads *= -(-conv.outputs.hint // 128)
+    loads *= -(-conv.outputs.hint // 128) * readers
+    if channels < SMALLEST_STEP and not conv.transposed:  # strided loads take so many times the cache lines
+        loads *= conv.windows[-1].stride.hint
     growth = -(-channels // VECTOR) * VECTOR / channels
     return growth <= 2 and loads >= (9 if channels < SMALLEST_STEP else 4 if channels < 64 else 3)
+
+
+def _convolutions_of_input(c: Context) -> int:
+    """Those that would share its packed copy."""
+    alike = (op for op in c.program.graph.ops if op.name == c.op.name)
+    return max(1, sum(op.tensors()[0].id == c.op.tensors()[0].id for op in alike))
 
 
 def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
@@ -131,7 +139,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
     spatial = range(2, len(shape))
     by_tap = conv.inputs.hint >= SMALLEST_STEP
     is_free = x.base.body is not None
-    if (is_free or _repays_packing(conv)) != how.repacked:
+    if (is_free or _repays_packing(conv, _convolutions_of_input(c))) != how.repacked:
         x = packed(c, x, how.operand_type, (0, *spatial, 1))
     else:
         x = as_it_lies(c, x, reuse=2**30)

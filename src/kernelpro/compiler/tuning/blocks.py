@@ -1,5 +1,7 @@
 """Block sizes that suit an extent."""
 
+RELOAD_COLUMNS = 48  # of a matmul's tile that take as long as its left operand
+
 
 def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
@@ -11,3 +13,9 @@ def fitting(size: int, most: int, least: int = 1) -> int:
     while block > max(least, 32) and -(-size // block) * block > 1.15 * size:
         block //= 2
     return block
+
+
+def matmul_width(cols: int, most: int) -> int:
+    """Every tile loads the left operand again, so a few empty columns cost less than another tile."""
+    widths = (width for width in (256, 128, 64, 32, 16) if width <= most)
+    return min(widths, key=lambda width: -(-cols // width) * (width + RELOAD_COLUMNS))

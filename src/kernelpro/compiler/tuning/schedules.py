@@ -24,7 +24,7 @@ from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
-from kernelpro.compiler.tuning.blocks import fitting, power_of_two
+from kernelpro.compiler.tuning.blocks import fitting, matmul_width, power_of_two
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.recurrent_schedules import recurrent_schedule, suits_weights_on_chip
 from kernelpro.compiler.tuning.windows import window_schedules
@@ -280,7 +280,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     holds_two = (len(kernel.dots) > 1 and not chained) or kernel.windows or paired or sums_by_step(dot)
     is_crowded = holds_two or kernel.row_tile or (is_fp32 and dot.precision != "tf32") or depth <= 1024
     is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
-    width = max(16, power_of_two(cols)) if kernel.across else fitting(cols, 128 if is_crowded else 256, 16)
+    width = max(16, power_of_two(cols)) if kernel.across else matmul_width(cols, 128 if is_crowded else 256)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
     if paired and kernel.across and width >= 128 and any(kernel.col in store.axes for store in kernel.stores):
         height = min(height, 64)  # both tiles outlive their reductions, and at 128 x 128 a softmax spills 400 bytes
