@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.cli import build_app
+from kernelpro.kernelbench import cluster
 from kernelpro.kernelbench.job_pool import JobPool, default_workers
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.kernelbench.problems import find_ops
 from kernelpro.kernelbench.runner import PoolOptions
 from kernelpro.kernelbench.worker import BatchWorker
+from kernelpro.llm.choice import Models
 from kernelpro.report.result import Machine, Result
 
 OP = "import torch\n\ndef op(x):\n    return x * 2\n\ndef get_inputs():\n    return [torch.randn(5)]\n"
@@ -142,3 +144,27 @@ def test_a_ray_cluster_runs_the_jobs_and_survives_a_lost_worker(tmp_path):
     assert lossy["error"] is None and lossy["verified_on"] and lossy["generated_kernels"] == 1
     assert (tmp_path / "lost").read_text() in ("0", "1")
     assert "triton.jit" in (tmp_path / "out/ops/lossy/kernel.py").read_text()
+
+
+def test_a_clusters_job_takes_the_keys_of_its_own_models_to_the_worker(tmp_path, monkeypatch):
+    write_ops(tmp_path / "ops", op=OP)
+    ((op, path),) = find_ops(tmp_path / "ops").items()
+    models = Models("openai:x", base_url="http://127.0.0.1:1", unconfined=True)
+    job = BatchJob(op, path, tmp_path / "out", Settings(), Limits(), 600, models)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "not this job's")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-\N{HORIZONTAL ELLIPSIS}")  # which is refused before anything is sent
+    keys = cluster._keys(job)
+    monkeypatch.delenv("OPENAI_API_KEY")
+    with closing(BatchWorker()) as worker:
+        assert list(keys) == ["OPENAI_API_KEY"] and "OPENAI_API_KEY holds a character" in worker.solve(job, keys).error
+
+
+def test_an_export_says_when_kernelbenchs_tolerance_is_tighter_than_its_precision(tmp_path, monkeypatch):
+    def solve(job):
+        return BatchEntry(job.op, job.limits.budget, Result(job.op.name, "unchanged"))
+
+    monkeypatch.setattr(PoolOptions, "pool", lambda *arguments: nullcontext(JobPool(Machine(), "h100", [solve], 1)))
+    write_ops(tmp_path / "level1", n1_a=OP)
+    for precision, is_warned in (("tf32", True), ("match", False)):
+        ran = bench(tmp_path, "--out", tmp_path / precision, "--precision", precision, "--export", tmp_path / "kernels")
+        assert (ran.exit_code, "within 1e-4" in ran.stderr) == (0, is_warned)

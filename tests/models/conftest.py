@@ -16,7 +16,7 @@ from kernelpro.report.result import Machine
 
 KEY = "sk-test-0123456789abcdef"
 NAMES = {"anthropic": "claude-haiku-4-5", "openai": "gpt-5.5"}  # both have a listed price
-PROMPT_TOKENS, CACHED_TOKENS, REPLY_TOKENS = 1000, 600, 200
+PROMPT_TOKENS, CACHED_TOKENS, REPLY_TOKENS = 5000, 600, 200
 OP = """
 import torch
 
@@ -38,6 +38,7 @@ class Says:
     stop: str = "done"  # or cut-off, refusal, broken (the stream just ends), overloaded (an error inside it)
     thinks: bool = False
     counted: bool = True
+    prompt_tokens: int = PROMPT_TOKENS
     gate: object = None  # called before the reply is sent
 
 
@@ -80,6 +81,7 @@ def openai_events(says):
         return {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": choices, **rest}
 
     yield chunk({"role": "assistant"})
+    yield from [chunk({"reasoning_content": "hm, " * 30_000})] * says.thinks
     yield from (chunk({"refusal" if says.stop == "refusal" else "content": part}) for part in halves(says.text))
     for number, (name, arguments) in enumerate(says.calls):
         opening = {"index": number, "id": f"call_{number}", "type": "function", "function": {"name": name}}
@@ -90,9 +92,40 @@ def openai_events(says):
         yield {"error": {"type": "server_error", "message": "Overloaded"}}
     elif says.stop != "broken":
         yield chunk({}, "length" if says.stop == "cut-off" else "tool_calls" if says.calls else "stop")
-        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": REPLY_TOKENS, "total_tokens": 0}
+        usage = {"prompt_tokens": says.prompt_tokens, "completion_tokens": REPLY_TOKENS, "total_tokens": 0}
         if says.counted:
             yield chunk(usage={**usage, "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS}})
+
+
+def responses_events(says):
+    part = (
+        {"type": "refusal", "refusal": says.text}
+        if says.stop == "refusal"
+        else {"type": "output_text", "text": says.text}
+    )
+    items = [{"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "sig"}] * says.thinks
+    items += [{"type": "message", "id": "m", "role": "assistant", "content": [part]}] * bool(says.text)
+    for number, (name, arguments) in enumerate(says.calls):
+        items.append(
+            {"type": "function_call", "call_id": f"call_{number}", "name": name, "arguments": json.dumps(arguments)}
+        )
+    yield {"type": "response.created", "response": {"id": "r"}}
+    for item in items:
+        yield {"type": "response.output_item.added", "item": item}
+        if item["type"] == "message":
+            yield from ({"type": "response.output_text.delta", "delta": text} for text in halves(says.text))
+        yield {"type": "response.output_item.done", "item": item}
+    details = {"cached_tokens": CACHED_TOKENS}
+    usage = {"input_tokens": PROMPT_TOKENS, "input_tokens_details": details, "output_tokens": REPLY_TOKENS}
+    if says.stop == "overloaded":
+        yield {"type": "response.failed", "response": {"error": {"code": "server_error", "message": "Overloaded"}}}
+    elif says.stop == "cut-off":
+        yield {
+            "type": "response.incomplete",
+            "response": {"incomplete_details": {"reason": "max_output_tokens"}, "usage": usage},
+        }
+    elif says.stop != "broken":
+        yield {"type": "response.completed", "response": {"usage": usage}}
 
 
 def halves(text):
@@ -114,6 +147,10 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self.is_authorised():
             return
+        if refusal := self.server.refuses(self.path, body):
+            return self.fail(refusal)
+        if "Answer in one word" in json.dumps(body):
+            return self.stream(Says("Yes."))
         is_critic = "You are the critic" in json.dumps(body)
         script, requests = (self.server.critic, self.server.reviews) if is_critic else self.server.own
         with self.server.lock:
@@ -125,8 +162,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(step)
         if step.gate:
             step.gate()
-        if self.path == "/v1/messages":
-            events = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in anthropic_events(step)]
+        self.stream(step)
+
+    def stream(self, step):
+        if named := {"/v1/messages": anthropic_events, "/v1/responses": responses_events}.get(self.path):
+            events = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in named(step)]
         else:
             events = [f"data: {json.dumps(event)}\n\n" for event in openai_events(step)] + ["data: [DONE]\n\n"]
         self.send(200, "".join(events), "text/event-stream")
@@ -161,6 +201,9 @@ class Server(ThreadingHTTPServer):
         self.own, self.lock, self.listed = (self.script, self.requests), threading.Lock(), list(NAMES.values())
         self.url = f"http://127.0.0.1:{self.server_port}"
 
+    def refuses(self, path, body):
+        """A test replaces this with a provider's own rule."""
+
     def writes(self, behaviour, change="a change", **how):
         """A reply with a candidate that the scripted judge treats as `behaviour` says."""
         return Says(f"Change: {change}\n```python\n{candidate_source(behaviour)}```", **how)
@@ -178,6 +221,7 @@ def server(monkeypatch):
         monkeypatch.setenv(f"{provider}_API_KEY", KEY)
         monkeypatch.setenv(f"{provider}_BASE_URL", f"{server.url}{'/v1' * (provider == 'OPENAI')}")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr("kernelpro.llm.model.FIRST_WAIT_S", 0)
     yield server
     server.shutdown()
     server.server_close()

@@ -100,7 +100,7 @@ def test_a_chat_outlives_faults_and_ctrl_c(server, talk, monkeypatch):
 
     original = Workbench.status
     monkeypatch.setattr(Workbench, "status", status)
-    server.script += [server.Says(calls=[("status", {})]), server.Says("half", stop="broken"), server.Says("")]
+    server.script += [server.Says(calls=[("status", {})]), *[server.Says("half", stop="broken")] * 5, server.Says("")]
     server.script += [server.Fails(400, "maximum context length is 9"), server.Fails(400, "x does not support tools")]
     server.script += [server.Says("Still here.")]
     said = talk("one", "two", "three", "four")

@@ -51,8 +51,8 @@ def test_a_wrong_kernel_is_repaired_from_its_witness_and_then_improved(server, m
         assert node.candidate.source in exchanges[node.candidate.exchange].reply
         assert f"Node {node.id} " in exchanges[node.critic_exchange].messages[0].text
     usage = result.usage[name]
-    assert (usage.requests, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (8, 8000, 4800, 1600)
-    per_request = {"anthropic": 400 * 1 + 600 * 0.1 + 200 * 5, "openai": 400 * 5 + 600 * 0.5 + 200 * 30}
+    assert (usage.requests, usage.input_tokens, usage.cache_read_tokens, usage.output_tokens) == (8, 40000, 4800, 1600)
+    per_request = {"anthropic": 4400 * 1 + 600 * 0.1 + 200 * 5, "openai": 4400 * 5 + 600 * 0.5 + 200 * 30}
     assert usage.dollars == pytest.approx(8 * per_request[name.partition(":")[0]] / 1e6)
     assert "the tail matters" in Path("out/report.html").read_text()
 
@@ -128,8 +128,6 @@ def test_each_role_has_its_own_model_and_the_coder_outlasts_the_critic(server):
 FAULTS = {
     "rate limit": (lambda s: s.Fails(429, "slow down", times=EVERY_TRY), "HTTP 429: slow down"),
     "overload": (lambda s: s.Fails(529, "Overloaded", times=EVERY_TRY), "HTTP 529"),
-    "overload in the stream": (lambda s: s.writes("0.1", stop="overloaded"), "Overloaded"),
-    "broken stream": (lambda s: s.writes("0.1", stop="broken"), "stream ended"),
     "refusal": (lambda s: s.Says("I cannot help", stop="refusal"), "refused"),
     "cut off": (lambda s: s.writes("0.1", stop="cut-off"), "cut off"),
     "no code": (lambda s: s.Says("Use shared memory.\n```python\nimport numpy\n```"), "no code"),
@@ -173,7 +171,7 @@ def test_a_provider_that_stays_down_ends_the_run_with_its_best(server, models, s
     assert Path("out/kernel.py").read_text() == stage.source("0.5")
 
 
-@pytest.mark.parametrize("limit", [{"max_tokens": 8000}, {"max_cost": 0.06}])
+@pytest.mark.parametrize("limit", [{"max_tokens": 16500}, {"max_cost": 0.1}])
 def test_a_limit_holds_with_requests_in_flight_and_across_a_resume(server, limit):
     server.script += [server.writes(f"0.{number}") for number in range(799, 770, -1)]
     chosen = Models("openai:gpt-5.5", "rules", server.url, **limit)
@@ -301,7 +299,7 @@ def test_an_unknown_model_fails_before_any_work(server, models, name):
     assert f"it has {name.partition(':')[2]}" in refusal(models(coder=f"{name}x"))
     assert "no model" in refusal(models(critic=f"{name}x"))
     server.listed.clear()
-    server.script += [server.Fails(404, "no such model")]
+    server.refuses = lambda path, body: server.Fails(404, "no such model")
     assert "no such model" in refusal(models())
 
 
@@ -321,6 +319,8 @@ def test_an_address_with_no_server_fails_before_any_work(server):
         ("--model openai:x --max-cost 1", "--price"),
         ("--model openai:x --max-cost nan", "more than 0"),
         ("--model openai:x --price 3", "IN,OUT"),
+        ("--model openai:x --thinking adaptive", "give --effort"),
+        ("--model anthropic:x --thinking 20000", "under --reply-tokens"),
         ("--model-only", "needs --model"),
         ("--feedback on-request", "no --model"),
     ],

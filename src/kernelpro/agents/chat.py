@@ -112,16 +112,17 @@ class Chat:
             self._forgotten = min(self._forgotten, len(turns) - 1)
             sent = _merged(messages[turns[self._forgotten] :])
             try:
-                return self._model.ask(Request(render("chat"), sent, self._tools, reply_tokens), self._screen.text)
+                reply = self._model.ask(Request(render("chat"), sent, self._tools, reply_tokens), self._screen.text)
+                if self._tools and not self._model.has_tools:
+                    self._tools = ()
+                    self._screen.notice("This model cannot call tools here. Use slash commands: it sees their output.")
+                return reply
             except Fault as fault:
                 if fault.cause == "overflow" and (older := len(turns) - 1 - self._forgotten):
                     self._forgotten += (older + 1) // 2
                     self._screen.notice("The conversation no longer fits the model, so its oldest part is left out.")
                 elif fault.cause == "overflow" and reply_tokens > 1024:  # some servers keep room for all of the reply
                     reply_tokens = 1024
-                elif self._tools and fault.cause != "overflow" and _is_about_tools(fault):
-                    self._tools = ()
-                    self._screen.notice("This model cannot call tools here. Use slash commands: it sees their output.")
                 else:
                     raise
 
@@ -134,11 +135,6 @@ def checkpoints(path: Path) -> Iterator[SqliteSaver]:
             yield saver
     except sqlite3.Error as error:
         raise InputError(f"cannot use {path}: {error}. It holds only the conversation, so it may be deleted") from None
-
-
-def _is_about_tools(fault: Fault) -> bool:
-    """As Ollama, vLLM and llama.cpp word it."""
-    return any(words in str(fault) for words in ("support tools", "tool choice requires", "tools param requires"))
 
 
 def _read(state: ChatState) -> list[Message]:

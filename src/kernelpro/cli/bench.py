@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import re
 import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,6 +16,11 @@ from kernelpro.cli.model_options import with_model_options
 from kernelpro.cli.terminal import print_json, working
 from kernelpro.llm.choice import Models
 from kernelpro.records import Precision
+
+EXPORT_TOLERANCE = (
+    "warning: these kernels were verified at --precision {}. KernelBench's evaluator compares with float32 within "
+    "1e-4, which their matmuls can miss. For it, run a batch with --protocol strict --precision match."
+)
 
 Timeout = Annotated[
     float | None,
@@ -95,6 +101,8 @@ def command(
         with showing_batch(len(ops), PROTOCOLS[protocol]) as watch:
             batch = run_batch(ops, out, protocol, settings, limits, pool_options, watch, add or (), models, method)
         exported = f"; {batch.export(export)} kernels in {export}" if export else ""
+        if export and settings.precision != "match" and any(op.level.isdigit() for op in ops):
+            print(EXPORT_TOLERANCE.format(settings.precision), file=sys.stderr)
     if as_json:
         print_json(summarise(batch))
     else:

@@ -11,7 +11,7 @@ import typer
 
 from kernelpro.cli.options import Unconfined
 from kernelpro.cli.terminal import working
-from kernelpro.llm.choice import Models
+from kernelpro.llm.choice import Effort, Models
 from kernelpro.records import InputError
 
 NAME = "PROVIDER:NAME"
@@ -33,9 +33,15 @@ def _models(
         str | None, typer.Option(metavar="IN,OUT", help="Dollars a million tokens, for a model with no listed price.")
     ] = None,
     reply_tokens: Annotated[int, typer.Option(metavar="N", help="The longest reply.")] = Models.reply_tokens,
+    effort: Annotated[Effort | None, typer.Option(help="How hard --model reasons. Default: its own choice.")] = None,
+    thinking: Annotated[
+        str | None, typer.Option(metavar="adaptive|disabled|TOKENS", help="Thinking, for Anthropic's models.")
+    ] = None,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="The coder answers without testing first.")] = False,
     unconfined: Unconfined = False,
 ) -> Models:
     rates = _parse_price(price) if price is not None else None
+    mode: Any = int(thinking) if thinking and thinking.isdecimal() else thinking
     return Models(
         model,
         critic_model,
@@ -47,6 +53,9 @@ def _models(
         reply_tokens,
         model_only,
         unconfined,
+        effort,
+        mode,
+        not no_tools,
     )
 
 

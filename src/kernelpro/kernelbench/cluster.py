@@ -17,6 +17,7 @@ from kernelpro.definitions.stored import portable_files
 from kernelpro.kernelbench.job_pool import JobPool
 from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.kernelbench.worker import BatchWorker
+from kernelpro.llm.choice import KEY_VARIABLES, provider_of
 from kernelpro.records import InputError, how_to_install
 from kernelpro.report.files import write_bytes, writing
 
@@ -61,11 +62,17 @@ def _send(task: Any, job: BatchJob) -> BatchEntry:
     except InputError as error:
         return failure(job, str(error))
     try:
-        entry, outputs = ray.get(task.remote(job, sources, _read(job.folder)))
+        entry, outputs = ray.get(task.remote(job, sources, _read(job.folder), _keys(job)))
     except ray.exceptions.RayError as error:
         return failure(job, f"the cluster lost this job {RETRIES + 1} times or refused it: {type(error).__name__}")
     _write(job.folder, outputs)
     return entry
+
+
+def _keys(job: BatchJob) -> dict[str, str]:
+    """They go with each job, and not in Ray's `runtime_env`, which its dashboard shows."""
+    names = [KEY_VARIABLES[provider_of(model)] for model in job.models.roles.values()] if job.models else []
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _sources(op: Path) -> Files:
@@ -78,12 +85,12 @@ def _describe(target: str | None) -> Host:
     return _worker().describe(target)
 
 
-def _solve(job: BatchJob, sources: Files, earlier: Files) -> tuple[BatchEntry, Files]:
+def _solve(job: BatchJob, sources: Files, earlier: Files, keys: dict[str, str]) -> tuple[BatchEntry, Files]:
     with tempfile.TemporaryDirectory(prefix="kernelpro-") as scratch:
         job = replace(job, path=Path(scratch, "ops", job.path.name), folder=Path(scratch, "run"))
         _write(job.path.parent, sources)
         _write(job.folder, earlier)
-        return _worker().solve(job), _read(job.folder)
+        return _worker().solve(job, keys), _read(job.folder)
 
 
 def _worker() -> BatchWorker:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from dataclasses import replace
@@ -10,12 +11,13 @@ from kernelpro.kernelbench.jobs import BatchEntry, BatchJob, Host, failure
 from kernelpro.records import InputError
 
 
-def solve(job: BatchJob) -> BatchEntry:
+def solve(job: BatchJob, keys: dict[str, str]) -> BatchEntry:
     import torch
 
     from kernelpro.api.optimize import optimize_file
     from kernelpro.problem.blame import first_line
 
+    os.environ.update(keys)
     torch.set_default_dtype(torch.float32)  # the last op file may have changed these
     torch.set_grad_enabled(True)
     try:

@@ -25,10 +25,10 @@ class BatchWorker(Worker):
             raise answer
         return answer
 
-    def solve(self, job: BatchJob) -> BatchEntry:
+    def solve(self, job: BatchJob, keys: dict[str, str] | None = None) -> BatchEntry:
         began, peak = time.monotonic(), PeakMemory()
         try:
-            channel = self.send(serve.solve, job)
+            channel = self.send(serve.solve, job, keys or {})
             while not channel.poll(min(SAMPLE_S, job.timeout_s)) and time.monotonic() - began < job.timeout_s:
                 peak.sample(self.family())
             entry = channel.recv() if channel.poll() else failure(job, f"no result within {job.timeout_s:g} s")

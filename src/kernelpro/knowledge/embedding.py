@@ -11,6 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers' model as ONNX; Apache-2.0
+REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 FILES = ("tokenizer.json", "onnx/model_quantized.onnx")  # 24 MB
 MOST_TOKENS = 64  # the time grows with them, and a reason or a finding begins with its point
 
@@ -60,10 +61,10 @@ def sentence_model(download: bool = False) -> SentenceModel | None:
         import huggingface_hub
 
         for name in FILES:
-            cached = huggingface_hub.try_to_load_from_cache(REPOSITORY, name)
+            cached = huggingface_hub.try_to_load_from_cache(REPOSITORY, name, revision=REVISION)
             if not isinstance(cached, str) and not download:
                 return None
-            paths.append(Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(REPOSITORY, name)))
+            paths.append(Path(huggingface_hub.hf_hub_download(REPOSITORY, name, revision=REVISION)))
         return SentenceModel(*paths)
     except Exception:  # the hub's client, the tokenizer and onnxruntime share no narrower class
         return None

@@ -9,12 +9,14 @@ from typing import Any
 
 import anthropic
 
+from kernelpro.llm.choice import LEAST_THINKING
 from kernelpro.llm.faults import as_faults
-from kernelpro.llm.messages import Fault, Listener, Message, Reply, Request, Stop, ToolCall
+from kernelpro.llm.messages import Fault, Message, Reply, Request, Stop, Stream, ToolCall
 from kernelpro.records import Usage
 
 STOPS: dict[str, Stop] = {"max_tokens": "cut-off", "model_context_window_exceeded": "cut-off", "refusal": "refusal"}
 CACHED: Any = {"type": "ephemeral"}
+OWN_BLOCKS = ("thinking", "redacted_thinking", "text", "tool_use")
 
 
 class AnthropicClient:
@@ -32,7 +34,8 @@ class AnthropicClient:
         with as_faults(anthropic):
             self._sdk.with_options(max_retries=1, timeout=20).models.retrieve(name)
 
-    def send(self, name: str, request: Request, listen: Listener) -> Reply:
+    def send(self, name: str, request: Request, stream: Stream) -> Reply:
+        effort: Any = {"effort": request.effort} if request.effort else anthropic.omit
         tools: Any = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in request.tools]
         with (
             as_faults(anthropic),
@@ -43,11 +46,23 @@ class AnthropicClient:
                 messages=_turns(request.messages),
                 tools=tools or anthropic.omit,
                 cache_control=CACHED if tools else anthropic.omit,  # with tools, the whole of it is sent again
-            ) as stream,
+                thinking=_thinking(request),
+                output_config=effort,
+            ) as events,
         ):
-            for event in stream:
-                listen(event.text if event.type == "text" else "")
-            return _reply(stream.get_final_message())
+            for event in events:
+                stream.has_thought |= event.type == "content_block_start" and "thinking" in event.content_block.type
+                stream.characters += len(event.partial_json) if event.type == "input_json" else 0
+                stream.hear(event.text if event.type == "text" else "")
+            return _reply(events.get_final_message())
+
+
+def _thinking(request: Request) -> Any:
+    """A budget must be under the reply's limit, which is lower for the critic and near a spending limit."""
+    if isinstance(request.thinking, int):
+        budget = min(request.thinking, request.reply_tokens * 3 // 4)
+        return {"type": "enabled", "budget_tokens": budget} if budget >= LEAST_THINKING else anthropic.omit
+    return {"type": request.thinking} if request.thinking else anthropic.omit
 
 
 def _turns(messages: tuple[Message, ...]) -> Any:
@@ -58,8 +73,8 @@ def _turns(messages: tuple[Message, ...]) -> Any:
 
 
 def _blocks(message: Message) -> list[dict[str, Any]]:
-    if message.signed:
-        return json.loads(message.signed)
+    if signed := message.signed_blocks(OWN_BLOCKS):
+        return signed
     if message.role == "tool":
         return [{"type": "tool_result", "tool_use_id": message.answers, "content": message.text}]
     blocks: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text.strip() else []

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 from urllib.parse import urlsplit
 
 from kernelpro.records import InputError
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Thinking = Literal["adaptive", "disabled"] | int  # or a budget of tokens
+
+LEAST_THINKING = 1024
 KEY_VARIABLES = {"anthropic": "ANTHROPIC_API_KEY", "openai": "OPENAI_API_KEY"}
 RULES = "rules"  # as a critic: the built-in one, which costs nothing
 
@@ -25,6 +30,9 @@ class Models:
     reply_tokens: int = 16_000
     alone: bool = False  # the built-in coder writes nothing, as when models are compared
     unconfined: bool = False  # its code may run where the sandbox cannot confine files or the network
+    effort: Effort | None = None  # of the coder's model; None: its own default
+    thinking: Thinking | None = None  # the same, for Anthropic's models
+    tools: bool = True  # the coder may test and inspect a kernel before it answers
 
     def __post_init__(self) -> None:
         for name in self.roles.values():
@@ -40,6 +48,14 @@ class Models:
             raise InputError("--price must be two numbers of 0 or more")
         if self.alone and not self.coder:
             raise InputError("--model-only needs --model")
+        if self.effort not in (None, *get_args(Effort)):
+            raise InputError(f"unknown effort {self.effort!r}; choose from {', '.join(get_args(Effort))}")
+        is_budget = isinstance(self.thinking, int) and LEAST_THINKING <= self.thinking < self.reply_tokens
+        if not is_budget and self.thinking not in (None, "adaptive", "disabled"):
+            tokens = f"a number of tokens from {LEAST_THINKING} that is under --reply-tokens"
+            raise InputError(f"--thinking must be adaptive, disabled or {tokens}")
+        if self.thinking and self.coder and provider_of(self.coder) != "anthropic":
+            raise InputError("--thinking is for Anthropic's models; for this one, give --effort")
 
     @property
     def roles(self) -> dict[str, str]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
+from kernelpro.llm.choice import Effort, Thinking
 from kernelpro.records import InputError, Usage
 
 Stop = Literal["done", "cut-off", "refusal"]
@@ -32,7 +34,26 @@ class Message:
     text: str
     calls: tuple[ToolCall, ...] = ()
     answers: str | None = None  # the id of the call whose result this is
-    signed: str | None = None  # Anthropic's own blocks as JSON, if they hold thinking: it must go back unchanged
+    signed: str | None = None  # the provider's own blocks as JSON, if they hold thinking: it must go back unchanged
+
+    def signed_blocks(self, kinds: Collection[str]) -> list[dict[str, Any]]:
+        """Empty if they are of other kinds, since a conversation may have begun with another provider."""
+        blocks = json.loads(self.signed or "[]")
+        return blocks if all(block["type"] in kinds for block in blocks) else []
+
+
+@dataclass
+class Stream:
+    """What has come of one reply so far. If the server never counts the reply, it is paid for by this."""
+
+    listen: Listener
+    has_begun: bool = False
+    characters: int = 0
+    has_thought: bool = False  # to a length that the stream does not show
+
+    def hear(self, text: str) -> None:
+        self.has_begun, self.characters = True, self.characters + len(text)
+        self.listen(text)
 
 
 @dataclass(frozen=True)
@@ -82,7 +103,9 @@ class Request:
     system: str  # the stable prefix, which providers cache
     messages: tuple[Message, ...]
     tools: tuple[ModelTool, ...] = ()
-    reply_tokens: int = 16
+    reply_tokens: int = 16  # thinking included
+    effort: Effort | None = None
+    thinking: Thinking | None = None
 
 
 def answer(call: ToolCall, tools: Sequence[ModelTool]) -> Message:
