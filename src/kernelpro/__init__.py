@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kernelpro.api.optimize import optimize_file
     from kernelpro.api.profile import profile
     from kernelpro.api.run import open_run
+    from kernelpro.api.tune import tune
     from kernelpro.llm.choice import Models
     from kernelpro.records import InputError
 
@@ -30,6 +31,7 @@ __all__ = [
     "optimize",
     "optimize_file",
     "profile",
+    "tune",
 ]
 
 _MODULES = {
@@ -43,6 +45,7 @@ _MODULES = {
     "optimize": "api.module",
     "optimize_file": "api.optimize",
     "profile": "api.profile",
+    "tune": "api.tune",
 }
 
 

@@ -10,6 +10,7 @@ Autocast = Literal["bf16", "fp16"]
 Language = Literal["triton", "cuda", "cute"]
 Severity = Literal["info", "warning", "error"]
 Timing = Literal["measured", "estimated"]
+Listing = Literal["sass", "ptx", "ttgir"]
 Bound = Literal["memory", "compute", "latency", "mixed"]
 
 CANDIDATE_FILE = "candidate.py"  # under which a worker imports a candidate, and by which its frames are told
@@ -64,6 +65,7 @@ class Candidate:
     move: str | None = None  # the name of the move that made it from its parent
     exchange: int | None = None  # with the model that wrote it
     covers: str = ""  # the calls for which its kernels run, in words, where its coder knows them
+    rationale: str = ""  # the plan that a model stated before it wrote
 
     @property
     def is_by_model(self) -> bool:
@@ -139,6 +141,15 @@ class Measurement:
 
 
 @dataclass(frozen=True)
+class Counters:
+    """What the profilers measured of one call, under the names that docs/profiling.md lists."""
+
+    kernels: dict[str, dict[str, float]] = field(default_factory=dict)  # by name, from ncu
+    bounds: dict[str, Bound] = field(default_factory=dict)
+    timeline: dict[str, float] = field(default_factory=dict)  # from nsys, summed over its "timed_calls"
+
+
+@dataclass(frozen=True)
 class CompileEstimate:
     """The estimated time of `torch.compile` on the op, at the run's precision."""
 
@@ -197,6 +208,7 @@ class Node:
     elapsed_s: float = 0.0
     direction: str = ""  # what a model critic would try next, in words
     critic_exchange: int | None = None
+    counters: Counters | None = None
 
     @property
     def has_guessed_time(self) -> bool:

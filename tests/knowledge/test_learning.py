@@ -9,9 +9,9 @@ import pytest
 from kernelpro.agents.coder import Brief
 from kernelpro.agents.learning import AdvisedCritic, Learning
 from kernelpro.hardware import load_target
-from kernelpro.knowledge.admission import base_for_run
+from kernelpro.knowledge.admission import base_for_run, open_base
 from kernelpro.knowledge.database import UnusableBase, default_path
-from kernelpro.knowledge.synthesis import episodes
+from kernelpro.knowledge.synthesis import entry_from, episodes
 from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Measurement, Node, Terms, Verdict
 
@@ -123,3 +123,48 @@ def test_a_run_goes_on_without_the_users_damaged_base_but_not_without_one_that_i
     with pytest.raises(UnusableBase):
         base_for_run(str(path), notes.append)
     assert path.read_text() == "not a database" * 20
+
+
+@pytest.mark.parametrize(
+    ("op", "wanted"),
+    [
+        ("gqa_decode_attention", {"attention-in-one-loop"}),
+        ("int4_dequant_matmul", {"packed-weights"}),
+        ("moe_expert_mlp", {"grouped-matmul"}),
+        ("top_p_filter", {"select-by-threshold"}),
+        ("rope_position_ids", set()),
+    ],
+)
+def test_a_fresh_start_gets_the_entries_for_its_kind_of_op_and_no_others(fixtures, tmp_path, op, wanted):
+    problem = Problem(path := fixtures / "ops" / f"{op}.py", path.read_text())
+    learning = Learning(open_base(tmp_path / "own.db"), problem, load_target("h100"), Terms(), lambda note: None)
+    assert {text.partition(":")[0] for text in learning.briefed(Brief(None, (), ())).knowledge} == wanted
+
+
+def test_a_fresh_start_is_learnt_if_it_beats_the_best_so_far():
+    nodes = [node(1, None, 10.0), node(2, None, 9.5), node(3, None, 5.0)]
+    assert [[step.id for step in episode.path] for episode in episodes(nodes)] == [[2, 3]]
+
+
+def test_an_edit_of_a_long_file_is_shown_as_its_difference(tmp_path):
+    long = "".join(f"line_{number} = {number}\n" for number in range(100))
+    sources = long, long.replace("= 50", "= 0")
+    nodes = [
+        replace(x, candidate=replace(x.candidate, source=s))
+        for x, s in zip((node(1, None, 9.0), node(2, 1, 1.0)), sources, strict=True)
+    ]
+    text = entry_from(
+        next(episodes(nodes)), Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms()
+    ).as_text()
+    assert "-line_50 = 50\n+line_50 = 0" in text and "line_10 " not in text
+
+
+def test_an_entry_is_not_blamed_for_what_another_did_before_it(base, entry, tmp_path):
+    base.change("add", [entry(name, targets=("cuda",), findings=("register-spills",)) for name in ("bad", "good")])
+    learning = Learning(base, Problem(tmp_path / "op.py", "pass"), load_target("h100"), Terms(), lambda note: None)
+    moves = {1: None, 2: "bad", 3: "good"}
+    nodes = [replace(node(n, n - 1 or None), candidate=Candidate(str(n), plan="{}", move=moves[n])) for n in moves]
+    for each in nodes:
+        learning.recipes(each)
+    learning.record_uses(nodes)
+    assert (base.find("bad").effects, base.find("good").effects) == ({"failed": 1}, {})

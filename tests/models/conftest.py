@@ -269,6 +269,12 @@ class Judge:
     def estimates(self, candidates):
         return [None] * len(candidates)
 
+    def inputs(self):
+        return ("input[0]: float32 [96]",)
+
+    def reference_steps(self):
+        return (Step("aten.mul", False, 1.0),)
+
     def estimate_compile(self):
         return None
 

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from typer.testing import CliRunner
 from kernelpro import InputError, Settings
 from kernelpro.api.workbench import Workbench
 from kernelpro.cli import build_app
-from kernelpro.cli.mcp import build_server
+from kernelpro.cli.mcp_server import WorkbenchServer
 
 mcp = pytest.importorskip("mcp")
 
@@ -147,9 +149,51 @@ def test_an_op_that_cannot_be_opened_leaves_the_open_one(bench):
     assert "runs/op:" in bench.status() and "runs/op:" in bench.open_problem("op.py")
 
 
+def served(bench):
+    server = WorkbenchServer(lambda call: call())
+    server.offer(bench)
+    return server
+
+
+def test_a_slow_submission_reports_progress_and_can_be_cancelled(stage, bench, monkeypatch):
+    monkeypatch.setattr("kernelpro.cli.mcp_server.PROGRESS_S", 0.01)
+
+    async def drive():
+        heard = asyncio.Event()
+
+        async def on_progress(progress, total, message):
+            if stage.evaluator.hanging.is_set():
+                heard.set()
+
+        async with mcp.Client(served(bench)) as client:
+            call = client.call_tool("submit_candidate", {"source": stage.source("hang")}, progress_callback=on_progress)
+            waiting = asyncio.ensure_future(call)
+            await asyncio.wait_for(heard.wait(), 60)
+            assert "1 being checked" in (await client.call_tool("status", {})).content[0].text
+            waiting.cancel()
+            assert await asyncio.to_thread(stage.evaluator.cancelled.wait, 30)
+
+    asyncio.run(drive())
+
+
+def test_a_submission_that_is_repeated_while_it_is_checked_is_one_node(stage, bench):
+    with ThreadPoolExecutor(2) as pool:
+        answers = [pool.submit(bench.submit_candidate, stage.source("hang")) for _ in range(2)]
+        assert stage.evaluator.hanging.wait(30)
+        stage.evaluator.cancelled.set()
+    assert len(bench.run.nodes) == 1 and all("Node 1" in answer.result() for answer in answers)
+
+
+def test_the_handshake_needs_no_torch():
+    code = (
+        "import sys, kernelpro.cli, kernelpro.cli.mcp_server as m; kernelpro.cli.build_app(); m.WorkbenchServer(None)"
+    )
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+
+
 def test_an_outside_agent_repairs_and_improves_through_mcp(stage, bench):
     async def drive():
-        async with mcp.Client(build_server(bench, lambda errand: errand())) as client:
+        async with mcp.Client(served(bench)) as client:
 
             async def call(tool, **arguments):
                 result = await client.call_tool(tool, arguments)
@@ -166,9 +210,14 @@ def test_an_outside_agent_repairs_and_improves_through_mcp(stage, bench):
             assert "library-time" in await call("profile", node=2)
             assert "swizzle" in (await call("check_smem_layout", rows=64, columns=64, dtype="bf16", swizzle_bytes=7))
             assert "Wrote node 2" in await call("export")
+            await call("start_draft", node=2)
+            assert "not once" in await call("edit_draft", old="absent", new="")
+            await call("edit_draft", old="# 0.5", new="# 0.4")
+            assert "passes" in await call("quick_test") and len(bench.run.nodes) == 2
+            assert "best so far" in await call("submit_candidate", parent=2)
 
     asyncio.run(drive())
-    assert Path("other/kernel.py").read_text() == stage.source("0.5")
+    assert Path("other/kernel.py").read_text() == stage.source("0.4")
 
 
 def test_a_real_client_drives_a_search_over_stdio(op):

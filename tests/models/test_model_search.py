@@ -33,7 +33,8 @@ def prompt(request):
     return json.dumps(request["messages"][-1])
 
 
-def test_a_wrong_kernel_is_repaired_from_its_witness_and_then_improved(server, models, name, stage):
+def test_a_wrong_kernel_is_repaired_from_its_witness_and_then_improved(server, models, name, stage, monkeypatch):
+    monkeypatch.setattr("kernelpro.agents.workflow.MOST_REPAIRS", 0)
     server.script += [server.writes("wrong 1"), server.writes("wrong 2"), server.writes("0.5", "mask the tail")]
     server.script += [server.writes("0.25", "wider loads")]
     server.critic += [server.Says("**Lesson:** the tail matters\nNext: mask it")] * 2
@@ -80,8 +81,9 @@ class ModelNew(torch.nn.Module):
 ```"""
     server.script += [server.Says(kernel.replace("FACTOR", factor)) for factor in ("3", "4", "2")]
     chosen = Models("openai:gpt-5.5", "rules", server.url, alone=True)
-    result, _ = optimize_file(op, Settings(knowledge="off"), Limits(3, jobs=1), op.parent / "out", models=chosen)
-    assert (result.node, result.generated_kernels) == (3, 1)
+    result, _ = optimize_file(op, Settings(knowledge="off"), Limits(2, jobs=1), op.parent / "out", models=chosen)
+    assert (result.node, result.generated_kernels) == (2, 1)
+    assert "input[0]: float32 [96]" in json.dumps(server.requests[0]) and "aten.mul" in json.dumps(server.requests[0])
     assert "wrong-values" in prompt(server.requests[2])
 
 
@@ -103,7 +105,7 @@ def test_expansions_are_in_flight_together(server, models):
 
 
 def test_the_critic_cannot_overrule_the_verifier_or_the_clock(server, models):
-    server.script += [server.writes("wrong"), server.writes("0.9")]
+    server.script += [*[server.writes("wrong")] * 3, server.writes("0.9")]
     server.critic += [server.Says("Verdict: accept\nLesson: it is right and takes 0.001 ms\nMoves: tma")] * 2
     result, nodes, _ = search(models(critic=None), 3)
     assert (result.node, nodes[1].verdict.verdict, nodes[2].measurement.time_ms) == (1, "reject", 0.9)
@@ -129,10 +131,6 @@ FAULTS = {
     "rate limit": (lambda s: s.Fails(429, "slow down", times=EVERY_TRY), "HTTP 429: slow down"),
     "overload": (lambda s: s.Fails(529, "Overloaded", times=EVERY_TRY), "HTTP 529"),
     "refusal": (lambda s: s.Says("I cannot help", stop="refusal"), "refused"),
-    "cut off": (lambda s: s.writes("0.1", stop="cut-off"), "cut off"),
-    "no code": (lambda s: s.Says("Use shared memory.\n```python\nimport numpy\n```"), "no code"),
-    "empty reply": (lambda s: s.Says(""), "no code"),
-    "repeat": (lambda s: s.writes("0.8"), "repeats node 1"),
     "overflow": (lambda s: s.Fails(400, "prompt is too long: 9 tokens > 8 maximum", times=2), "too long"),
 }
 
@@ -145,6 +143,53 @@ def test_a_fault_costs_one_candidate(server, models, fault):
     assert [finding.rule for finding in nodes[1].verdict.findings] == ["nothing-written"]
     assert reason in nodes[1].candidate.summary and nodes[1].candidate.exchange in exchanges
     assert (result.node, result.ending) == (3, "budget") and nodes[2].parent != 2
+
+
+SLIPS = {
+    "cut off": (lambda s: s.writes("0.1", stop="cut-off"), "cut off"),
+    "no code": (lambda s: s.Says("Use shared memory.\n```python\nimport numpy\n```"), "no code"),
+    "empty reply": (lambda s: s.Says(""), "no code"),
+    "repeat": (lambda s: s.writes("0.8"), "repeats node 1"),
+    "missed edit": (lambda s: s.Says(edit("absent\n", "present\n")), "occurs 0 times"),
+    "wrong": (lambda s: s.writes("wrong"), "output[7] is 3.0"),
+}
+
+
+@pytest.mark.parametrize("slip", SLIPS)
+def test_a_slip_goes_back_to_the_model_twice_before_it_costs_a_candidate(server, models, slip):
+    step, reason = SLIPS[slip]
+    server.script += [step(server), step(server), server.writes("0.5"), *[step(server)] * 3]
+    result, nodes, _ = search(models(), 3)
+    assert (result.node, result.time_ms, nodes[2].verdict.verdict, len(server.requests)) == (2, 0.5, "reject", 6)
+    turns = [message for message in server.requests[2]["messages"] if message["role"] != "system"]
+    assert reason in prompt(server.requests[2]) and len(turns) == 5 and all(turn["content"] for turn in turns)
+
+
+def test_with_the_model_alone_the_first_candidate_is_its_unaided_attempt(server, models):
+    server.script += [server.writes("wrong"), server.writes("0.5")]
+    _, nodes, _ = search(models(alone=True), 2)
+    assert [node.verdict.verdict for node in nodes] == ["reject", "accept"]
+    assert ["tools" in request for request in server.requests] == [False, True]
+
+
+def test_a_model_tests_its_draft_and_need_not_repeat_it(server, models):
+    edits = [("edit_draft", {"old": old, "new": new}) for old, new in (("# 0.8", "# wrong"), ("# wrong", "# 0.3"))]
+    server.script += [server.Says("Plan: loads bind, so widen them", [edits[0], ("quick_test", {})])]
+    server.script += [server.Says(calls=[edits[1], ("profile_draft", {})]), server.Says("Change: wider loads")]
+    result, nodes, exchanges = search(models(), 2)
+    _, failed, _, profiled = (message.text for message in exchanges[1].messages if message.role == "tool")
+    assert "output[7] is 3.0" in failed and "0.3 ms" in profiled and "library-time" in profiled
+    assert (result.time_ms, result.summary, nodes[1].candidate.rationale) == (
+        0.3,
+        "wider loads",
+        "loads bind, so widen them",
+    )
+
+
+def test_a_kernel_that_cannot_be_verified_takes_no_budget_from_one_that_is(server, models):
+    server.script += [server.writes("0.1 unrunnable"), *(server.writes(f"0.{n}") for n in (7, 6, 5))]
+    _, nodes, _ = search(models(), 5, search="greedy")
+    assert nodes[1].verdict.verdict == "undecided" and [node.parent for node in nodes[2:]] == [1, 3, 4]
 
 
 def test_what_a_retry_or_a_shorter_prompt_mends_costs_nothing(server, models):

@@ -197,7 +197,7 @@ class TestLiveNcu:
             )
 
         monkeypatch.setattr("kernelpro.sandbox.run_confined", run_confined)
-        monkeypatch.setattr("kernelpro.api.profile_session._Session._ask", lambda *arguments, gpu: answer)
+        monkeypatch.setattr("kernelpro.api.profile_session.Session._ask", lambda *arguments, gpu: answer)
         monkeypatch.setattr("kernelpro.api.profile_session._is_here", lambda target: True)
         report = profile(*files, target="h100")
         assert (report.source, report.timing, report.timeline["kernels"]) == (
@@ -232,7 +232,7 @@ def test_a_live_profile_has_the_card_to_itself(files, tmp_path, monkeypatch):
     polls = itertools.count()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setattr(profile_session, "_is_here", lambda target: True)
-    monkeypatch.setattr(profile_session._Session, "live", live)
+    monkeypatch.setattr(profile_session.Session, "live", live)
     with pytest.raises(TimeoutError):
         profile(*files)
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 import pytest
 
 from kernelpro.api.profile import profile
+from kernelpro.hardware import load_target
 from kernelpro.profilers.readers import counters
 from kernelpro.profilers.readers.saved import read_saved
-from kernelpro.records import InputError
-from kernelpro.tools import diagnosis
+from kernelpro.records import Binary, InputError, Measurement, Step
+from kernelpro.tools import advise, diagnosis
 
 PLANTED = {
     "strided_copy": "uncoalesced-access",
@@ -212,3 +213,21 @@ def test_a_missing_file_and_a_folder(tmp_path):
     for path, cause in ((tmp_path / "absent.csv", "No such file"), (tmp_path, "Is a directory")):
         with pytest.raises(InputError, match=cause):
             profile(saved=path)
+
+
+def estimated_advice(time_ms, opcodes, **step):
+    binary = Binary(4096, 256, 200, 0, 200_000, opcodes)
+    measurement = Measurement("estimated", time_ms, steps=(Step("kernel", True, time_ms, binary=binary, **step),))
+    return {finding.rule: finding for finding in advise(measurement, load_target("h100"))}
+
+
+def test_a_matmul_at_the_roof_is_told_only_to_stop():
+    work = {"bytes_moved": 10**8, "flops": 137 * 10**9, "operands": "fp16", "bound": "compute"}
+    assert list(estimated_advice(0.21, {"HGMMA.64x256x16": 4}, **work)) == ["at-compute-roof"]
+    assert "low-occupancy" not in estimated_advice(0.5, {"HGMMA.64x256x16": 4}, **work)
+
+
+def test_a_decoding_matmul_is_told_which_instructions_bind_and_not_to_use_more_rows():
+    work = {"bytes_moved": 3 * 10**7, "flops": 19 * 10**8, "operands": "fp16", "bound": "compute"}
+    found = estimated_advice(0.05, {"HMMA.16816": 8, "LOP3.LUT": 60, "I2F": 30}, instructions=4 * 10**7, **work)
+    assert "no-wgmma" not in found and "61% integer and bit operations" in found["instruction-bound"].message

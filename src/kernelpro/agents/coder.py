@@ -29,6 +29,7 @@ class Brief:
     lessons: tuple[Lesson, ...]
     knowledge: tuple[str, ...] = ()  # entries of the base that fit the parent, as text
     guidance: str = ""  # from the user, who is steering
+    is_unaided: bool = False  # a first attempt by which models are compared: no tools, no second turn, no tuning
 
 
 class Coder(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from kernelpro.records import Candidate, Finding, Measurement, Node, Step, Verdict
+from kernelpro.records import Candidate, Finding, Listing, Measurement, Node, Step, Verdict
 
 Timed = tuple[Measurement | None, tuple[Finding, ...]]
 
@@ -22,6 +22,14 @@ class Evaluator(Protocol):
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> Timed: ...
 
     def estimates(self, candidates: Sequence[Candidate]) -> list[tuple[Step, ...] | None]: ...
+
+    def estimate(self, candidate: Candidate) -> Timed: ...
+
+    def listings(self, candidate: Candidate, kind: Listing) -> dict[str, str]: ...
+
+    def inputs(self) -> tuple[str, ...]: ...
+
+    def reference_steps(self) -> tuple[Step, ...]: ...
 
     def cancel(self) -> None: ...
 

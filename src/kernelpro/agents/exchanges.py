@@ -65,7 +65,7 @@ class ModelConnection:
     """An agent's line to its model during one search. After a `Halt`, or `hang_up`, it stays dead."""
 
     def __init__(self, role: Role, exchanges: Exchanges, on_halt: Callable[[Halt], None]) -> None:
-        self._role, self._exchanges, self._on_halt = role, exchanges, on_halt
+        self._role, self.exchanges, self._on_halt = role, exchanges, on_halt
         self.halt: Halt | None = None
 
     def hang_up(self) -> None:
@@ -89,7 +89,7 @@ class ModelConnection:
             if not bills:
                 return None
         held = Exchange(0, self._role, model.name, request.system, tuple(messages), sum(bills, Usage()), fault, cause)
-        stored = self._exchanges.add(held)
+        stored = self.exchanges.add(held)
         return None if halted else stored
 
     def _rounds(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,22 +12,26 @@ from typing import TYPE_CHECKING
 from kernelpro.agents import evaluation, ranking
 from kernelpro.agents.coder import NOT_JUDGED_YET, Brief, Coder
 from kernelpro.agents.critic import Critic, Review
+from kernelpro.agents.settings import Settings
 from kernelpro.hardware import Target
+from kernelpro.knowledge.admission import base_for_run
 from kernelpro.knowledge.database import Base, Effect, Stored, UnusableBase
 from kernelpro.knowledge.distillation import distill
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.entry import Entry
-from kernelpro.knowledge.retrieval import BOTH, NO_MODEL, Axis, Retriever
+from kernelpro.knowledge.relevance import OpWords, is_relevant
+from kernelpro.knowledge.retrieval import BOTH, DEPTH, NO_MODEL, TOP, Axis, Query, Retriever
 from kernelpro.knowledge.symptoms import pressing, query_for
 from kernelpro.knowledge.synthesis import Episode, entry_from, episodes
 from kernelpro.problem import Problem
-from kernelpro.records import MOVE_JOINER, Candidate, Finding, Node, Terms
+from kernelpro.records import MOVE_JOINER, Candidate, Finding, InputError, Node, Terms
 from kernelpro.search.lessons import CREDIT, effect_of, track_records
 
 if TYPE_CHECKING:
     from kernelpro.compiler import Compiler
 
 MOST_NEW_ENTRIES = 3  # from one search
+MOST_SHOWN = 3  # to a coder that reads
 
 
 class Learning:
@@ -56,11 +60,12 @@ class Learning:
         return Retriever(self.base, model, self._axes)
 
     def advice(self, node: Node, moves_only: bool = False) -> list[Stored]:
-        if not pressing(node):
-            return []
+        return self._search(query_for(node), moves_only) if pressing(node) else []
+
+    def _search(self, query: Query, moves_only: bool = False, most: int = TOP) -> list[Stored]:
         try:
             with self._lock:
-                hits = self._retriever.search(query_for(node), self._target, self._terms, moves_only)
+                hits = self._retriever.search(query, self._target, self._terms, moves_only, most)
         except UnusableBase as error:
             self._note(Finding("knowledge-unusable", "warning", str(error)))
             return []
@@ -76,9 +81,15 @@ class Learning:
         return found
 
     def briefed(self, brief: Brief) -> Brief:
-        if not brief.parent:
-            return brief
-        advice = self._shown[brief.parent.id] = self.advice(brief.parent)
+        """With the entries that suit the op, and then those that answer the parent's findings."""
+        op, parent = OpWords.of(self._problem.source), brief.parent
+        rules = [finding.rule for finding in pressing(parent)] if parent else []
+        is_rejected = parent is not None and parent.verdict.verdict == "reject"
+        by_op = [] if is_rejected else self._search(Query(str(op), ""), most=DEPTH)
+        found = {stored.id: stored for stored in (*by_op, *(self.advice(parent) if parent else ()))}
+        advice = [stored for stored in found.values() if is_relevant(stored.entry, op, rules, is_rejected)][:MOST_SHOWN]
+        if parent:
+            self._shown[parent.id] = advice
         return replace(brief, knowledge=tuple(stored.entry.as_text() for stored in advice))
 
     def conclude(self, nodes: Sequence[Node], compiler: Compiler, evaluator: evaluation.Evaluator) -> list[str]:
@@ -106,6 +117,7 @@ class Learning:
             (entry, _effect(by_id[node.parent], node))
             for node in nodes
             if node.parent and node.id not in self._recorded and not _rests_on_a_guess(by_id[node.parent], node)
+            if not _inherits_harm(node, by_id)
             for entry in self._followed(node.parent, node.candidate)
         ]
         self._recorded.update(by_id)
@@ -114,7 +126,7 @@ class Learning:
         return [entry for entry, _ in uses]
 
     def _followed(self, parent: int, candidate: Candidate) -> list[int]:
-        """A coder that reads is shown six entries, so only those that it names share in its success or failure."""
+        """A coder that reads is shown several entries, so only those that it names share in its success or failure."""
         if candidate.plan:
             advised = self._advised.get((parent, candidate.move or ""))
             return [advised] if advised else []
@@ -129,6 +141,14 @@ class Learning:
         )
 
 
+def knowledge_text(settings: Settings, target: Target | None, query: str) -> str:
+    """What a coder who asks is told."""
+    if (base := base_for_run(settings.knowledge, lambda finding: None)) is None:
+        raise InputError("there is no knowledge base: it is off, or cannot be read")
+    hits = Retriever(base, sentence_model()).search(Query.of_text(query), target, settings.terms)
+    return "\n\n".join(hit.stored.entry.as_text() for hit in hits[:MOST_SHOWN]) or "No entry matches."
+
+
 def _can_be_a_check(problem: Problem) -> bool:
     """An entry's check is a forward, with nothing but its source. A live module's op file reads a file beside it."""
     return not (problem.backward or problem.autocast) and "__file__" not in problem.source
@@ -138,6 +158,16 @@ def _rests_on_a_guess(parent: Node, node: Node) -> bool:
     """Whether a kernel is right does not depend on its time."""
     both_run = "reject" not in (parent.verdict.verdict, node.verdict.verdict)
     return both_run and (parent.has_guessed_time or node.has_guessed_time)
+
+
+def _inherits_harm(node: Node, by_id: Mapping[int, Node]) -> bool:
+    """Whether it is still rejected after another change had failed on the way to it. That says nothing of its own."""
+    ancestor = by_id[node.parent or 0]
+    while node.verdict.verdict == "reject" == ancestor.verdict.verdict and ancestor.parent:
+        if ancestor.candidate.move != node.candidate.move and _effect(by_id[ancestor.parent], ancestor) == "failed":
+            return True
+        ancestor = by_id[ancestor.parent]
+    return False
 
 
 def _effect(parent: Node, node: Node) -> Effect:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from kernelpro.agents.coder import Coder
 from kernelpro.agents.critic import Critic
+from kernelpro.agents.draft import Toolkit
 from kernelpro.agents.exchanges import Exchanges, ModelConnection
 from kernelpro.agents.model_coder import ModelCoder
 from kernelpro.agents.model_critic import ModelCritic
-from kernelpro.agents.prompting import Task
 from kernelpro.agents.settings import MOST_JOBS, Limits
 from kernelpro.agents.workflow import Ending
 from kernelpro.llm.meter import Halt
@@ -31,9 +31,9 @@ class ModelSearch:
     """One search with language models. Each role has its own line, so that the coder can outlast the critic."""
 
     def __init__(
-        self, role_models: RoleModels, task: Task, exchanges: Exchanges, note: Callable[[Finding], None]
+        self, role_models: RoleModels, toolkit: Toolkit, exchanges: Exchanges, note: Callable[[Finding], None]
     ) -> None:
-        self._role_models, self._task, self._note = role_models, task, note
+        self._role_models, self._toolkit, self._note = role_models, toolkit, note
         self._coder_line = ModelConnection("coder", exchanges, partial(self._report, "The search ended early"))
         self._critic_line = ModelConnection(
             "critic", exchanges, partial(self._report, "The rules took over from the critic")
@@ -44,7 +44,7 @@ class ModelSearch:
     ) -> Ending:
         role_models = self._role_models
         critic = (
-            ModelCritic(role_models.critic, self._critic_line, self._task, rules, moves)
+            ModelCritic(role_models.critic, self._critic_line, self._toolkit.task, rules, moves)
             if role_models.critic
             else rules
         )
@@ -54,7 +54,7 @@ class ModelSearch:
             if not role_models.alone:
                 now, share = time.monotonic(), max(1, int(BUILT_IN_SHARE * limits.budget))
                 stretch(replace(limits, budget=share), None, rules, now + BUILT_IN_SHARE * (deadline - now))
-            coder = ModelCoder(role_models.coder, self._coder_line, self._task)
+            coder = ModelCoder(role_models.coder, self._coder_line, self._toolkit, self._note, role_models.tools)
             waiting_on_replies = replace(limits, jobs=limits.jobs or MOST_JOBS)  # which takes no core
             ending = stretch(waiting_on_replies, coder, critic, deadline)
             halt = self._coder_line.halt

@@ -12,7 +12,7 @@ from kernelpro.agents.ranking import outcome
 from kernelpro.agents.settings import Settings
 from kernelpro.compiler.wrapper.support_code import without_support
 from kernelpro.hardware import Target
-from kernelpro.records import Finding
+from kernelpro.records import Finding, Measurement
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,24 @@ class Task:
     source: str  # of the op file
     target: Target
     settings: Settings
+    machine: str = ""  # the versions, and the GPU if there is one
+    inputs: tuple[str, ...] = ()
+    reference: Measurement | None = None  # the profile of eager PyTorch
 
 
 def render(prompt: str, **values: object) -> str:
     return re.sub(r"\n{4,}", "\n\n\n", _prompts().get_template(f"{prompt}.md").render(values)).strip()
 
 
-def coder_rules(task: Task, brief: bool = False, with_answer: bool = True) -> str:
+def coder_rules(task: Task, brief: bool = False, with_answer: bool = True, with_tools: bool = False) -> str:
     """`brief` leaves out what a small context has no room for. An agent with tools needs no form of answer."""
     listings = {}
     if task.settings.backend == "cute":
         from kernelpro.compiler.backends import cuda
+        from kernelpro.compiler.backends.cuda.launchers import example_source
 
-        listings = {"launcher": cuda.launcher_source(), "gemm": cuda.gemm_source()}
-    return render("coder", task=task, brief=brief, with_answer=with_answer, **listings)
+        listings = {"launcher": cuda.launcher_source(), "gemm": cuda.gemm_source(), "example": example_source()}
+    return render("coder", task=task, brief=brief, with_answer=with_answer, with_tools=with_tools, **listings)
 
 
 def finding_line(finding: Finding) -> str:

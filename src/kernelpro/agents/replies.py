@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from markdown_it import MarkdownIt
 
+from kernelpro.compiler.backends.cuda.launchers import with_launchers
 from kernelpro.compiler.wrapper.support_code import with_support, without_support
 
 DEFINES_CANDIDATE = re.compile(r"^(class ModelNew\b|ModelNew\s*=)", re.MULTILINE)
@@ -18,16 +20,29 @@ class Unusable(Exception):
     """The reply gives no file. The message says why."""
 
 
+class NoCode(Unusable):
+    """It has neither a file nor edits."""
+
+
 def file_in(reply: str, shown: str) -> str:
     """`shown` is the file to which edits apply."""
     if edits := EDIT.findall(_said(reply)):
-        source = without_support(shown)
-        for old, new in edits:
-            source = _edited(source, old, new)
-        return with_support(source, shown)
+        return with_edits(shown, edits)
     if files := [block for block in code_in(reply) if DEFINES_CANDIDATE.search(block)]:
-        return with_support(files[-1], shown)
-    raise Unusable("the reply holds no code that defines ModelNew")
+        return completed(files[-1], shown)
+    raise NoCode("the reply holds no code that defines ModelNew")
+
+
+def with_edits(shown: str, edits: Iterable[tuple[str, str]]) -> str:
+    source = without_support(shown)
+    for old, new in edits:
+        source = _edited(source, old, new)
+    return completed(source, shown)
+
+
+def completed(source: str, shown: str) -> str:
+    """With the support code, launchers and headers that it uses and does not define."""
+    return with_launchers(with_support(source, shown))
 
 
 def code_in(reply: str) -> list[str]:

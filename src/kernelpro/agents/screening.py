@@ -67,7 +67,7 @@ class Screen:
                 yield candidate
 
     def _times(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
-        return dict(zip(candidates, map(_total_ms, self._estimates(candidates)), strict=True))
+        return dict(zip(candidates, map(total_ms, self._estimates(candidates)), strict=True))
 
     @staticmethod
     def is_outrun(node: Node, history: Sequence[Node]) -> bool:
@@ -87,11 +87,11 @@ class Screen:
     def _may_gain(self, steps: Sequence[Step], before: Sequence[Step], has_same_kernels: bool) -> bool:
         """One faster kernel is enough, since each keeps its own best schedule."""
         if self._is_measured or not has_same_kernels:
-            return _total_ms(steps) <= self._tolerance * _total_ms(before)
+            return total_ms(steps) <= self._tolerance * total_ms(before)
         earlier = {step.name: step.time_ms for step in before}
         gain = max(earlier.get(step.name, 0) - step.time_ms for step in steps)
-        return gain > (NOTICEABLE - 1) / 2 * _total_ms(before)
+        return gain > (NOTICEABLE - 1) / 2 * total_ms(before)
 
 
-def _total_ms(steps: Sequence[Step] | None) -> float:
+def total_ms(steps: Sequence[Step] | None) -> float:
     return sum(step.time_ms for step in steps) if steps else math.inf

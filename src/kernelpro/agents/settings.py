@@ -35,6 +35,7 @@ class Settings:
     knowledge: str | None = None  # "off", or a base's path; None: the user's own
     backward: bool = False  # gradients are generated, verified and timed too
     autocast: Autocast | None = None  # the op is called under `torch.autocast` with this dtype
+    tunes_only: bool = False  # the run changes nothing but the constants of its start kernel
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 from kernelpro.agents.coder import Brief
-from kernelpro.agents.ranking import outcome
+from kernelpro.agents.ranking import accepted, outcome
 from kernelpro.records import InputError, Node
 from kernelpro.search.lessons import Lesson
 from kernelpro.search.store import RunStore
@@ -50,7 +50,11 @@ class SharedTree:
             return Brief(steered, self.nodes, tuple(self._lessons.values()), guidance=self.guidance)
 
     def select(self, greedy: bool) -> int | None:
+        """Once a kernel is verified, a model's kernel that cannot be is not worked on further."""
         with self.changed:
+            if accepted(nodes := self._nodes.values()):
+                unverifiable = (x.id for x in nodes if x.verdict.verdict == "undecided" and not x.candidate.plan)
+                self._tree.exhausted.update(unverifiable)
             return self._tree.select_greedily() if greedy else self._tree.select()
 
     def reserve(self, parent: int) -> int:

@@ -1,6 +1,7 @@
-"""The loop, as one LangGraph graph: select -> coder -> sandbox -> profiler -> critic -> select.
+"""The loop, as one LangGraph graph: select -> coder -> sandbox -> tuner -> profiler -> critic -> select.
 
-Several lanes run the graph at once over one tree. A candidate from outside enters at the sandbox.
+A model's draft that fails in the sandbox goes back to the coder. Several lanes run the graph at once over one tree,
+and a candidate from outside enters at the sandbox.
 """
 
 from __future__ import annotations
@@ -16,17 +17,19 @@ from typing import Literal, TypedDict
 from langgraph.graph import END, START, StateGraph
 
 from kernelpro.agents import evaluation, ranking
-from kernelpro.agents.coder import NOT_JUDGED_YET, Coder
+from kernelpro.agents.coder import NOT_JUDGED_YET, Brief, Coder
 from kernelpro.agents.critic import Critic
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.settings import MOST_JOBS, Limits, Settings
 from kernelpro.agents.shared_tree import SharedTree
+from kernelpro.agents.tuning import Sweep
 from kernelpro.records import Candidate, Finding, Node, Verdict
 from kernelpro.search.tree import ROOT
 
 Ending = Literal["budget", "floor", "exhausted", "time-limit", "interrupted", "spend-limit", "provider-down"]
 
 EXPLORING_SHARE = 2 / 3  # of the budget; UCT alone spreads 30 candidates too evenly to finish tuning the leader
+MOST_REPAIRS = 2  # of a draft, before it becomes a node as it is
 WIND_DOWN_S = 5.0
 WAKE_S = 0.25  # a Ctrl-C that comes just before a wait, or to another thread, is noticed only when the wait ends
 
@@ -37,11 +40,15 @@ class Agents:
     evaluator: evaluation.Evaluator
     profiler: Profiler
     critic: Critic
+    mend: Callable[[Brief, Node], Candidate | None] | None = None  # a model's next turn, after its draft has failed
+    first_is_unaided: bool = False
 
 
-class SearchState(TypedDict):
-    node: int | None  # None once there is nothing to work on
+class SearchState(TypedDict, total=False):
+    number: int | None  # reserved for the draft; None once there is nothing to work on
     parent: int
+    draft: Node | None  # the node as far as it is known
+    repairs_left: int
     submitted: bool
 
 
@@ -59,7 +66,7 @@ class Search:
     ):
         self._agents, self._tree, self._settings, self._limits = agents, tree, settings, limits
         self._on_node, self._on_stage = on_node, on_stage
-        self._drafts: dict[int, Node | None] = {}  # by reserved number
+        self._is_written: dict[int, bool] = {}  # by reserved number
         self._stopped = False
         self._failures: list[BaseException] = []
         self._lanes_running, self._ends_at_floor = 0, False
@@ -67,12 +74,14 @@ class Search:
 
     def _build(self) -> StateGraph[SearchState]:
         graph = StateGraph(SearchState)
-        for step in (self.select, self.coder, self.sandbox, self.profiler, self.critic):
+        for step in (self.select, self.coder, self.sandbox, self.repair, self.tuner, self.profiler, self.critic):
             graph.add_node(step.__name__, step)
         graph.add_conditional_edges(START, lambda state: "sandbox" if state["submitted"] else "select")
-        graph.add_conditional_edges("select", lambda state: "coder" if state["node"] else END)
-        graph.add_conditional_edges("coder", lambda state: "sandbox" if state["node"] else "select")
-        graph.add_edge("sandbox", "profiler")
+        graph.add_conditional_edges("select", lambda state: "coder" if state["number"] else END)
+        graph.add_conditional_edges("coder", lambda state: "sandbox" if state["draft"] else "select")
+        graph.add_conditional_edges("sandbox", lambda state: "repair" if _needs_repair(state) else "tuner")
+        graph.add_conditional_edges("repair", lambda state: "tuner" if _is_judged(state) else "sandbox")
+        graph.add_edge("tuner", "profiler")
         graph.add_edge("profiler", "critic")
         graph.add_conditional_edges("critic", lambda state: END if state["submitted"] else "select")
         return graph
@@ -96,9 +105,10 @@ class Search:
     def submit(self, candidate: Candidate, parent: int = ROOT) -> Node:
         with self._tree.changed:
             number = self._tree.reserve(parent)
-            self._drafts[number] = Node(number, parent or None, candidate, NOT_JUDGED_YET)
+            self._is_written[number] = True
+        draft = Node(number, parent or None, candidate, NOT_JUDGED_YET)
         try:
-            self._graph.invoke(SearchState(node=number, parent=parent, submitted=True))
+            self._graph.invoke(SearchState(number=number, parent=parent, draft=draft, repairs_left=0, submitted=True))
         finally:
             self.stop()
         return self._tree.node(number)
@@ -107,7 +117,7 @@ class Search:
         with self._tree.changed:
             if not self._stopped:
                 self._stopped = True
-                for number in self._drafts:
+                for number in self._is_written:
                     self._tree.release(number)
                 self._tree.changed.notify_all()
 
@@ -116,65 +126,83 @@ class Search:
         with tree.changed:
             while not self._stopped and len(tree.nodes) < budget and not self._is_at_floor():
                 spent = len(tree.nodes) + tree.in_flight
-                awaits_first = 1 in self._drafts and self._drafts[1] is None  # so that the first plan is node 1
+                awaits_first = self._is_written.get(1) is False  # so that the first plan is node 1
                 parent = tree.select(self._is_greedy(spent)) if spent < budget and not awaits_first else None
                 if parent is not None:
                     number = tree.reserve(parent)
-                    self._drafts[number] = None
-                    return SearchState(node=number, parent=parent, submitted=False)
+                    self._is_written[number] = False
+                    repairs = MOST_REPAIRS if self._agents.mend and not self._is_unaided(number) else 0
+                    return SearchState(number=number, parent=parent, draft=None, repairs_left=repairs)
                 if not tree.in_flight:
                     break
                 tree.changed.wait()
-        return SearchState(node=None, parent=ROOT, submitted=False)
+        return SearchState(number=None)
 
     def coder(self, state: SearchState) -> SearchState:
-        number, parent = state["node"] or ROOT, state["parent"]
+        number, parent = state["number"] or ROOT, state["parent"]
         self._on_stage(f"writing #{number}")
-        candidate = self._agents.coder.write(self._tree.brief(parent))
+        candidate = self._agents.coder.write(replace(self._tree.brief(parent), is_unaided=self._is_unaided(number)))
         with self._tree.changed:
             if candidate and not self._stopped:
-                self._drafts[number] = Node(number, parent or None, candidate, NOT_JUDGED_YET)
+                self._is_written[number] = True
                 self._tree.changed.notify_all()
-                return state
+                return SearchState(draft=Node(number, parent or None, candidate, NOT_JUDGED_YET))
             if not self._stopped:
-                del self._drafts[number]
+                del self._is_written[number]
                 self._tree.exhaust(parent)
                 self._tree.release(number)
-        return SearchState(node=None, parent=ROOT, submitted=False)
+        return SearchState(draft=None)
 
     def sandbox(self, state: SearchState) -> SearchState:
-        node = self._draft(state)
+        node = _draft(state)
         summary = node.candidate.summary.partition("\n")[0]
         self._on_stage(f"verifying and timing #{node.id}: {summary}")
         if not node.candidate.source:
             nothing = Finding("nothing-written", "error", node.candidate.summary)
-            self._drafts[node.id] = replace(node, verdict=Verdict("reject", (nothing,), crashed=True))
-        elif node.id == 1 or state["submitted"]:  # sure to be the best so far, or its author wants the whole answer
-            self._drafts[node.id] = evaluation.assess_completely(self._agents.evaluator, node)
-        else:
-            self._drafts[node.id] = evaluation.assess(self._agents.evaluator, node, self._contends)
-        return state
+            return SearchState(draft=replace(node, verdict=Verdict("reject", (nothing,), crashed=True)))
+        if node.id == 1 or state["submitted"]:  # sure to be the best so far, or its author wants the whole answer
+            return SearchState(draft=evaluation.assess_completely(self._agents.evaluator, node))
+        return SearchState(draft=evaluation.assess(self._agents.evaluator, node, self._contends))
+
+    def repair(self, state: SearchState) -> SearchState:
+        node, mend = _draft(state), self._agents.mend
+        self._on_stage(f"repairing #{node.id}")
+        mended = mend(self._tree.brief(state["parent"]), node) if mend and not self._stopped else None
+        draft = Node(node.id, node.parent, mended, NOT_JUDGED_YET) if mended else node
+        return SearchState(draft=draft, repairs_left=state["repairs_left"] - 1)
+
+    def tuner(self, state: SearchState) -> SearchState:
+        node = _draft(state)
+        is_wanted = node.candidate.exchange and node.verdict.verdict == "accept" and not self._is_unaided(node.id)
+        if not is_wanted or state["submitted"]:
+            return SearchState()
+        self._on_stage(f"tuning #{node.id}")
+        candidate = Sweep(self._agents.evaluator, lambda: not self._stopped).best(node.candidate)
+        if candidate is node.candidate:
+            return SearchState()
+        tuned = evaluation.assess_completely(
+            self._agents.evaluator, Node(node.id, node.parent, candidate, NOT_JUDGED_YET)
+        )
+        return SearchState(draft=tuned if tuned.verdict.verdict == "accept" else node)
 
     def profiler(self, state: SearchState) -> SearchState:
-        node = self._draft(state)
-        self._drafts[node.id] = replace(node, findings=self._agents.profiler.findings(node))
-        return state
+        node = _draft(state)
+        is_new_best = node.verdict.verdict == "accept" and node.verdict.complete and self._contends(node)
+        return SearchState(draft=self._agents.profiler.profiled(node, with_counters=is_new_best))
 
     def critic(self, state: SearchState) -> SearchState:
-        node = self._draft(state)
+        node = _draft(state)
         review = self._agents.critic.review(node, self._tree.brief(state["parent"]))
         with self._tree.changed:
             if not self._stopped:
                 node = replace(node, moves=review.moves, direction=review.direction, critic_exchange=review.exchange)
                 node = self._tree.record(node, review.lesson)
-                del self._drafts[node.id]
+                del self._is_written[node.id]
                 self._on_node(node)
-        return state
+        return SearchState(draft=None)
 
-    def _draft(self, state: SearchState) -> Node:
-        draft = self._drafts[state["node"] or ROOT]
-        assert draft
-        return draft
+    def _is_unaided(self, number: int) -> bool:
+        return number == 1 and self._agents.first_is_unaided
 
     def _contends(self, node: Node) -> bool:
         return not self._stopped and ranking.contends(node, self._tree.nodes, self._settings.objective)
@@ -188,9 +216,9 @@ class Search:
         return spent >= EXPLORING_SHARE * self._limits.budget and bool(ranking.accepted(self._tree.nodes))
 
     def _lane(self) -> None:
-        steps = 10 * self._limits.budget + 10  # five a candidate, and two for each node found to be exhausted
+        steps = 20 * self._limits.budget + 10  # up to ten a candidate, and two for each node found to be exhausted
         try:
-            self._graph.invoke(SearchState(node=None, parent=ROOT, submitted=False), {"recursion_limit": steps})
+            self._graph.invoke(SearchState(submitted=False), {"recursion_limit": steps})
         except BaseException as error:
             if not self._stopped:  # after a stop, it is only the cancelled work complaining
                 self._failures.append(error)
@@ -220,3 +248,20 @@ class Search:
                 thread.join(0.1)
                 if thread.is_alive():
                     self._agents.evaluator.cancel()
+
+
+def _draft(state: SearchState) -> Node:
+    draft = state["draft"]
+    assert draft
+    return draft
+
+
+def _is_judged(state: SearchState) -> bool:
+    return _draft(state).verdict is not NOT_JUDGED_YET
+
+
+def _needs_repair(state: SearchState) -> bool:
+    """CuTe's kernels are expected to need a GPU, and an op that is too large is not the coder's fault."""
+    node = _draft(state)
+    is_unverifiable = node.candidate.backend != "cute" and any(x.rule == "needs-gpu" for x in node.verdict.findings)
+    return state["repairs_left"] > 0 and (node.verdict.verdict == "reject" or is_unverifiable)

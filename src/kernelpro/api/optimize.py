@@ -76,7 +76,7 @@ def optimize_file(
 
 
 def search_and_export(run: Run, limits: Limits, deadline: float = math.inf) -> Result:
-    with _until_interrupted(run):
+    with until_interrupted(run):
         run.search(limits, deadline=deadline)
         run.confirm()
     return run.export()
@@ -97,7 +97,7 @@ def _opened(
 
 
 @contextmanager
-def _until_interrupted(run: Run) -> Iterator[None]:
+def until_interrupted(run: Run) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -108,7 +108,7 @@ def _until_interrupted(run: Run) -> Iterator[None]:
 
 def _solve(run: Run, checker: WorkloadChecker, at: Workload | None, limits: Limits, deadline: float) -> Result:
     checked = None
-    with _until_interrupted(run):
+    with until_interrupted(run):
         run.search(limits, deadline=deadline)
         run.confirm()
         while (winner := _winner(run)) and not _passes_workloads(run, checker, winner, at):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ from kernelpro.profilers import collect
 from kernelpro.profilers.readers import counters
 from kernelpro.profilers.readers.evidence import Evidence, Gathered
 from kernelpro.profilers.readers.saved import read_saved
-from kernelpro.records import InputError, Measurement, Precision
+from kernelpro.records import InputError, Measurement, Precision, Step
 from kernelpro.sandbox.process.capabilities import CARD_UNAVAILABLE, Needs, require, this_site
 from kernelpro.sandbox.process.gpu_lock import turn
 from kernelpro.sandbox.process.rpc import SILENT_PATIENCE, Failure, Worker
@@ -41,11 +42,7 @@ def gather(
     name = None if candidate is None else f"{Path(candidate).stem}.py"
     chip = find_target(target)
     job = profile_worker.ProfileJob(load_op(op, sizes), name, chip, precision)
-    with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as folder:
-        if candidate and name:
-            Path(folder, name).write_text(load_candidate(candidate).source, encoding="utf-8")
-        Path(folder, profile_worker.JOB).write_bytes(TypeAdapter(profile_worker.ProfileJob).dump_json(job))
-        session = _Session(job, Path(folder))
+    with opened(job, load_candidate(candidate).source if candidate else None) as session:
         if not _is_here(chip):
             return session.estimated()
         sandbox.protections()  # finding them takes a turn of its own
@@ -53,8 +50,17 @@ def gather(
             return session.live()
 
 
+@contextmanager
+def opened(job: profile_worker.ProfileJob, source: str | None) -> Iterator[Session]:
+    with tempfile.TemporaryDirectory(prefix="kernelpro-", ignore_cleanup_errors=True) as folder:
+        if source and job.candidate:
+            Path(folder, job.candidate).write_text(source, encoding="utf-8")
+        Path(folder, profile_worker.JOB).write_bytes(TypeAdapter(profile_worker.ProfileJob).dump_json(job))
+        yield Session(job, Path(folder))
+
+
 @dataclass(frozen=True)
-class _Session:
+class Session:
     job: profile_worker.ProfileJob
     folder: Path
 
@@ -66,17 +72,29 @@ class _Session:
         note = f"Nothing ran: kernels were {how}, and all times are estimates."
         return Gathered(source, kernels, [call] if answer.steps else [], (note,), answer.findings, is_estimate=True)
 
-    def live(self) -> Gathered:
+    def observed(self) -> tuple[Step, ...]:
+        return self._ask(profile_worker.ProfileWorker.observed, gpu=True).steps
+
+    def counted(self, steps: Sequence[Step]) -> Gathered:
         """The roofline class of each step picks the tools, and ncu collects only what those read."""
-        steps = self._ask(profile_worker.ProfileWorker.observed, gpu=True).steps
-        kernels, _ = diagnosis.step_evidence(Measurement("measured", 0, steps=steps), self.job.target)
-        bounds = {kernel.bound for kernel in kernels} or {None}
+        bounds = {kernel.bound for kernel in self._evidence(steps)} or {None}
         metrics = [metric for bound in bounds for tool in diagnosis.tools_for(bound) for metric in tool.metrics]
         wanted = counters.counters_for([*counters.CLASSIFYING, *metrics])
+        return collect.run_ncu(_program("one_call"), wanted, self.folder, self._run)
+
+    def timeline(self) -> Gathered:
+        return collect.run_nsys(_program("several_calls"), self.folder, self._run)
+
+    def _evidence(self, steps: Sequence[Step]) -> list[Evidence]:
+        return diagnosis.step_evidence(Measurement("measured", 0, steps=tuple(steps)), self.job.target)[0]
+
+    def live(self) -> Gathered:
+        kernels = self._evidence(steps := self.observed())
         source, notes = "compiled code", []
         try:
-            counted = collect.run_ncu(_program("one_call"), wanted, self.folder, self._run)
-            kernels, source = _with_code(counted.kernels, kernels), counted.source
+            counted, code = self.counted(steps), {step.name: step for step in kernels}
+            kernels = [diagnosis.with_counters(code[x.name], x) if x.name in code else x for x in counted.kernels]
+            source = counted.source
             if sum(kernel["launches"] for kernel in counted.kernels) >= collect.MOST_LAUNCHES:
                 notes.append(f"Counters cover the first {collect.MOST_LAUNCHES} launches of the call.")
         except collect.Unavailable as why:
@@ -87,7 +105,7 @@ class _Session:
 
     def _timeline(self, notes: list[str]) -> Gathered | None:
         try:
-            return collect.run_nsys(_program("several_calls"), self.folder, self._run)
+            return self.timeline()
         except collect.Unavailable as why:
             no_nsys = why
         try:
@@ -127,15 +145,3 @@ def _is_here(target: Target) -> bool:
 
 def _program(function: str) -> tuple[str, ...]:
     return python_command(profile_worker.__name__, function)
-
-
-def _with_code(counted: Sequence[Evidence], steps: Sequence[Evidence]) -> list[Evidence]:
-    """Counters replace what was worked out, except for what only a Triton kernel's own code tells."""
-    code = {step.name: step for step in steps}
-    merged = []
-    for kernel in counted:
-        if own := code.get(kernel.name):
-            extra = {metric: own[metric] for metric in ("local_bytes", "load_bytes") if metric in own}
-            kernel = replace(kernel, metrics={**extra, **kernel.metrics}, lines={**kernel.lines, **own.lines})
-        merged.append(kernel)
-    return merged

@@ -18,6 +18,7 @@ from kernelpro.hardware import Target
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors
 from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming
+from kernelpro.problem.step import Stepper
 from kernelpro.profilers import observe
 from kernelpro.profilers.ceilings import with_measured_ceilings
 from kernelpro.profilers.estimate.dry_run import record
@@ -123,10 +124,11 @@ def _new_call(job: ProfileJob, model_class: type | None) -> Callable[[], Any]:
     torch.backends.cuda.matmul.allow_tf32 = precision != "match"
     with _blaming(job, "the constructor"):
         model, inputs = job.problem.model("cuda", model_class=model_class), job.problem.inputs("cuda")
+    step = Stepper(job.problem, "cuda").of(model)
 
     def call() -> Any:
         with torch.autocast("cuda", enabled=precision == "half"):
-            return model(*inputs)
+            return step(*inputs)
 
     return call
 

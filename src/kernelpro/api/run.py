@@ -9,25 +9,31 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from kernelpro import compiler
 from kernelpro.agents import evaluation, ranking
 from kernelpro.agents.coder import Brief, BuiltInCoder, Coder
 from kernelpro.agents.critic import Critic, RuleCritic, lesson_from
+from kernelpro.agents.draft import Toolkit
 from kernelpro.agents.exchanges import Exchanges
-from kernelpro.agents.learning import AdvisedCoder, AdvisedCritic, Learning
+from kernelpro.agents.learning import AdvisedCoder, AdvisedCritic, Learning, knowledge_text
+from kernelpro.agents.model_coder import ModelCoder
 from kernelpro.agents.model_search import ModelSearch
 from kernelpro.agents.profiler import Profiler
 from kernelpro.agents.prompting import Task
 from kernelpro.agents.screening import Screen
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.shared_tree import SharedTree
+from kernelpro.agents.tuning import Sweep
 from kernelpro.agents.workflow import Agents, Ending, Search
 from kernelpro.api import folder as folders
 from kernelpro.api.compile_baseline import CompileBaseline
+from kernelpro.api.live_counters import LiveCounters
 from kernelpro.api.machine import find_target, this_machine
 from kernelpro.api.op_files import load_candidate, load_op
+from kernelpro.api.profile_worker import ProfileJob
 from kernelpro.api.upgrade import upgrade
 from kernelpro.hardware import Target
 from kernelpro.knowledge.admission import base_for_run
@@ -35,7 +41,7 @@ from kernelpro.knowledge.database import Base
 from kernelpro.llm.model import RoleModels
 from kernelpro.problem import Problem, reduced_problems
 from kernelpro.problem.dependencies import dependencies
-from kernelpro.records import Candidate, Finding, InputError, Node
+from kernelpro.records import Candidate, Finding, InputError, Measurement, Node, Step, Timing
 from kernelpro.report import files
 from kernelpro.report.advice import closing_advice
 from kernelpro.report.pages import run_page
@@ -43,6 +49,8 @@ from kernelpro.report.result import Result, conclude
 from kernelpro.sandbox import Sandbox
 from kernelpro.search.store import RunStore
 from kernelpro.search.tree import ROOT
+
+TUNING_SHARE = 1 / 3  # of the budget and of the time, for the constants of a start kernel
 
 
 @dataclass(frozen=True)
@@ -85,9 +93,9 @@ class Run:
         self.store = RunStore(folder / folders.DATABASE)
         upgrade(self.store)
         self.tree, self.exchanges = SharedTree(self.store), Exchanges(self.store)
-        self.task = Task(problem.name, problem.source, target, self.settings)
         self.role_models: RoleModels | None = None  # the models that `search` uses
         self._model_search: ModelSearch | None = None
+        self._live: LiveCounters | None = None
         self.profiler = Profiler(target, self.settings.feedback)
         self.critic: Critic = RuleCritic({move.name: move.answers for move in compiler.MOVES})
         self.learning = base and Learning(base, problem, target, self.settings.terms, self.note)
@@ -103,6 +111,41 @@ class Run:
     @property
     def nodes(self) -> tuple[Node, ...]:
         return self.tree.nodes
+
+    @cached_property
+    def task(self) -> Task:
+        """Only a coder that reads needs it, and with it the first stage of profiling."""
+        machine, inputs = self._blank.machine, tuple[str, ...]()
+        with suppress(InputError):
+            inputs = self.evaluator.inputs()
+        versions = ", ".join(f"{name} {at}" for name, at in machine.versions.items() if name in ("torch", "triton"))
+        is_measured = self.evaluator.gpu_seconds is not None
+        how = (
+            f"run and timed on a {machine.gpu}"
+            if is_measured
+            else "run on the CPU with no GPU, and times are estimates"
+        )
+        described = f"Kernels are {how}. Versions: {versions}."
+        return Task(
+            self.problem.name, self.problem.source, self.target, self.settings, described, inputs, self._eager()
+        )
+
+    def _eager(self) -> Measurement | None:
+        if self.settings.feedback != "tools":
+            return None
+        measured: tuple[Step, ...] = ()
+        with suppress(InputError):
+            measured = self._live.steps() if self._live else ()
+        steps = measured or self.evaluator.reference_steps()
+        timing: Timing = "measured" if measured else "estimated"
+        return Measurement(timing, sum(step.time_ms for step in steps), steps=steps) if steps else None
+
+    @property
+    def toolkit(self) -> Toolkit:
+        return Toolkit(self.task, self.evaluator, self.profiler, partial(knowledge_text, self.settings, self.target))
+
+    def profile_with(self, live: LiveCounters) -> None:
+        self._live, self.profiler = live, Profiler(self.target, self.settings.feedback, live)
 
     def best(self) -> Node | None:
         return ranking.best(ranking.deliverable(self.nodes), self.settings.objective)
@@ -127,13 +170,33 @@ class Run:
         reason = next((f"{f.rule}: {f.message}" for f in verdict.findings if f.severity == "error"), verdict.verdict)
         self.note(Finding("start-not-accepted", "warning", f"{candidate.summary} is not a baseline ({reason})"))
 
+    def tune_start(self, budget: int, deadline: float = math.inf) -> None:
+        """Sweep the constants of the user's own kernel. Each improvement is a node, until there are `budget`."""
+        own = [node for node in ranking.deliverable(self.nodes) if node.candidate.coder == "user"]
+        if not (self._start and (node := ranking.best(own, "time"))):
+            return
+        self._announce("tuning the start kernel")
+        self._blank = replace(self._blank, ending=None)
+        sweep = Sweep(self.evaluator, lambda: not ending())
+
+        def ending() -> str | None:
+            limit = "budget" if len(self.nodes) >= budget else "time-limit" if time.monotonic() > deadline else None
+            return self._blank.ending or limit
+
+        for better in sweep.improvements(node.candidate):
+            known = (other for other in self.nodes if other.candidate.source == better.source)
+            node = next(known, None) or self.submit(better, node.id)
+        self._blank = replace(self._blank, ending=ending() or "exhausted")
+
     def search(self, limits: Limits, coder: Coder | None = None, deadline: float = math.inf) -> Ending:
         """Grow the tree, by default with the run's own coders. `deadline` is a `time.monotonic()` value."""
         deadline = min(deadline, time.monotonic() + (limits.time_limit_s or math.inf))
         ending: Ending = "interrupted"
         try:
-            if self.role_models and not coder:
-                self._model_search = ModelSearch(self.role_models, self.task, self.exchanges, self.note)
+            now = time.monotonic()
+            self.tune_start(math.ceil(TUNING_SHARE * limits.budget), now + TUNING_SHARE * (deadline - now))
+            if self.role_models and (self.role_models.coder or self.role_models.critic) and not coder:
+                self._model_search = ModelSearch(self.role_models, self.toolkit, self.exchanges, self.note)
                 moves = {move.name: move.description for move in compiler.MOVES}
                 ending = self._model_search.work(self._stretch, limits, self.critic, moves, deadline)
             else:
@@ -217,7 +280,7 @@ class Run:
         blank = replace(self._blank, seconds=seconds, retimed=is_current and _is_measured(finalists[0]))
         blank = replace(blank, usage=self.exchanges.usage(), gpu_seconds=self.evaluator.gpu_seconds)
         result = self.compile_baseline.added_to(conclude(blank, self.nodes, finalists))
-        if result.time_ms is None or result.node is None:
+        if result.time_ms is None or result.node is None or self.settings.tunes_only:
             return result
         weights_only = self.compiler.weights_only(self.tree.node(result.node).candidate)
         return replace(result, advice=tuple(closing_advice(result, weights_only, self.compiler.library_calls)))
@@ -258,11 +321,13 @@ class Run:
 
     def _new_search(self, limits: Limits, coder: Coder | None, critic: Critic) -> Search:
         self._blank = replace(self._blank, ending=None)
+        mend = coder.mend if isinstance(coder, ModelCoder) else None
+        is_alone = bool(mend and self.role_models and self.role_models.alone)
         coder = AdvisedCoder(coder, self.learning) if coder and self.learning else coder
         is_measured = self.evaluator.gpu_seconds is not None
         screen = Screen(self.compiler, self.evaluator.estimates, limits.budget, is_measured)
         built_in = BuiltInCoder(self.compiler, self.note, None if self.target.simulated else screen)
-        agents = Agents(coder or built_in, self.evaluator, self.profiler, critic)
+        agents = Agents(coder or built_in, self.evaluator, self.profiler, critic, mend, is_alone)
         return Search(agents, self.tree, self.settings, limits, self._on_node, self._announce)
 
     def _on_node(self, node: Node) -> None:
@@ -332,11 +397,12 @@ def open_run(
         ):
             examination = pool.submit(evaluator.examine)
             built_in = compiler.Compiler(problem, reduced, target, settings.terms, settings.backend)
+            own_notes = () if settings.tunes_only else built_in.notes
             blank = Result(
                 problem.name,
                 "unchanged",
                 library_calls=built_in.library_calls,
-                findings=(*examination.result(), *built_in.notes, *notes),
+                findings=(*examination.result(), *own_notes, *notes),
                 settings=settings,
                 machine=machine,
                 knowledge=base.described() if base else None,
@@ -347,6 +413,10 @@ def open_run(
             run.compile_baseline = CompileBaseline(run.store, evaluator.estimate_compile)
             run.store.put_fact("op", problem.source)
             run.store.put_fact(folders.DEPENDENCIES, dependencies(problem, evaluator.files_read(), folder))
+            if evaluator.gpu_seconds is not None:
+                run.profile_with(
+                    LiveCounters(ProfileJob(problem, None, target, settings.precision), evaluator.alone, run.note)
+                )
             run.check_again()
             if seed:
                 run.start_from(seed)

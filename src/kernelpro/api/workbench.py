@@ -11,24 +11,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelpro import compiler
+from kernelpro.agents.draft import LONGEST_SOURCE, Draft
+from kernelpro.agents.learning import knowledge_text
 from kernelpro.agents.model_coder import assignment
 from kernelpro.agents.model_critic import changes
 from kernelpro.agents.prompting import coder_rules, fenced, render
+from kernelpro.agents.replies import completed
 from kernelpro.agents.settings import Limits, Settings
 from kernelpro.agents.toolbox import cutlass_tools, requested_findings
 from kernelpro.api.op_files import load_candidate
 from kernelpro.api.profile import profile
 from kernelpro.api.run import Run, Watcher, open_run, unwatched
-from kernelpro.knowledge.admission import base_for_run
-from kernelpro.knowledge.embedding import sentence_model
-from kernelpro.knowledge.retrieval import Query, Retriever
 from kernelpro.llm.model import RoleModels
 from kernelpro.problem.blame import first_line
 from kernelpro.records import Candidate, InputError, Language, Node, Precision
 from kernelpro.report import files, wording
 from kernelpro.sandbox import require_confinement
 
-LONGEST_SOURCE = 1 << 20  # characters
 LONGEST_WAIT_S = 3600
 NODES_LISTED = 40
 
@@ -64,6 +63,8 @@ class Workbench:
         self._resources, self._lock = ExitStack(), threading.RLock()
         self._idle, self._last_search = threading.Event(), ""
         self._idle.set()
+        self.draft = Draft(lambda: self.run.toolkit, author)
+        self._submissions: dict[str, threading.Lock] = {}  # by source; held while it is checked
 
     @property
     def run(self) -> Run:
@@ -79,7 +80,8 @@ class Workbench:
         return [
             *(self.open_problem, self.status, self.show_node, self.profile, self.compare_nodes),
             *(self.start_search, self.steer, self.wait_for_search, self.stop_search, self.apply_moves),
-            *(self.next_node, self.submit_candidate, self.search_knowledge, self.export),
+            *(self.next_node, self.start_draft, *self.draft.tools()),
+            *(self.submit_candidate, self.search_knowledge, self.export),
             *cutlass_tools(lambda: self._run.target if self._run else None),
         ]
 
@@ -101,7 +103,13 @@ class Workbench:
         if self._run:
             self.stop_search()
         self._run, self.opening, self._last_search = None, None, ""
+        self.draft.source, self._submissions = "", {}
         self._resources.close()
+
+    def cancel(self) -> None:
+        """End the checks that a verb is waiting for. While a search runs they go on, since it has the same workers."""
+        if self._run and not self.is_searching:
+            self._run.evaluator.cancel()
 
     def open_problem(
         self,
@@ -215,30 +223,37 @@ class Workbench:
         """The node most worth working on, with its code, its findings, the search's memory and relevant knowledge."""
         brief = self.run.next()
         parent = f"parent={brief.parent.id}" if brief.parent else "no parent"
-        return f"{assignment(self.run.task, brief)}\n\nSubmit the whole file, with {parent}."
+        start = f"To edit it, call start_draft with node={brief.parent.id}. " if brief.parent else ""
+        return f"{assignment(self.run.task, brief)}\n\n{start}State your plan first. Submit with {parent}."
+
+    def start_draft(self, node: int | None = None, path: str | None = None) -> str:
+        """Make a node's code, or a file's, the draft, so that it can be edited and tested without retyping it."""
+        if (node is None) == (path is None):
+            raise InputError("give either a node or a path")
+        self.draft.write_draft((load_candidate(path) if path else self.run.tree.node(node or 0).candidate).source)
+        return f"The draft is now {path or f'node {node}'}."
 
     def submit_candidate(
         self, source: str | None = None, path: str | None = None, parent: int | None = None, summary: str = ""
     ) -> str:
-        """Verify, time and profile a file that defines ModelNew, given as `source` or by `path`, as a new node.
+        """Verify, time and profile a file as a new node. It is `source`, the one at `path`, or else the draft.
 
         `parent` is the node that it improves or repairs, and `summary` the change in one line.
         """
-        if bool(path) == bool(source and source.strip()):
-            raise InputError("give the candidate either as source or by its path")
-        given = load_candidate(path) if path else Candidate(source or "")
+        source = source if source and source.strip() else None
+        if (path and source) or not (path or source or self.draft.source):
+            raise InputError("give the candidate either as source or by its path, or write a draft")
+        given = load_candidate(path) if path else Candidate(source or self.draft.source)
         if len(given.source) > LONGEST_SOURCE:
             raise InputError(f"the candidate has {len(given.source):,} characters; the limit is {LONGEST_SOURCE:,}")
         summary = " ".join(summary.split()) or given.summary or "submitted"
-        return self._judged(Candidate(given.source, summary, self._author, self.run.settings.backend), parent)
+        whole = completed(given.source, self.run.tree.node(parent).candidate.source if parent else self.draft.source)
+        return self._judged(Candidate(whole, summary, self._author, self.run.settings.backend), parent)
 
     def search_knowledge(self, query: str) -> str:
         """Search the knowledge base of hardware constraints and code patterns, by API name or by bottleneck."""
         settings, target = (self._run.settings, self._run.target) if self._run else (self._defaults, None)
-        if (base := base_for_run(settings.knowledge, lambda finding: None)) is None:
-            raise InputError("there is no knowledge base: it is off, or cannot be read")
-        hits = Retriever(base, sentence_model()).search(Query.of_text(query), target, settings.terms)
-        return "\n\n".join(hit.stored.entry.as_text() for hit in hits) or "No entry matches."
+        return knowledge_text(settings, target, query)
 
     def export(self, node: int | None = None, path: str | None = None) -> str:
         """Write the best verified kernel with its report or, given `node`, that one. `path` is a new file for it."""
@@ -265,12 +280,13 @@ class Workbench:
 
     def _judged(self, candidate: Candidate, parent: int | None) -> str:
         run = self.run
-        if same := [node for node in run.nodes if node.candidate.source == candidate.source]:
-            return f"That is already in the tree.\n{self._described(same[0])}"
-        try:
-            node = run.submit(candidate, parent)
-        except CancelledError:
-            raise InputError("the checks were stopped along with the search: submit it again") from None
+        with self._submissions.setdefault(candidate.source, threading.Lock()):  # a client that timed out asks again
+            if same := [node for node in run.nodes if node.candidate.source == candidate.source]:
+                return f"That is already in the tree.\n{self._described(same[0])}"
+            try:
+                node = run.submit(candidate, parent)
+            except CancelledError:
+                raise InputError("the checks were stopped: submit it again") from None
         return self._described(node) + ("\nIt is the best so far." if node == run.best() else "")
 
     def _described(self, node: Node) -> str:

@@ -17,7 +17,7 @@ import typer
 from kernelpro.records import InputError
 from kernelpro.version import __version__
 
-COMMANDS = ("optimize", "check", "profile", "bench", "compare", "chat", "mcp", "knowledge", "cure", "doctor")
+COMMANDS = ("optimize", "check", "tune", "profile", "bench", "compare", "chat", "mcp", "knowledge", "cure", "doctor")
 
 
 def _print_version(is_asked: bool) -> None:

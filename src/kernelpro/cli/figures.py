@@ -83,11 +83,11 @@ def print_result(result: Result, folder: Path) -> None:
 
 
 def _print_steps(result: Result) -> None:
-    steps = table("step", "by", "bound", f"ms ({result.timing})")
+    steps = table("step", "runs as", "bound", f"ms ({result.timing})")
     slowest = sorted(result.steps, key=lambda step: -step.time_ms)
     for step in slowest[:STEPS_SHOWN]:
         time = f"{step.time_ms:.4g}" if step.time_ms else "not traced"
-        steps.add_row(plain(step.name), "kernelpro" if step.generated else "PyTorch", step.bound, time)
+        steps.add_row(plain(step.name), "kernel" if step.generated else "PyTorch", step.bound, time)
     if rest := slowest[STEPS_SHOWN:]:
         steps.add_row(f"{len(rest)} more", "", "", f"{sum(step.time_ms for step in rest):.4g}")
     out.print(steps)

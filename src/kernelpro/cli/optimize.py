@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +11,9 @@ from kernelpro.cli import options
 from kernelpro.cli.model_options import with_model_options
 from kernelpro.cli.terminal import INTERRUPTED, print_json, working
 from kernelpro.llm.choice import Models
+
+if TYPE_CHECKING:
+    from kernelpro.report.result import Result
 
 
 @with_model_options
@@ -76,7 +79,10 @@ def command(
         result, folder = optimize_file(
             op, settings, limits, out, start, watch, models, workloads=workloads, workload=workload
         )
+    finish(result, folder, as_json)
 
+
+def finish(result: Result, folder: Path, as_json: bool) -> None:
     from kernelpro.cli.figures import print_result
     from kernelpro.report.result import EXIT_STATUS
 

@@ -50,6 +50,7 @@ class Launch:
     tensor_memory_columns: int = 0
     kernel: Any = None
     contents: Contents = unknown_contents
+    ptx: str = ""
 
     @property
     def programs(self) -> int:
@@ -267,7 +268,8 @@ def _launch(kernel: JITFunction, grid: Any, bound: dict[str, Any], specializatio
     name = code.compiled.name if code.compiled else kernel.__name__
     facts = (code.ttir, code.cubin, code.warps, code.stages, code.shared_bytes, code.ttgir)
     columns = getattr(code.compiled.metadata, "tmem_size", 0) if code.compiled else 0
-    return Launch(name, (x, y, z), bound, values, *facts, columns or 0, kernel)
+    ptx = code.compiled.asm.get("ptx", "") if code.compiled else ""
+    return Launch(name, (x, y, z), bound, values, *facts, columns or 0, kernel, ptx=ptx)
 
 
 def _run_time_values(value: Any, kind: Any, lowered: bool) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import hashlib
 import re
 from typing import Annotated, Self
@@ -75,6 +76,7 @@ class Entry(_Value):
     code: Source | None = None  # a candidate for the check's op
     moves: tuple[MoveName, ...] = Field((), max_length=32)  # of the built-in coder, applied together
     check: Check
+    before: Source | None = None  # the file that `code` was an edit of
 
     @model_validator(mode="after")
     def _one_artefact(self) -> Self:
@@ -97,8 +99,17 @@ class Entry(_Value):
 
     def as_text(self) -> str:
         """For a person or a language model."""
-        how = f"Moves: {', '.join(self.moves)}" if self.code is None else f"```python\n{self.code.strip()}\n```"
-        return f"{self.name}: {self.reason}\n{how}"
+        if self.code is None:
+            return f"{self.name}: {self.reason}\nMoves: {', '.join(self.moves)}"
+        from kernelpro.compiler.wrapper.support_code import without_support  # which imports torch
+
+        kind, code = "python", without_support(self.code).strip()
+        lines = difflib.unified_diff(
+            without_support(self.before or "").strip().splitlines(), code.splitlines(), lineterm=""
+        )
+        if len(diff := "\n".join(list(lines)[2:])) < len(code):
+            kind, code = "diff", diff
+        return f"{self.name}: {self.reason}\n```{kind}\n{code}\n```"
 
 
 def tokens(*texts: str) -> list[str]:

@@ -101,9 +101,14 @@ class Retriever:
         self._lock = threading.Lock()
 
     def search(
-        self, query: Query, target: Target | None = None, terms: Terms | None = None, moves_only: bool = False
+        self,
+        query: Query,
+        target: Target | None = None,
+        terms: Terms | None = None,
+        moves_only: bool = False,
+        most: int = TOP,
     ) -> list[Hit]:
-        """The best six among the entries that apply to `target` and ask no more than `terms` allow."""
+        """The best among the entries that apply to `target` and ask no more than `terms` allow."""
         index = self._current_index()
         allowed = numpy.zeros(len(index.ids), bool)
         for scope, positions in index.scopes.items():
@@ -117,7 +122,7 @@ class Retriever:
                 if scores[position] > 0:
                     ranks[index.ids[position]][axis] = rank
         fused = {id: sum(1 / (FUSION_CONSTANT + rank) for rank in held.values()) for id, held in ranks.items()}
-        best = sorted(fused, key=lambda id: (-fused[id], id))[:TOP]
+        best = sorted(fused, key=lambda id: (-fused[id], id))[:most]
         return [Hit(stored, fused[stored.id], ranks[stored.id]) for stored in self.base.entries(best)]
 
     def _closeness(self, text: str, index: _Index) -> NDArray[numpy.floating]:

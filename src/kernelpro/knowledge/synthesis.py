@@ -1,14 +1,16 @@
-"""What a run taught, as entries: a failure followed by its repair, or a clear gain."""
+"""What a run taught, as entries: a failure followed by its repair, or a clear gain, also by a fresh start."""
 
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelpro.hardware import Target
 from kernelpro.knowledge.entry import Check, Entry, Triggers
+from kernelpro.knowledge.relevance import OpWords
 from kernelpro.knowledge.symptoms import apis_of, errors_of, ops_of, pressing
 from kernelpro.problem import Problem
 from kernelpro.records import MOVE_JOINER, Node, Terms
@@ -40,8 +42,15 @@ def episodes(nodes: Sequence[Node]) -> Iterator[Episode]:
             path.insert(0, parent)
         if len(path) == 1 and parent and _gain(parent, node) >= CLEAR_GAIN:
             path.insert(0, parent)
+        if parent is None and node.candidate.is_by_model and (best := _best_before(node, nodes)):
+            yield from [Episode((best, node))] * (_gain(best, node) >= CLEAR_GAIN)
         if len(path) > 1 and pressing(path[0]):
             yield Episode(tuple(path))
+
+
+def _best_before(node: Node, nodes: Sequence[Node]) -> Node | None:
+    earlier = [other for other in nodes if other.id < node.id and other.verdict.verdict == "accept"]
+    return min(earlier, key=lambda other: other.measurement.time_ms if other.measurement else math.inf, default=None)
 
 
 def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms) -> Entry:
@@ -57,7 +66,7 @@ def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms)
     reason = f"{trouble} This {outcome}: {changes[:1000] or 'the code below'}."
     triggers = Triggers(
         targets=(target.kind if target.simulated else target.name,),  # the 910B's variants share every limit
-        ops=tuple(ops_of(before)),
+        ops=tuple(dict.fromkeys([*ops_of(before), *sorted(OpWords.of(problem.source).operations)])) or (problem.name,),
         apis=tuple(apis_of(before)),
         findings=tuple(finding.rule for finding in findings),
         errors=tuple(error[:300] for error in errors_of(before)),
@@ -70,10 +79,13 @@ def entry_from(episode: Episode, problem: Problem, target: Target, terms: Terms)
         plan=before.candidate.plan if episode.moves else None,
     )
     code = None if episode.moves else after.candidate.source
-    words = re.findall(r"[a-z0-9]+", " ".join([findings[0].rule, *triggers.ops[:2]]).lower())
+    words = re.findall(r"[a-z0-9]+", " ".join([*triggers.findings[:1], *triggers.ops[:2]]).lower())
     mark = hashlib.sha256(repr((triggers, episode.moves, code)).encode()).hexdigest()[:6]
     name = "-".join([*words, mark])[-80:].lstrip("-")
-    return Entry(name=name, triggers=triggers, reason=reason, code=code, moves=episode.moves, check=check)
+    edited = before.candidate.source if code and episode.path[1].parent == before.id else None
+    return Entry(
+        name=name, triggers=triggers, reason=reason, code=code, moves=episode.moves, check=check, before=edited
+    )
 
 
 def _gain(before: Node, after: Node) -> float:

@@ -34,7 +34,7 @@ FIXES = {
     "late-calls": "Do the same work in every call.",
     "train-eval": "Follow self.training as the reference does.",
     "scalar-arguments": "Take scalars from the arguments of each call.",
-    "other-sizes": "Mask the last block, and take sizes from the arguments.",
+    "other-sizes": "Check that each loop advances its pointers, masks its last block and takes sizes from arguments.",
     "stale-weights": "A fused optimiser step leaves `_version` alone: call load_state_dict after it, or do not cache.",
     "output-structure": "Return plain tensors with the reference's structure, shapes and dtypes.",
     "side-effects": "Change the inputs and buffers that the reference changes, and no others.",

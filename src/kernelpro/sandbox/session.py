@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from kernelpro.hardware import Target, default_target
 from kernelpro.problem import Problem
 from kernelpro.problem.shrink import LONG_COST, cost
-from kernelpro.records import Candidate, CompileEstimate, Finding, Step, Terms, Verdict
+from kernelpro.records import Candidate, CompileEstimate, Finding, InputError, Listing, Step, Terms, Verdict
 from kernelpro.sandbox import measurement, verification
 from kernelpro.sandbox.checklist import finding
 from kernelpro.sandbox.process.capabilities import require_confinement
 from kernelpro.sandbox.process.rpc import Failure
 from kernelpro.sandbox.process.spawn import warm_up
 from kernelpro.sandbox.verify.model_runner import Setup
-from kernelpro.sandbox.workers.pool import WorkerPool
+from kernelpro.sandbox.workers.full_size import DryRunWorker
+from kernelpro.sandbox.workers.pool import BUILD_PATIENCE, WorkerPool
 from kernelpro.sandbox.workers.reference import ReferenceWorker
+
+Reply = TypeVar("Reply")
 
 PATIENCE_S = 20.0
 LARGEST_COST = 90_000_000  # with no GPU: the float64 reference of a larger op does not fit in a worker's memory
@@ -45,6 +50,7 @@ class Sandbox:
     ) -> None:
         warm_up()
         self._with_energy, self._unconfined = with_energy, unconfined
+        self._accepted: dict[tuple[str, bool], Verdict] = {}  # a draft is checked before it becomes a node
         card = default_target() if not target.simulated and torch.cuda.is_available() else None
         self._notes = (_other_chip(target, card),) if card and card.name != target.name else ()
         device, target = ("cuda", card) if card and card.arch == target.arch else ("cpu", target)
@@ -115,7 +121,11 @@ class Sandbox:
         if self._pool.on_gpu:
             self._pool.dry_run(candidate)  # compiles for the clock meanwhile
             self._pool.dry_run(self._pool.setup.terms.precision)  # for the floor
-        return verification.verify(self._pool, self._costs, candidate, complete)
+        key = candidate.source, complete
+        verdict = self._accepted.get(key) or verification.verify(self._pool, self._costs, candidate, complete)
+        if verdict.verdict == "accept":
+            self._accepted[key] = verdict
+        return verdict
 
     def measure(self, candidate: Candidate, start: Candidate | None = None, final: bool = False) -> measurement.Timed:
         """An error among the findings rejects the candidate. `final` times it longer, and checks every element."""
@@ -129,6 +139,42 @@ class Sandbox:
         baselines = ["eager", "compile", *(["eager_default"] if pool.setup.terms.precision != "match" else [])]
         pool.precompile(candidate)
         return measurement.measured(pool, candidate, start, final, baselines, self._with_energy)
+
+    def estimate(self, candidate: Candidate) -> measurement.Timed:
+        """From compiling it at full size, even where it could be timed."""
+        self._admit(candidate)
+        self._failure()
+        return measurement.estimated(self._pool, candidate, None)
+
+    def listings(self, candidate: Candidate, kind: Listing) -> dict[str, str]:
+        """Its compiled code at full size, by kernel."""
+        self._admit(candidate)
+        return self._ask_at_full_size(candidate.source, DryRunWorker.listings, candidate.source, kind)
+
+    def inputs(self) -> tuple[str, ...]:
+        """The op's real arguments, each in words."""
+        return self._ask_at_full_size("inputs", DryRunWorker.inputs)
+
+    def reference_steps(self) -> tuple[Step, ...]:
+        """Of eager PyTorch, as estimated."""
+        self._failure()
+        try:
+            return self._pool.dry_run(self._pool.setup.terms.precision).result().steps
+        except Failure:
+            return ()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """A turn with the card to itself, for a profiler."""
+        self._pool.begin()
+        return self._pool.gpu_turn(alone=True)
+
+    def _ask_at_full_size(self, key: str, method: Callable[..., Reply], *arguments: object) -> Reply:
+        self._failure()
+        try:
+            with self._pool.worker(key, False, DryRunWorker) as worker:
+                return self._pool.call(worker, BUILD_PATIENCE, method, *arguments)
+        except Failure as failure:
+            raise InputError(f"at full size, it {failure.message}") from None
 
     def estimates(self, candidates: Sequence[Candidate]) -> list[tuple[Step, ...] | None]:
         """Their estimated steps, with nothing checked or run. None for one that does not compile."""

@@ -6,6 +6,15 @@ from kernelpro.hardware.multiprocessors import multiprocessor
 from kernelpro.profilers.readers.evidence import Evidence
 from kernelpro.tools.rule import Symptom, headroom, near_roof, tool
 
+LEAST_WGMMA_INTENSITY = 100  # FLOPs a byte; 16 rows give 16 with 16-bit weights, and 64 with 4-bit ones
+_INSTRUCTION_ADVICE = {
+    "integer": ("integer and bit operations", "Take addresses and masks out of the loop, and unpack whole words."),
+    "conversion": ("conversions", "Convert pairs of values at once, or build the floats from their bits."),
+    "float": ("float arithmetic", "Take common factors out of the loop, or apply them after the sum."),
+    "special": ("exp, log, reciprocals and roots", "Call fewer of them: multiply by one reciprocal, and use exp2."),
+    "exchange": ("shuffles and shared memory", "Accumulate a whole tile in the loop, and reduce it once at the end."),
+}
+
 
 @tool(
     "fp64-use",
@@ -57,7 +66,7 @@ def no_tensor_cores(kernel: Evidence) -> Symptom | None:
 @tool(
     "no-wgmma",
     needs=("arch", "mma_instructions|wgmma_busy"),
-    uses=("wgmma_instructions", "tensor"),
+    uses=("wgmma_instructions", "tensor", "dram_bytes"),
     bounds=("compute", "latency", "mixed"),
     line="dot",
     fix="Use tiles of 64 rows or more with 4 or 8 warps, so that Triton emits wgmma; in CUDA, compile for sm_90a and "
@@ -67,6 +76,8 @@ def no_wgmma(kernel: Evidence) -> Symptom | None:
     """On Hopper, matmuls use the older mma.sync, which reaches about 60% of wgmma's rate."""
     has_wgmma = multiprocessor(int(kernel["arch"])).features.wgmma
     if not has_wgmma or kernel.get("wgmma_instructions") or kernel.get("wgmma_busy") or near_roof(kernel):
+        return None
+    if 0 < kernel.get("flops") < LEAST_WGMMA_INTENSITY * kernel.get("dram_bytes"):  # too few rows for its tiles
         return None
     older = kernel["mma_instructions"] if "mma_instructions" in kernel else kernel.get("tensor") > 0.1
     message = "Matmuls use mma.sync and no wgmma, which alone reaches this chip's tensor-core rate."
@@ -89,4 +100,21 @@ def at_compute_roof(kernel: Evidence) -> Symptom | None:
     )
 
 
-TOOLS = (fp64_use, no_tensor_cores, no_wgmma, at_compute_roof)
+@tool(
+    "instruction-bound",
+    needs=("issue", "float_share"),
+    uses=("tensor", "dram"),
+    bounds=("compute", "mixed"),
+    fix="Do less for each element.",
+)
+def instruction_bound(kernel: Evidence) -> Symptom | None:
+    """Issuing ordinary instructions, and not DRAM or the tensor cores, sets the time."""
+    if kernel["issue"] < 0.5 or near_roof(kernel):
+        return None
+    first, second, *_ = sorted(_INSTRUCTION_ADVICE, key=lambda kind: -kernel[f"{kind}_share"])
+    mix = " and ".join(f"{kernel[f'{kind}_share']:.0%} {_INSTRUCTION_ADVICE[kind][0]}" for kind in (first, second))
+    message = f"The warp schedulers issue in {kernel['issue']:.0%} of the clocks (limit 50%). The code is {mix}."
+    return Symptom(message, kernel[f"{first}_share"] * headroom(kernel) / 2, fix=_INSTRUCTION_ADVICE[first][1])
+
+
+TOOLS = (fp64_use, no_tensor_cores, no_wgmma, instruction_bound, at_compute_roof)

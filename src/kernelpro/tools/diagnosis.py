@@ -10,13 +10,15 @@ from importlib.metadata import entry_points
 
 from kernelpro.hardware import Target
 from kernelpro.profilers.readers import evidence as evidence_from
-from kernelpro.profilers.readers.evidence import Basis, Evidence
-from kernelpro.records import Bound, Finding, Measurement
+from kernelpro.profilers.readers.evidence import INSTRUCTION_KINDS, Basis, Evidence
+from kernelpro.records import Bound, Counters, Finding, Measurement
 from kernelpro.tools import arithmetic, memory, parallelism, whole_call
 from kernelpro.tools.rule import Symptom, Tool
 
 ENTRY_POINTS = "kernelpro.tools"
 BUILT_IN = (*memory.TOOLS, *parallelism.TOOLS, *arithmetic.TOOLS, *whole_call.TOOLS)
+ROOFS = ("at-memory-roof", "at-compute-roof")  # their advice is to stop tuning
+FROM_CODE = ("local_bytes", "load_bytes", "flops", "call_share", *(f"{kind}_share" for kind in INSTRUCTION_KINDS))
 WORTHWHILE = 0.1  # the least saving, as a share, that makes a warning
 SHORT_MS = 0.008  # a launch as short as this is mostly its own start and end
 
@@ -67,7 +69,14 @@ def diagnose(evidence: Evidence, scope: str = "kernel", only: Collection[str] | 
         if symptom:
             findings.append((symptom.saving, _finding(tool, symptom, evidence)))
     findings.sort(key=lambda found: -found[0])
-    return Diagnosis(ranked(finding for _, finding in findings), skipped)
+    return Diagnosis(ranked(_consistent([finding for _, finding in findings])), skipped)
+
+
+def _consistent(findings: list[Finding]) -> list[Finding]:
+    """A kernel at a roof has nothing small left to tune. If it has something large, the roof is not the last word."""
+    roofs = [finding for finding in findings if finding.rule in ROOFS]
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    return (warnings or roofs) if roofs else findings
 
 
 def diagnose_timeline(stretches: Sequence[Evidence]) -> Diagnosis:
@@ -98,20 +107,33 @@ def step_evidence(measurement: Measurement, target: Target) -> tuple[list[Eviden
     return kernels, call
 
 
-def advise(measurement: Measurement, target: Target, only: Collection[str] | None = None) -> tuple[Finding, ...]:
+def with_counters(step: Evidence, counted: Evidence) -> Evidence:
+    """Counters replace what was worked out, except for what only the kernel's own code tells."""
+    kept = {metric: step[metric] for metric in FROM_CODE if metric in step}
+    return replace(counted, metrics={**kept, **counted.metrics}, lines={**counted.lines, **step.lines})
+
+
+def advise(
+    measurement: Measurement, target: Target, only: Collection[str] | None = None, counters: Counters | None = None
+) -> tuple[Finding, ...]:
     """What the tools find in a candidate's steps, the most valuable first. `only` names the tools to run."""
     if not measurement.steps:
         return ()
-    kernels, call = step_evidence(measurement, target)
-    findings = list(diagnose(call, "timeline", only).findings)
+    (kernels, call), counters = step_evidence(measurement, target), counters or Counters()
+    by_rule = {finding.rule: finding for finding in diagnose(call, "timeline", only).findings}
+    for found in diagnose(Evidence("", counters.timeline, "timed"), "timeline", only).findings:
+        by_rule[found.rule] = replace(found, saving_ms=(found.saving_ms or 0) / counters.timeline["timed_calls"])
+    findings = list(by_rule.values())
     for kernel in () if target.simulated else kernels:
+        if metrics := counters.kernels.get(kernel.name):
+            kernel = with_counters(kernel, Evidence(kernel.name, metrics, "counters", counters.bounds.get(kernel.name)))
         findings += diagnose(kernel, "kernel", only).findings
     return ranked(findings)
 
 
-def raw_metrics(measurement: Measurement) -> str:
+def raw_metrics(measurement: Measurement, counters: Counters | None = None) -> str:
     """Each step's numbers with no interpretation: the control against which the tools' advice is judged."""
-    return "\n".join(json.dumps(asdict(step)) for step in measurement.steps)
+    return "\n".join(map(json.dumps, [*map(asdict, measurement.steps), *([asdict(counters)] if counters else [])]))
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:

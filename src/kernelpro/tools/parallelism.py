@@ -48,7 +48,8 @@ _STALL_ADVICE = {
 def low_occupancy(kernel: Evidence) -> Symptom | None:
     """Too few warps fit, or run, on a multiprocessor to hide latency."""
     occupancy = kernel.get("occupancy", 1)
-    if near_roof(kernel) and kernel.basis == "counters":
+    is_pipelined = kernel.get("tensor") >= 0.3 or (kernel.get("tensor_instructions") and kernel.bound != "latency")
+    if (near_roof(kernel) and kernel.basis == "counters") or is_pipelined:  # a matmul hides latency with its stages
         return None
     if occupancy >= 0.5:
         return _unused_room(kernel)
@@ -67,8 +68,7 @@ def low_occupancy(kernel: Evidence) -> Symptom | None:
     message = f"Occupancy is at most {occupancy:.0%} (limit 50%)" + (
         f", held down by {cause}." if "fit_by_slots" in kernel else "."
     )
-    # Tensor-core kernels hide latency with pipelines, and a grid that does not fill the chip has no use for more room.
-    matters = kernel.bound == "latency" and kernel.get("waves", 1) >= 1 and kernel.get("tensor") < 0.3
+    matters = kernel.bound == "latency" and kernel.get("waves", 1) >= 1  # a smaller grid has no use for more room
     if not matters and (occupancy > 0.25 or (kernel.basis == "timed" and kernel.bound is None)):
         return None
     saving = min(headroom(kernel), 1 - occupancy / 0.5) if matters else 0
@@ -125,8 +125,9 @@ def tail_wave(kernel: Evidence) -> Symptom | None:
         lost = max(by_core, by_wave / 2)
     if lost < 0.15 or near_roof(kernel):
         return None
-    message = f"{kernel['programs']:.0f} programs make {waves:.2f} waves; the uneven end wastes {lost:.0%} (limit 15%)."
-    return Symptom(message, lost)
+    shared = f"make {waves:.2f} waves" if waves > 1 else f"give each multiprocessor {rounds:.2f} on average"
+    message = f"{kernel['programs']:.0f} programs {shared}, so some idle at the end for {lost:.0%} of the time"
+    return Symptom(f"{message} (limit 15%).", lost)
 
 
 @tool(

@@ -141,7 +141,7 @@ MOVES = (
     Move("tma", ("at-compute-roof", "warp-stalls"), "switch TMA loads of a matmul's tiles", _through_tma),
     Move(
         "larger-tile",
-        ("tiny-programs", "narrow-loads", "redundant-traffic", "no-wgmma"),
+        ("tiny-programs", "narrow-loads", "redundant-traffic", "no-wgmma", "instruction-bound"),
         "give each program twice the elements",
         _scaled({"block_n": 2}, {"block_m": 2}, {"block_n": 2, "num_warps": 2}, {"block_m": 2, "num_warps": 2}),
     ),

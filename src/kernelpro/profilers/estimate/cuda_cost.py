@@ -14,7 +14,7 @@ import torch
 
 from kernelpro.hardware import Target
 from kernelpro.hardware.multiprocessors import multiprocessor
-from kernelpro.intercept.cupy_launches import CudaLaunch, listening, once_imported
+from kernelpro.intercept.cupy_launches import CudaLaunch, Source, listening, once_imported
 from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 from kernelpro.profilers.estimate.cost import Cost, overlapped
 from kernelpro.profilers.readers import sass
@@ -35,6 +35,7 @@ _OPERANDS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "tf32
 class CudaWork:
     name: str
     cost: Cost
+    source: Source
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def costing(target: Target, on_work: Callable[[CudaWork], None], tensor_type: ty
                 raise CudaBuildError(f'no kernel is named {launch.name}; is it declared extern "C"?')
             _check_arguments(launch, kernels[launch.name])
             _check_limits(launch, kernels[launch.name].code, target)
-            on_work(CudaWork(launch.name, _cost(launch, kernels[launch.name].code, _given(launch, extents), target)))
+            cost = _cost(launch, kernels[launch.name].code, _given(launch, extents), target)
+            on_work(CudaWork(launch.name, cost, launch.source))
 
     with once_imported(noting), listening(hear):
         yield

@@ -14,6 +14,14 @@ from kernelpro.records import Bound, Finding, Step, Timing
 
 # counters: Nsight Compute. timed: a measured time, with counted work. estimated: nothing ran. code: no time at all.
 Basis = Literal["counters", "timed", "estimated", "code"]
+INSTRUCTION_KINDS = {
+    "integer": ("IMAD", "IADD3", "VIADD", "LOP3", "SHF", "LEA", "ISETP", "PRMT", "SEL", "IMNMX", "VIMNMX", "IABS"),
+    "conversion": ("I2F", "I2FP", "F2I", "F2F", "F2FP", "FRND"),
+    "float": ("FADD", "FMUL", "FFMA", "FSETP", "FSEL", "FMNMX", "HADD2", "HMUL2", "HFMA2"),
+    "special": ("MUFU",),
+    "exchange": ("LDS", "STS", "LDSM", "STSM", "SHFL", "BAR"),
+}
+SCHEDULERS = 4  # of a multiprocessor; each issues one instruction in a clock
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,8 @@ def code_metrics(opcodes: dict[str, int]) -> dict[str, float]:
         "wgmma_instructions": sass.count(opcodes, *sass.WARPGROUP_OPCODES),
         "tensor_instructions": sass.count(opcodes, *sass.TENSOR_OPCODES, *sass.WARPGROUP_OPCODES),
     }
+    for kind, families in INSTRUCTION_KINDS.items():
+        metrics[f"{kind}_share"] = sass.count(opcodes, *families) / max(1, sum(opcodes.values()))
     if sass.count(opcodes, "UTMALDG", "UBLKCP"):
         metrics["load_bytes"] = 16
     elif widths := sass.load_widths(opcodes):  # the width at which the average byte is loaded
@@ -137,6 +147,8 @@ def _rates(step: Step, target: Target) -> dict[str, float]:
     rates = {"time_ms": running_ms, "tensor": 0}
     if step.bytes_moved:
         rates |= {"dram_bytes": step.bytes_moved, "dram": step.bytes_moved / running_ms / target.datasheet_tbps / 1e9}
+    if step.instructions and target.clock_ghz:
+        rates["issue"] = min(1, step.instructions / (target.cores * SCHEDULERS * target.clock_ghz * 1e6 * running_ms))
     if step.flops and (peak := target.datasheet_tflops.get(step.operands)):
         rates["fp32" if step.operands == "fp32" else "tensor"] = step.flops / running_ms / peak / 1e9
     return rates

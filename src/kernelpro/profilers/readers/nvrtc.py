@@ -23,6 +23,8 @@ _PARAMETER = re.compile(r"Ordinal\s*:\s*(0x\w+)\s+Offset\s*:\s*0x\w+\s+Size\s*:\
 class Compiled:
     code: sass.Code
     parameter_bytes: tuple[int, ...]
+    listing: str  # of its whole module, as is the next
+    ptx: str  # empty unless NVRTC built it here
 
 
 def require_cupy() -> None:
@@ -34,9 +36,9 @@ def require_cupy() -> None:
 def compiled(source: Source, arch: int) -> dict[str, Compiled]:
     """By the names that CuPy would find them by."""
     image = source.image
-    lowered: dict[str, str] = {}
+    ptx, lowered = "", dict[str, str]()
     if not image.startswith(b"\x7fELF"):
-        image, lowered = _by_nvrtc(source, arch) if source.backend == "nvrtc" else (_by_nvcc(source, arch), {})
+        image, ptx, lowered = _by_nvrtc(source, arch) if source.backend == "nvrtc" else (_by_nvcc(source, arch), "", {})
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(image)
         listing = sass.run_tool("cuobjdump", "--dump-resource-usage", "--dump-sass", file.name)
@@ -44,7 +46,7 @@ def compiled(source: Source, arch: int) -> dict[str, Compiled]:
     if listing.returncode:
         raise NeedsGpu(f"the kernel compiles, but cuobjdump cannot read it: {listing.stderr.strip()[-200:]}")
     codes = sass.read_text(listing.stdout, "the compiled kernel")
-    found = {code.name: Compiled(code, _parameters(sections, code.name)) for code in codes}
+    found = {code.name: Compiled(code, _parameters(sections, code.name), listing.stdout, ptx) for code in codes}
     return found | {expression: found[name] for expression, name in lowered.items() if name in found}
 
 
@@ -65,7 +67,7 @@ def _options(source: Source) -> tuple[str, ...]:
     return (*source.options, *standard, *(f"-I{folder}" for folder in folders), "-ftz=true")
 
 
-def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, dict[str, str]]:
+def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, str, dict[str, str]]:
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(source.code, "kernels.cu", (), ())
@@ -74,7 +76,8 @@ def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, dict[str, str]]:
             nvrtc.addNameExpression(program, expression)
         nvrtc.compileProgram(program, (*_options(source), f"-arch=sm_{arch}", "--device-as-default-execution-space"))
         cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy cuts off the last byte, which is a zero
-        return cubin, {x: nvrtc.getLoweredName(program, x) for x in source.name_expressions}
+        ptx = nvrtc.getPTX(program).decode()
+        return cubin, ptx, {x: nvrtc.getLoweredName(program, x) for x in source.name_expressions}
     except nvrtc.NVRTCError:
         raise CudaBuildError(_errors(nvrtc.getProgramLog(program))) from None
     finally:

@@ -81,19 +81,24 @@ def read_binary(path: Path, with_listing: bool = True) -> list[Code]:
     return read_text(done.stdout, path.name)
 
 
-@lru_cache(maxsize=256)
-def read_cubin(cubin: bytes) -> Code:
-    """The one kernel that Triton compiled. Its listing is kept in Triton's cache, since disassembling is slow."""
+def listing(cubin: bytes) -> str:
+    """It is kept in Triton's cache, since disassembling is slow."""
     from triton.runtime.cache import get_cache_manager
 
     cache = get_cache_manager(sha256(cubin).hexdigest())
-    if not (listing := cache.get_file("kernel.sass")):
+    if not (kept := cache.get_file("kernel.sass")):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(cubin)
             done = run_tool("cuobjdump", "--dump-resource-usage", "--dump-sass", file.name)
         done.check_returncode()
-        listing = cache.put(re.sub(r"\s*/\* 0x\w+ \*/", "", done.stdout), "kernel.sass", binary=False)
-    codes = read_text(text := Path(listing).read_text(), "the compiled kernel")
+        kept = cache.put(re.sub(r"\s*/\* 0x\w+ \*/", "", done.stdout), "kernel.sass", binary=False)
+    return Path(kept).read_text()
+
+
+@lru_cache(maxsize=256)
+def read_cubin(cubin: bytes) -> Code:
+    """The one kernel that Triton compiled."""
+    codes = read_text(text := listing(cubin), "the compiled kernel")
     opcodes = sum((Counter(code.opcodes) for code in codes), Counter[str]())
     spills = spills_in_main_loop(text) if count(opcodes, "LDL", "STL") else 0
     code = max(codes, key=lambda code: code.registers or 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,16 +17,18 @@ from kernelpro.intercept.torch_calls import storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
 from kernelpro.problem.autocast import autocasting
+from kernelpro.problem.described import described_inputs
 from kernelpro.problem.shrink import with_fewer_steps
 from kernelpro.problem.step import Stepper
 from kernelpro.profilers import roofline
 from kernelpro.profilers.estimate import footprint
-from kernelpro.profilers.estimate.call_cost import Recording, estimate
+from kernelpro.profilers.estimate.call_cost import Recording, Work, estimate
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.profilers.estimate.given_values import given_values
 from kernelpro.profilers.estimate.least_work import LeastWork, least_work
 from kernelpro.profilers.estimate.touched import lines_in_branches
-from kernelpro.records import CompileEstimate, Finding, Precision, Step
+from kernelpro.profilers.listings import listings
+from kernelpro.records import CompileEstimate, Finding, Listing, Precision, Step
 from kernelpro.sandbox import interpreter
 from kernelpro.sandbox.verify.coverage import Gap, gaps, unread
 from kernelpro.sandbox.verify.launch_log import LaunchLog
@@ -59,6 +61,7 @@ class DryRun:
 class DryRunWorker:
     def __init__(self, setup: Setup, reads_everything: bool = False) -> None:
         self.setup, self.reads_everything = setup, reads_everything
+        self._work: Sequence[Work] = ()  # of the latest dry run
         # Kernels that were captured under the CPU's autocast may cover no other.
         is_on_cpu = setup.declared.backward or (setup.declared.autocast and setup.device == "cpu")
         self.device = "cpu" if is_on_cpu else "cuda"
@@ -94,6 +97,14 @@ class DryRunWorker:
             instance = self._instance(_built_on_cpu(module.ModelNew))
             return self._dry_run(instance, self.setup.terms.precision, replays=hasattr(module, RECORDER))
 
+    def listings(self, source: str, kind: Listing) -> dict[str, str]:
+        self.candidate(source)
+        return listings(self._work, kind, self.setup.target)
+
+    def inputs(self) -> tuple[str, ...]:
+        with chdir(self.setup.directory):
+            return described_inputs(self.setup.declared, self.setup.terms.seed)
+
     def _instance(self, model_class: type | None) -> Instance:
         with chdir(self.setup.directory):
             return self.setup.declared.unallocated(self.device, model_class)
@@ -120,6 +131,7 @@ class DryRunWorker:
             if self.setup.terms.frozen_weights:  # the first call repacks them
                 record(call, target, binaries=False, values=values)
             recording, steps, findings = predict(call, target, precision, values, replays)
+            self._work = recording.work
             essential = roofline.essential_bytes(instance.model, instance.inputs, recording.output)
             is_whole = is_reference and not recording.findings and not recording.launches
             least = least_work(recording, target, precision) if is_whole else None
