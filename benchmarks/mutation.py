@@ -1,12 +1,16 @@
 """Plant one fault at a time in the compiler's own kernels, and count how many the verifier rejects.
 
-    python benchmarks/mutation.py [MUTANTS_PER_OP] [SEED]
+    python benchmarks/mutation.py [--mutants PER_OP] [--seed N] [--backend cuda]
 
 Whether a fault changes the function is decided without the verifier: the mutant and the unmutated kernel run side by
 side, on other inputs, weights and sizes than the verifier draws, with no reference and no tolerance rule. The two share
 the interpreter, so a fault that only a GPU shows is counted by neither.
+
+With CUDA, five textbook kernels are added, and every barrier that runs is removed in turn. Only the interpreter's own
+race check could say which barriers are needed, so each removal counts as a fault.
 """
 
+import argparse
 import ast
 import copy
 import random
@@ -14,21 +18,28 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import chdir, suppress
+from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import cuda_mutants
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelpro.compiler import Compiler
 from kernelpro.hardware import load_target
+from kernelpro.intercept.cpu_as_cuda import CudaIsCpu
+from kernelpro.intercept.cupy_launches import listening
+from kernelpro.intercept.errors import DataRace, NeedsGpu
+from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.problem import Problem, load_problem, reduced_problems
 from kernelpro.records import Candidate, Terms
 from kernelpro.sandbox import Sandbox, interpreter, warm_up
 from kernelpro.sandbox.workers.loading import import_candidate
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "fixtures" / "ops"
+TEXTBOOK = SAMPLES.with_name("cuda") / "textbook"
+MOST_STEPS = 3_000_000  # after which a mutant is taken not to end
 SAMPLE_OPS = (
     "adamw_step_inplace",
     "cross_entropy_ignore_index",
@@ -173,9 +184,9 @@ def effect(source, problems, originals):
                     return "changed"
                 if not torch.allclose(mine.double(), theirs.double(), 0, 0, equal_nan=True):
                     found = "rounding"
-    except interpreter.IllegalAccess:
+    except (interpreter.IllegalAccess, DataRace):
         return "changed"
-    except Exception:
+    except (Exception, interpreter.OutOfSteps, NeedsGpu):
         return "invalid"
     return found
 
@@ -186,22 +197,46 @@ def verdict_of(sandbox, candidate):
     return sandbox.verify(candidate, complete=True) if verdict.verdict == "accept" else verdict
 
 
-def try_op(path, count, chance, scratch):
+@contextmanager
+def oracle(backend, target):
+    """Runs kernels in this process. Gives the lines of CUDA that have run."""
+    lines_run = set()
+
+    def note(launch, onward):
+        onward()
+        lines_run.update(launch.lines_run)
+
+    if backend == "triton":
+        with interpreter.install():
+            yield lines_run
+    else:
+        with fake_gpu(target), interpreter.interpreting_cuda(target), listening(note), CudaIsCpu():
+            yield lines_run
+
+
+def try_op(path, count, chance, scratch, backend):
     problem, target = load_problem(path), load_target("h100")
     reduced = reduced_problems(problem)
     small = Problem(path, problem.source.replace(" if SMALL else ", " if True else "))
-    seed = Compiler(problem, reduced, target, Terms()).seeds()[0]
-    drawn, tally = list(mutants(seed.source)), Counter()
-    with Sandbox(problem, reduced, target, Terms(), scratch) as sandbox, interpreter.install(), chdir(scratch):
+    is_own_kernel, tally = path.parent == TEXTBOOK, Counter()
+    seed = (
+        Candidate(problem.source) if is_own_kernel else Compiler(problem, reduced, target, Terms(), backend).seeds()[0]
+    )
+    with Sandbox(problem, reduced, target, Terms(), scratch) as sandbox, chdir(scratch):
         unmutated = verdict_of(sandbox, seed)
         tally["unmutated", unmutated.verdict] += 1
         if unmutated.verdict != "accept":  # rejecting its mutants would then show nothing
             print(f"{unmutated.verdict}: {problem.name}, unmutated: {unmutated.findings}", flush=True)
             return tally
         problems = [small, *reduced[1:]]
-        originals = list(results(seed.source, problems))
-        for kind, words, source in chance.sample(drawn, min(count, len(drawn))):
-            tally[kind, (outcome := effect(source, problems, originals))] += 1
+        with oracle(backend, target) as lines_run:
+            originals = list(results(seed.source, problems))
+        drawn = list(mutants(seed.source) if backend == "triton" else cuda_mutants.mutants(seed.source, lines_run))
+        barriers, others = ([x for x in drawn if (x[0] == "barrier") == wanted] for wanted in (True, False))
+        for kind, words, source in (*barriers, *chance.sample(others, min(count, len(others)))):
+            with oracle(backend, target), interpreter.interpreting(steps=MOST_STEPS):
+                outcome = "changed" if kind == "barrier" else effect(source, problems, originals)
+            tally[kind, outcome] += 1
             if outcome == "changed":
                 verdict = verdict_of(sandbox, Candidate(source, plan=seed.plan)).verdict
                 tally[kind, verdict] += 1
@@ -210,7 +245,7 @@ def try_op(path, count, chance, scratch):
     return tally
 
 
-def main(count=20, seed=0):
+def main(count, seed, backend):
     warm_up()
     warnings.simplefilter("ignore")
     torch.use_deterministic_algorithms(True)  # fills torch.empty with NaN, so that a skipped store shows
@@ -220,9 +255,10 @@ def main(count=20, seed=0):
         for name, parts in EXPRESSIONS.items():
             (scratch / f"{name}.py").write_text(OP_FILE.format(*parts))
         paths = [*sorted(scratch.glob("*.py")), *(SAMPLES / f"{name}.py" for name in SAMPLE_OPS)]
+        paths += sorted(TEXTBOOK.glob("*.py")) if backend == "cuda" else []
         with suppress(KeyboardInterrupt):  # leaves the table of the ops that were finished
             for path in paths:
-                tally += try_op(path, count, chance, scratch)
+                tally += try_op(path, count, chance, scratch, backend)
                 print(path.stem, file=sys.stderr, flush=True)
     columns = ("invalid", "same", "rounding", "changed", "reject")
     kinds = sorted({kind for kind, _ in tally} - {"unmutated"})
@@ -237,4 +273,9 @@ def main(count=20, seed=0):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--mutants", type=int, default=20, help="for each op")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", choices=("triton", "cuda"), default="triton")
+    arguments = parser.parse_args()
+    main(arguments.mutants, arguments.seed, arguments.backend)

@@ -84,7 +84,8 @@ def _tables(kind: str, checkout: Path) -> dict[str, dict[str, float]]:
 
 def _h200_table(kind: str, timings: Path) -> dict[str, dict[str, float]]:
     rows = [json.loads(line) for line in timings.read_text().splitlines()]
-    return {"h200": {f"level{row['level']}/{row['problem']}": row[kind]["ms"] for row in rows if "ms" in row[kind]}}
+    key = f"{kind}_ms"
+    return {"h200": {f"level{row['level']}/{row['problem']}": row[key] for row in rows if key in row}}
 
 
 def _estimated_ms(kind: str, path: Path, cards: list[str], kept: Path | None) -> dict[str, float]:

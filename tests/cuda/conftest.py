@@ -1,12 +1,5 @@
-"""Emitted CUDA files, run on CPU tensors by tests/fixtures/cuda/emulation.h. This proves their logic, and no more."""
-
-import ctypes
-import re
 import runpy
-import shutil
-import subprocess
 from contextlib import contextmanager
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -18,11 +11,10 @@ from kernelpro.hardware import load_target
 from kernelpro.intercept.cupy_launches import listening, raw_kernel
 from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.problem import load_problem
-from kernelpro.profilers.estimate.cuda_cost import as_passed
 from kernelpro.records import Terms
+from kernelpro.sandbox.interpreter import interpreting_cuda
 
-HEADER = Path(__file__).parents[1] / "fixtures" / "cuda" / "emulation.h"
-FLAGS = ["-std=c++20", "-fPIC", "-w", "-fsanitize=alignment", "-fwrapv", "-fno-gnu-unique"]
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "cuda"
 
 
 def imported(source):
@@ -31,52 +23,28 @@ def imported(source):
     return module
 
 
-class Emulator:
-    def __init__(self, folder):
-        self.folder, self.launches = folder, []
-        self.header = Path(shutil.copy(HEADER, folder))
-        subprocess.run(["g++", *FLAGS, "-x", "c++-header", self.header], check=True)
-        self.built = cache(self._build)
-
-    def _build(self, code, name):
-        library = self.folder / f"{self.built.cache_info().currsize}.so"
-        entry = f"return emulation::launch(specialised::{name}, blocks, width, height, arguments);"
-        code = re.sub(r"#include <cuda_\w+\.h>", "", code)
-        code += f'extern "C" int run(int blocks, int width, int height, void** arguments) {{ {entry} }}'
-        command = ["g++", *FLAGS, "-shared", "-include", self.header, "-x", "c++", "-", "-o", library]
-        done = subprocess.run(command, input=code, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[:3000]
-        return ctypes.CDLL(library).run
-
-    def _run(self, launch, onward):
-        values = [as_passed(argument) for argument in launch.arguments]
-        pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        width, height = (*launch.block, 1)[:2]
-        outcome = self.built(launch.source.code, launch.name)(launch.grid[0], width, height, pointers)
-        if outcome == 2:
-            raise RuntimeError(f"device-side assertion in {launch.name}")
-        assert not outcome, f"some threads of {launch.name} wait for others that never come"
-        self.launches.append(launch)
+@pytest.fixture
+def interpreted():
+    """Gives a file as a module, whose launches on CPU tensors are interpreted and are listed in its `launches`."""
+    pytest.importorskip("cupy")
 
     @contextmanager
-    def running(self, source):
-        """The file as a module, whose launches on CPU tensors are emulated."""
-        self.launches = []
-        with fake_gpu(load_target("h100")), listening(self._run):
+    def running(source):
+        def note(launch, onward):
+            onward()
+            module.launches.append(launch)
+
+        target = load_target("h100")
+        with fake_gpu(target), interpreting_cuda(target), listening(note):
             module = imported(source)
-            module.check_tensors = lambda *tensors, **options: None
+            module.launches, module.check_tensors = [], lambda *tensors, **options: None
             module.built_for_hopper = lambda code, **constants: raw_kernel(
-                module.DEVICE_CODE + module.specialised(code, constants), module.name_of(code)
+                module.DEVICE_CODE + (FIXTURES / "plain_gemm.cuh").read_text() + module.specialised(code, constants),
+                module.name_of(code),
             )
             yield module
 
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    pytest.importorskip("cupy")
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
-    return Emulator(tmp_path_factory.mktemp("emulated"))
+    return running
 
 
 @pytest.fixture(scope="session")
@@ -88,7 +56,7 @@ def load():
 def coder_for(tmp_path):
     """The problem and the built-in coder for one of tests/fixtures/cuda/forms.py, by name or spelled out."""
     pytest.importorskip("cupy")
-    forms = runpy.run_path(str(HEADER.with_name("forms.py")))
+    forms = runpy.run_path(str(FIXTURES / "forms.py"))
 
     def make(form, backend="cuda", target=None):
         if backend == "cute" and not find_spec("cutlass_library"):

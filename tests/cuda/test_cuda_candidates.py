@@ -1,6 +1,5 @@
 """CUDA candidates in the sandbox."""
 
-import json
 from unittest.mock import MagicMock
 
 import pytest
@@ -25,25 +24,62 @@ def cupy():
 
 
 @no_gpu
-def test_with_no_gpu_anyones_kernel_is_compiled_and_left_undecided(cupy, fixtures):
+def test_with_no_gpu_anyones_kernel_is_interpreted_and_compiled(cupy, fixtures):
     result = kernelpro.check(fixtures / "cuda/op.py", fixtures / "cuda/candidate.py")
     (step,) = result.measurement.steps
-    assert (result.verdict, result.verified_on, result.measurement.timing) == ("undecided", None, "estimated")
+    assert (result.verdict, result.verified_on, result.measurement.timing) == ("accept", "interpreter", "estimated")
     assert (step.name, step.bytes_moved) == ("swish", 2 * 4 * 4096 * 1024) and step.binary.opcodes["LDG.E"] == 1
 
 
 @no_gpu
-def test_with_no_gpu_a_search_saves_its_kernel_apart(cupy, fixtures, tmp_path):
-    from kernelpro.agents.settings import Limits, Settings
-    from kernelpro.api.run import open_run
+@pytest.mark.parametrize(
+    ("backend", "status", "file"), [("cuda", "unmeasured", "kernel.py"), ("cute", "undecided", "unverified.py")]
+)
+def test_with_no_gpu_a_search_delivers_only_what_it_could_run(backend, status, file, coder_for, tmp_path):
+    problem, _ = coder_for("linear", backend)
+    settings = kernelpro.Settings(backend=backend, knowledge="off")
+    result, folder = kernelpro.optimize_file(problem.path, settings, kernelpro.Limits(budget=1), tmp_path / "out")
+    assert result.status == status and [path.name for path in folder.glob("*.py")] == [file]
 
-    with open_run(fixtures / "cuda/op.py", Settings(backend="cuda", knowledge="off"), tmp_path / "out") as run:
-        run.search(Limits(budget=1))
-        run.confirm()
-        run.export()
-    result = json.loads((tmp_path / "out/result.json").read_text())
-    assert (result["status"], result["verified_on"]) == ("undecided", None)
-    assert "__global__" in (tmp_path / "out/unverified.py").read_text() and not (tmp_path / "out/kernel.py").exists()
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        ("  __syncthreads();\n", "", "race"),
+        ("0.5f", "0.5x", "compile-error"),
+        ("left + lane < n", "left + lane <= n", "out-of-bounds"),
+    ],
+)
+def test_with_no_gpu_a_faulty_kernel_is_rejected(old, new, rule, cupy, fixtures, tmp_path):
+    op = fixtures / "cuda/textbook/transpose.py"
+    (tmp_path / "kernel.py").write_text(op.read_text().replace(old, new))
+    result = kernelpro.check(op, tmp_path / "kernel.py")
+    assert (result.verdict, result.findings[0].rule) == ("reject", rule)
+
+
+@no_gpu
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("-(-m // 32))", "min(20000, -(-m // 32)))", "write at most 61.0%"),
+        ("(1 << 20, 1024)", "(1 << 20, 4096)", "reads 4 bytes outside"),  # its offsets are 32-bit
+        ("  __syncthreads();\n", "  __syncthreads();\n  if (top > 900000)\n    out[0] = 0;\n", "`out[N] = N;`"),
+    ],
+)
+def test_a_fault_that_only_the_full_size_has_is_not_accepted(old, new, words, cupy, fixtures, tmp_path):
+    source = (fixtures / "cuda/textbook/transpose.py").read_text().replace("(8192, 4096)", "(1 << 20, 1024)")
+    (op := tmp_path / "op.py").write_text(source.replace(old, new))
+    result = kernelpro.check(op, op)
+    assert result.verdict == "undecided" and words in result.findings[0].message
+
+
+@no_gpu
+def test_the_estimate_charges_bank_conflicts(cupy, fixtures, tmp_path):
+    op = fixtures / "cuda/textbook/transpose.py"
+    (tmp_path / "kernel.py").write_text(op.read_text().replace("[32][33]", "[32][32]"))
+    padded, plain = (kernelpro.check(op, kernel).measurement.time_ms for kernel in (op, tmp_path / "kernel.py"))
+    assert plain > 1.3 * padded
 
 
 def test_launches_reach_cupy_are_counted_and_can_be_turned_off(cupy, monkeypatch):

@@ -19,7 +19,7 @@ def command(as_json: options.AsJson = False) -> None:
     rows = {
         "versions": ", ".join(f"{name} {version}" for name, version in machine.versions.items()),
         "GPU": f"{found.gpus} x {machine.gpu}" if machine.gpu else "none that this build of torch can use",
-        "verification": "on the GPU" if machine.gpu else "in Triton's interpreter, at reduced sizes",
+        "verification": "on the GPU" if machine.gpu else "in the interpreter, at reduced sizes",
         "times": "measured" if machine.gpu else "estimated from the code compiled for the target",
         "targets": f"{', '.join(found.targets)} (default: {found.default_target})",
     }

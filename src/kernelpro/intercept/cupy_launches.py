@@ -7,12 +7,17 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from kernelpro.intercept.errors import CudaBuildError
 
 DEFAULT_SHARED_BYTES = 48 << 10  # what a kernel may take before it asks for more
 _DEFINITION = re.compile(r"__global__\s+(?:(?:void|static|inline|__\w+__\s*\([^{;]*?\))\s+)+(?!__)(\w+)\s*\(")
@@ -39,6 +44,43 @@ class CudaLaunch:
     shared_bytes: int  # dynamic
     allowed_shared_bytes: int
     stream: int
+    lines_run: set[str] = field(default_factory=set)  # of the source, filled in by whatever interprets the launch
+
+
+def as_passed(argument: Any) -> np.ndarray:
+    """The value that CuPy hands to the kernel."""
+    memory = argument.data if hasattr(argument, "shape") and not isinstance(argument, torch.Tensor) else argument
+    pointer = getattr(memory, "ptr", None)
+    if argument is None or pointer is not None:
+        return np.asarray(pointer or 0, np.uint64)
+    if not isinstance(argument, int | float | complex | np.generic | np.ndarray) or np.size(argument) != 1:
+        raise CudaBuildError(f"CuPy cannot pass a {type(argument).__name__} to a kernel; for a tensor, pass data_ptr()")
+    return np.asarray(argument)
+
+
+def addresses_in(launch: CudaLaunch) -> list[int]:
+    """Every 64-bit word of the arguments. An address may sit inside a structure, such as a tensor map."""
+    passed = [as_passed(argument).tobytes() for argument in launch.arguments]
+    return [word for data in passed for word in np.frombuffer(data, np.uint64, len(data) // 8).tolist()]
+
+
+def check_arguments(launch: CudaLaunch, wanted: Sequence[int]) -> None:
+    """Against the parameters' bytes. CuPy checks nothing. The low bytes of a wider integer are right."""
+    if len(launch.arguments) != len(wanted):
+        raise CudaBuildError(f"{launch.name} has {len(wanted)} parameters, and is given {len(launch.arguments)}")
+    for number, (value, size) in enumerate(zip(map(as_passed, launch.arguments), wanted, strict=True), 1):
+        if value.nbytes < size or (value.nbytes > size and value.dtype.kind == "f"):
+            raise CudaBuildError(
+                f"parameter {number} of {launch.name} has {size} bytes, and is given a {value.dtype} of {value.nbytes};"
+                " pass a NumPy scalar of the parameter's type"
+            )
+
+
+def check_limit(launch: CudaLaunch, needed: int, limit: int, resource: str) -> None:
+    if min(*launch.grid, *launch.block) < 1:
+        raise CudaBuildError(f"{launch.name} is launched with the grid {launch.grid} and the block {launch.block}")
+    if needed > limit:
+        raise CudaBuildError(f"{launch.name} needs {needed} {resource}, against a limit of {limit}")
 
 
 Listener = Callable[[CudaLaunch, Callable[[], None]], None]  # calls the second argument to let the launch go on
@@ -88,9 +130,9 @@ def once_imported(patches: Callable[[Any], Sequence[tuple[Any, str, Any]]]) -> I
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """The latest listener hears of a launch first. Kernels made before any listened are not heard."""
-    _listeners.append(listener)
+def listening(listener: Listener, last: bool = False) -> Iterator[None]:
+    """Unless it is to be `last`, the latest listener hears first. Kernels made before any listened are not heard."""
+    _listeners.insert(0 if last else len(_listeners), listener)
     try:
         with once_imported(_replacements):
             yield

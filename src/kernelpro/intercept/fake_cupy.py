@@ -89,19 +89,26 @@ class _Library(ctypes.CDLL):
 
 
 def refusing_builds() -> ExitStack:
-    """For a process that could not run the result, and so need not spend seconds on CuTe. A dry run builds it."""
+    """For a process that can run only PTX, and so need not spend seconds on a binary of CuTe. A dry run builds it."""
 
-    def refuse(*arguments: Any) -> None:
-        raise NeedsGpu("its CUDA kernels can be compiled here, but not run")
+    def patches(cupy: Any) -> list[tuple[Any, str, Any]]:
+        by_nvrtc = cupy.cuda.nvrtc.compileProgram
+
+        def compile_program(program: int, options: Any) -> None:
+            if not any("=compute_" in option for option in options):
+                raise NeedsGpu("it builds a binary of its own, which can be compiled here but not run")
+            by_nvrtc(program, options)
+
+        return [(cupy.cuda.nvrtc, "compileProgram", compile_program)]
 
     undo = ExitStack()
-    undo.enter_context(once_imported(lambda cupy: [(cupy.cuda.nvrtc, "compileProgram", refuse)]))
+    undo.enter_context(once_imported(patches))
     return undo
 
 
 @contextmanager
 def fake_cupy(target: Target) -> Iterator[None]:
-    """A launch that no later listener keeps to itself raises `NeedsGpu`."""
+    """A launch that no listener keeps to itself raises `NeedsGpu`."""
 
     def refuse(launch: CudaLaunch, onward: Callable[[], None]) -> None:
         raise NeedsGpu(f"the CUDA kernel {launch.name} can be compiled here, but not run")
@@ -117,5 +124,5 @@ def fake_cupy(target: Target) -> Iterator[None]:
             (ctypes, "CDLL", _Library),
         ]
 
-    with once_imported(patches), listening(refuse):
+    with once_imported(patches), listening(refuse, last=True):
         yield

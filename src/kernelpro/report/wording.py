@@ -68,9 +68,7 @@ def explain_verification(checked: Verdict | Result) -> str:
     passed = f"Passed {len(checked.checks)} checks against {reference}"
     if checked.verified_on == "gpu":
         return f"{passed} on the GPU."
-    return (
-        f"{passed} in Triton's interpreter, at reduced sizes. It has not run on the chip, where races and timing show."
-    )
+    return f"{passed} in the interpreter, at reduced sizes. It has not run on the chip, where races and timing show."
 
 
 def explain_coverage(result: Result) -> str:

@@ -22,7 +22,7 @@ FIXES = {
     "mask-values": "Read the mask in every call. Any of its elements may be set, and all or none of a row.",
     "special-values": "Treat the value named as the reference does, also in a count or a mean.",
     "aliased-arguments": "Where arguments share memory, keep the reference's order of reads and writes, or fall back.",
-    "race": "Let one program own each element, or use atomics or a second launch.",
+    "race": "Let one program own each element, or use atomics or a second launch. Within a block, use a barrier.",
     "weights-ignored": "Read every parameter and buffer in each call, or rebuild what is cached when they are loaded.",
     "cancellation": "Subtract the mean before squaring, and keep sums in float32.",
     "range": "Keep the op's epsilons, keep intermediate values in float32, and subtract the maximum before any tl.exp.",

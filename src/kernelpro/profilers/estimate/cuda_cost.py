@@ -1,4 +1,4 @@
-"""What a CUDA launch costs, as far as its binary and the tensors that it is given can tell."""
+"""What a CUDA launch costs, from its binary, the tensors that it is given, and a sample of its blocks."""
 
 from __future__ import annotations
 
@@ -14,20 +14,32 @@ import torch
 
 from kernelpro.hardware import Target
 from kernelpro.hardware.multiprocessors import multiprocessor
-from kernelpro.intercept.cupy_launches import CudaLaunch, Source, listening, once_imported
+from kernelpro.intercept.cupy_launches import (
+    CudaLaunch,
+    Source,
+    as_passed,
+    check_arguments,
+    check_limit,
+    listening,
+    once_imported,
+)
 from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
+from kernelpro.intercept.torch_calls import storage_id
+from kernelpro.profilers.estimate import kernel_cost as rates
 from kernelpro.profilers.estimate.cost import Cost, overlapped
+from kernelpro.profilers.estimate.cuda_sample import Sample, Sampler
 from kernelpro.profilers.readers import sass
-from kernelpro.profilers.readers.nvrtc import Compiled, compiled
+from kernelpro.profilers.readers.nvrtc import compiled
 from kernelpro.profilers.roofline import distinct_bytes, tflops
 from kernelpro.records import ROOFLINE_ONLY_ESTIMATE, Binary, Finding
 
 ROOFLINE_ONLY = Finding(
     ROOFLINE_ONLY_ESTIMATE,
     "info",
-    "A CUDA kernel's estimate is the roofline of the tensors that it is given. Its addresses and loops are not read.",
+    "A CUDA kernel could not be interpreted at full size, so its estimate is only the roofline of its tensors.",
     "Run on a GPU to tell one such kernel from another.",
 )
+DIVISION_INSTRUCTIONS = 12
 _OPERANDS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "tf32", torch.float64: "fp64"}
 
 
@@ -36,6 +48,11 @@ class CudaWork:
     name: str
     cost: Cost
     source: Source
+    sample: Sample | None = None
+
+    @property
+    def is_roofline_only(self) -> bool:
+        return not (self.sample and self.sample.is_whole)
 
 
 @dataclass(frozen=True)
@@ -43,10 +60,13 @@ class _Extent:
     shape: tuple[int, ...]
     dtype: torch.dtype | None
     nbytes: int
+    storage: int = 0
 
 
 @contextmanager
-def costing(target: Target, on_work: Callable[[CudaWork], None], tensor_type: type, run: bool) -> Iterator[None]:
+def costing(
+    target: Target, on_work: Callable[[CudaWork], None], tensor_type: type, run: bool, sampler: Sampler | None = None
+) -> Iterator[None]:
     """Report each launch's cost. Kernels are given addresses, so note which tensor each address was taken from."""
     extents: dict[int, _Extent] = {}
 
@@ -54,7 +74,10 @@ def costing(target: Target, on_work: Callable[[CudaWork], None], tensor_type: ty
         address_of = tensor_type.data_ptr  # type: ignore[attr-defined]
 
         def data_ptr(tensor: torch.Tensor) -> int:
-            extents[address := address_of(tensor)] = _Extent(tuple(tensor.shape), tensor.dtype, distinct_bytes(tensor))
+            address = address_of(tensor)
+            extents[address] = _Extent(tuple(tensor.shape), tensor.dtype, distinct_bytes(tensor), storage_id(tensor))
+            if sampler:
+                sampler.note(address, tensor)
             return address
 
         return [(tensor_type, "data_ptr", data_ptr)]
@@ -67,37 +90,17 @@ def costing(target: Target, on_work: Callable[[CudaWork], None], tensor_type: ty
             kernels = compiled(launch.source, target.arch or 90)
             if launch.name not in kernels:
                 raise CudaBuildError(f'no kernel is named {launch.name}; is it declared extern "C"?')
-            _check_arguments(launch, kernels[launch.name])
+            check_arguments(launch, kernels[launch.name].parameter_bytes)
             _check_limits(launch, kernels[launch.name].code, target)
-            cost = _cost(launch, kernels[launch.name].code, _given(launch, extents), target)
-            on_work(CudaWork(launch.name, cost, launch.source))
+            code, tensors = kernels[launch.name].code, _given(launch, extents)
+            cost = _roofline(launch, code, tensors, target)
+            sample = sampler.sample(launch, target.arch or 90) if sampler else None
+            if sample and sample.is_whole and cost.binary:
+                cost = _cost(sample, cost.binary, tensors, target)
+            on_work(CudaWork(launch.name, cost, launch.source, sample))
 
     with once_imported(noting), listening(hear):
         yield
-
-
-def as_passed(argument: Any) -> np.ndarray:
-    """The value that CuPy hands to the kernel."""
-    memory = argument.data if hasattr(argument, "shape") and not isinstance(argument, torch.Tensor) else argument
-    pointer = getattr(memory, "ptr", None)
-    if argument is None or pointer is not None:
-        return np.asarray(pointer or 0, np.uint64)
-    if not isinstance(argument, int | float | complex | np.generic | np.ndarray) or np.size(argument) != 1:
-        raise CudaBuildError(f"CuPy cannot pass a {type(argument).__name__} to a kernel; for a tensor, pass data_ptr()")
-    return np.asarray(argument)
-
-
-def _check_arguments(launch: CudaLaunch, kernel: Compiled) -> None:
-    """CuPy checks neither, and the kernel would read garbage. The low bytes of a wider integer are right."""
-    wanted = kernel.parameter_bytes
-    if len(launch.arguments) != len(wanted):
-        raise CudaBuildError(f"{launch.name} has {len(wanted)} parameters, and is given {len(launch.arguments)}")
-    for number, (value, size) in enumerate(zip(map(as_passed, launch.arguments), wanted, strict=True), 1):
-        if value.nbytes < size or (value.nbytes > size and value.dtype.kind == "f"):
-            raise CudaBuildError(
-                f"parameter {number} of {launch.name} has {size} bytes, and is given a {value.dtype} of {value.nbytes};"
-                " pass a NumPy scalar of the parameter's type"
-            )
 
 
 def _check_limits(launch: CudaLaunch, code: sass.Code, target: Target) -> None:
@@ -111,8 +114,7 @@ def _check_limits(launch: CudaLaunch, code: sass.Code, target: Target) -> None:
         (threads * (code.registers or 0), 65536, "registers in a block"),
     )
     for needed, limit, resource in limits:
-        if needed > limit:
-            raise CudaBuildError(f"{launch.name} needs {needed} {resource}, against a limit of {limit}")
+        check_limit(launch, needed, limit, resource)
 
 
 def _static_shared_bytes(code: sass.Code) -> int:
@@ -145,7 +147,7 @@ def _largest_matmul(tensors: list[_Extent]) -> tuple[int, str]:
     return max(found)
 
 
-def _cost(launch: CudaLaunch, code: sass.Code, tensors: list[_Extent], target: Target) -> Cost:
+def _roofline(launch: CudaLaunch, code: sass.Code, tensors: list[_Extent], target: Target) -> Cost:
     programs, moved = math.prod(launch.grid), sum(tensor.nbytes for tensor in tensors)
     on_tensor_cores = sass.count(code.opcodes, *sass.TENSOR_OPCODES, *sass.WARPGROUP_OPCODES)
     flops, operands = _largest_matmul(tensors) if on_tensor_cores else (0, "")
@@ -156,3 +158,25 @@ def _cost(launch: CudaLaunch, code: sass.Code, tensors: list[_Extent], target: T
     )
     time_ms = overlapped(moved / target.copy_tbps / 1e9, busy_ms) / min(1, max(1, programs) / target.cores)
     return Cost(time_ms, moved, busy_ms, flops, operands, binary=binary)
+
+
+def _cost(sample: Sample, binary: Binary, tensors: list[_Extent], target: Target) -> Cost:
+    """At the rates of a Triton kernel's estimate. SASS that is longer than its PTX is unrolled, or rarely runs."""
+    sizes = {key: sum(x.nbytes for x in tensors if x.storage == key) or math.inf for key in sample.bytes_read}
+    sectors = [*sample.bytes_read.items(), *sample.bytes_written.items()]
+    moved = sum(min(size * binary.programs, sizes[key]) for key, size in sectors)
+    spilled = binary.spill_bytes * binary.threads * binary.programs * rates.SPILL_TRIPS
+    machine_code = sum(count for opcode, count in binary.opcodes.items() if opcode != "NOP")
+    instructions = sample.warp_instructions * min(1, machine_code / sample.ptx_instructions)
+    instructions += sample.divisions * DIVISION_INSTRUCTIONS
+    l1 = rates.LINE_CLOCKS["load"] * sample.load_lines + rates.LINE_CLOCKS["store"] * sample.store_lines
+    l2 = sum(size for _, size in sectors) / rates.L2_BYTES_PER_CLOCK
+    busy = overlapped(instructions / rates.ISSUE_PER_CLOCK, l1 + sample.shared_passes, l2, order=3)
+    rounds = math.ceil(binary.programs / target.cores)
+    resident = min(rounds, *target.core.residents(binary.threads, binary.registers, binary.shared_bytes).values())
+    waiting = sample.round_trips * rates.CACHED_TRIP_CLOCKS
+    clocks = max(rates.START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
+    clock_ms = rounds * 1e-6 / target.clock_ghz
+    queue_ms = sample.atomic_queue * rates.SAME_SECTOR_NS / 1e6
+    time_ms = overlapped((moved + spilled) / target.copy_tbps / 1e9, clocks * clock_ms, queue_ms, order=5)
+    return Cost(time_ms, moved, busy * clock_ms, instructions=instructions * binary.programs, binary=binary)

@@ -20,6 +20,7 @@ from kernelpro.problem.blame import first_line
 from kernelpro.profilers.estimate.allocations import Allocations
 from kernelpro.profilers.estimate.call_cost import Recording, Work, estimate
 from kernelpro.profilers.estimate.cuda_cost import ROOFLINE_ONLY, CudaWork, costing
+from kernelpro.profilers.estimate.cuda_sample import Sampler
 from kernelpro.profilers.estimate.kernel_cost import kernel_cost
 from kernelpro.profilers.estimate.value_log import ValueLog
 from kernelpro.profilers.estimate.values import Values, on_real_tensors
@@ -54,7 +55,7 @@ def record(
             with (
                 fake_gpu(target),
                 compiling_only(target, binaries, log.add, log.time_of),
-                costing(target, log.add, FakeTensor, run=False),
+                costing(target, log.add, FakeTensor, run=False, sampler=log.sampler),
                 torch.no_grad(),
                 below_autograd(),
                 log.listening(),
@@ -72,7 +73,7 @@ def record(
             findings = [_partial(recorder.guessed, cause)] if recorder.guessed else []
             if log.writes.assumed and not findings:
                 findings = [_partial(log.writes.assumed, "the floats that they come from were taken as random")]
-            findings += [ROOFLINE_ONLY] if any(isinstance(piece, CudaWork) for piece in log.work) else []
+            findings += [ROOFLINE_ONLY] * any(isinstance(x, CudaWork) and x.is_roofline_only for x in log.work)
             return log.recording(output, findings)
     return max(attempts, key=lambda attempt: len(attempt.work))
 
@@ -97,6 +98,7 @@ class _Log:
         self.work: list[Work] = []
         self._values, self._time_of = values, time_of
         self.writes, self._allocations = ValueLog(values), Allocations()
+        self.sampler = Sampler(self._allocations.released, values.contents)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from kernelpro.intercept.cupy_launches import Source
 from kernelpro.intercept.errors import CudaBuildError, NeedsGpu
 from kernelpro.profilers.readers import sass
+from kernelpro.ptx.syntax import SOURCE_NAME
 from kernelpro.records import InputError, how_to_install
 
 _PARAMETER = re.compile(r"Ordinal\s*:\s*(0x\w+)\s+Offset\s*:\s*0x\w+\s+Size\s*:\s*(0x\w+)")
@@ -38,7 +39,8 @@ def compiled(source: Source, arch: int) -> dict[str, Compiled]:
     image = source.image
     ptx, lowered = "", dict[str, str]()
     if not image.startswith(b"\x7fELF"):
-        image, ptx, lowered = _by_nvrtc(source, arch) if source.backend == "nvrtc" else (_by_nvcc(source, arch), "", {})
+        is_nvrtc = source.backend == "nvrtc"
+        image, ptx, lowered = _by_nvrtc(source, f"sm_{arch}") if is_nvrtc else (_by_nvcc(source, arch), "", {})
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(image)
         listing = sass.run_tool("cuobjdump", "--dump-resource-usage", "--dump-sass", file.name)
@@ -48,6 +50,18 @@ def compiled(source: Source, arch: int) -> dict[str, Compiled]:
     codes = sass.read_text(listing.stdout, "the compiled kernel")
     found = {code.name: Compiled(code, _parameters(sections, code.name), listing.stdout, ptx) for code in codes}
     return found | {expression: found[name] for expression, name in lowered.items() if name in found}
+
+
+@lru_cache(maxsize=64)
+def ptx_of(source: Source, arch: int) -> tuple[str, dict[str, str]]:
+    """With line numbers, and the names in it of the source's name expressions."""
+    if source.image.startswith(b"\x7fELF") or (source.image and b".entry" not in source.image):
+        raise NeedsGpu("its kernels are in a binary, which can be read here but not run")
+    if source.image:
+        return source.image.decode(errors="replace"), {}
+    if source.backend == "nvrtc":
+        return _by_nvrtc(source, f"compute_{arch}", "-lineinfo")[1:]
+    return _by_nvcc(source, arch, "ptx", "-lineinfo").decode(errors="replace"), {}
 
 
 def _parameters(sections: str, kernel: str) -> tuple[int, ...]:
@@ -67,15 +81,18 @@ def _options(source: Source) -> tuple[str, ...]:
     return (*source.options, *standard, *(f"-I{folder}" for folder in folders), "-ftz=true")
 
 
-def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, str, dict[str, str]]:
+def _by_nvrtc(source: Source, arch: str, *options: str) -> tuple[bytes, str, dict[str, str]]:
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram(source.code, "kernels.cu", (), ())
+    program = nvrtc.createProgram(source.code, SOURCE_NAME, (), ())
     try:
         for expression in source.name_expressions:
             nvrtc.addNameExpression(program, expression)
-        nvrtc.compileProgram(program, (*_options(source), f"-arch=sm_{arch}", "--device-as-default-execution-space"))
-        cubin = nvrtc.getCUBIN(program) + b"\0"  # CuPy cuts off the last byte, which is a zero
+        nvrtc.compileProgram(
+            program, (*_options(source), f"-arch={arch}", *options, "--device-as-default-execution-space")
+        )
+        is_binary = arch.startswith("sm_")
+        cubin = nvrtc.getCUBIN(program) + b"\0" if is_binary else b""  # CuPy cuts off the last byte, which is a zero
         ptx = nvrtc.getPTX(program).decode()
         return cubin, ptx, {x: nvrtc.getLoweredName(program, x) for x in source.name_expressions}
     except nvrtc.NVRTCError:
@@ -84,19 +101,19 @@ def _by_nvrtc(source: Source, arch: int) -> tuple[bytes, str, dict[str, str]]:
         nvrtc.destroyProgram(program)
 
 
-def _by_nvcc(source: Source, arch: int) -> bytes:
+def _by_nvcc(source: Source, arch: int, kind: str = "cubin", *options: str) -> bytes:
     """Also assembles a file of PTX."""
     if not (nvcc := shutil.which("nvcc")):
         raise NeedsGpu("this kernel is built by nvcc, which is not on the PATH")
     with tempfile.TemporaryDirectory() as folder:
-        name = "kernels.ptx" if source.image else "kernels.cu"
+        name = "kernels.ptx" if source.image else SOURCE_NAME
         Path(folder, name).write_bytes(source.image or source.code.encode())
         chip = f"{arch}a" if f".target sm_{arch}a".encode() in source.image else arch
-        command = [nvcc, f"-gencode=arch=compute_{chip},code=sm_{chip}", "--cubin", *_options(source), name]
+        command = [nvcc, f"-gencode=arch=compute_{chip},code=sm_{chip}", f"--{kind}", *options, *_options(source), name]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise CudaBuildError(_errors(done.stdout + done.stderr))
-        return Path(folder, "kernels.cubin").read_bytes()
+        return Path(folder, f"kernels.{kind}").read_bytes()
 
 
 def _errors(log: str) -> str:

@@ -26,6 +26,7 @@ from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernelpro.intercept.errors import FailedAssertion, IllegalAccess
 from kernelpro.intercept.hooks import AUTOTUNE_TRIAL, LAUNCH, Onward
 from kernelpro.intercept.patching import patch
 from kernelpro.problem.blame import first_line
@@ -33,11 +34,10 @@ from kernelpro.sandbox.interpreter.batches import run_in_batches
 from kernelpro.sandbox.interpreter.builder import (
     BUILDER,
     SEMANTIC,
-    FailedAssertion,
-    IllegalAccess,
     NotInterpretable,
     OutOfSteps,
 )
+from kernelpro.sandbox.interpreter.cuda import interpreting_cuda
 from kernelpro.sandbox.interpreter.language import as_python, interpreted_language
 from kernelpro.sandbox.interpreter.races import Accesses
 
@@ -50,6 +50,7 @@ __all__ = [
     "Report",
     "install",
     "interpreting",
+    "interpreting_cuda",
     "steps_taken",
 ]
 

@@ -15,7 +15,8 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle
 
-from kernelpro.sandbox.interpreter.builder import BUILDER, IllegalAccess, NumpyBuilder, handle, numpy_type
+from kernelpro.intercept.errors import IllegalAccess
+from kernelpro.sandbox.interpreter.builder import BUILDER, NumpyBuilder, handle, numpy_type
 
 BATCH_ELEMENTS = 1 << 16  # of the largest value; more leave the CPU's cache
 FIRST_BATCH = 2  # programs; it shows how large the values are

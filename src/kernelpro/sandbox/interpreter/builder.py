@@ -16,6 +16,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle
 
+from kernelpro.intercept.errors import FailedAssertion, IllegalAccess
 from kernelpro.sandbox.interpreter import libdevice
 from kernelpro.sandbox.interpreter.races import Accesses, Kind
 
@@ -38,16 +39,6 @@ class OutOfSteps(BaseException):
 
 class NotInterpretable(BaseException):
     """The kernel may be right, but only a GPU can run it. Not an Exception, so that no fallback swallows it."""
-
-
-class IllegalAccess(BaseException):
-    """A load or store outside the kernel's tensors. Not an Exception: on a GPU it cannot be caught either."""
-
-    integers: tuple[int, ...] = ()  # the launch's integer arguments, for whoever knows them to fill in
-
-
-class FailedAssertion(AssertionError, RuntimeError, IndexError):
-    """A `tl.device_assert`. For a bad index PyTorch raises a RuntimeError on a GPU, and an IndexError on a CPU."""
 
 
 def numpy_type(dtype: tl.dtype) -> np.dtype:

@@ -52,7 +52,9 @@ OUT_OF_MEMORY = re.compile(r"MemoryError|[Oo]ut of memory|can't allocate memory|
 Held = TypeVar("Held")
 Reply = TypeVar("Reply")
 Arguments = ParamSpec("Arguments")
-Cause = Literal["raised", "compile", "illegal-access", "memory", "hang", "died", "needs-gpu", "too-slow", "bad-op"]
+Cause = Literal[
+    "raised", "compile", "illegal-access", "race", "memory", "hang", "died", "needs-gpu", "too-slow", "bad-op"
+]
 
 
 @dataclass
@@ -227,6 +229,8 @@ def _explained(error: BaseException, patience_s: float) -> Failure:
         return Failure("hang", f"was still running after {patience_s:g} s{place}")
     if kind == "IllegalAccess" or re.search("illegal (memory|instruction)|misaligned address", text):
         return Failure("illegal-access", f"made an illegal access{place}: {text}", getattr(error, "integers", ()))
+    if kind == "DataRace":
+        return Failure("race", f"has a race{place}: {text}")
     for extra in (extra for extra, sign in MISSING_EXTRAS.items() if sign.search(text)):
         return Failure("needs-gpu", f"lacks a package{place}: {text}. To get it, {how_to_install(extra)}")
     if kind in ("NotInterpretable", "NeedsGpu") or NEEDS_GPU.search(

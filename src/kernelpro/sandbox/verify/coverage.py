@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from kernelpro.intercept.torch_calls import LibraryCall, storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.profilers.estimate.call_cost import Recording
+from kernelpro.profilers.estimate.cuda_cost import CudaWork
 from kernelpro.profilers.estimate.touched import AccessSite, most_touched, sites_of, touched_exactly, touches_both_ends
 from kernelpro.profilers.roofline import distinct_bytes
 
@@ -30,15 +31,20 @@ class Gap:
     has_old_values: bool  # zeros, or an input's own, which are a fault only if the op leaves none
 
 
+UNKNOWN = Gap("", "which elements its launches write could not be worked out", "unknown", False)
+
+
 def gaps(recording: Recording, results: Mapping[str, torch.Tensor], given: set[int]) -> Iterator[Gap]:
     """`results` are the outputs and the operands, by name. The storages in `given` had values before the call."""
+    if in_cuda := [piece for piece in recording.work if isinstance(piece, CudaWork)]:
+        yield from _cuda_gaps(recording, in_cuda, results, given)
+        return
     stores: dict[int, list[AccessSite]] = defaultdict(list)
     filled, zeroed, checked = set[int](), set[int](), set[tuple[int, int]]()
     sites = {launch: sites_of(launch) for launch in recording.launches}
     is_opaque = any(not site.tensors and not site.is_load for found in sites.values() for site in found)
-    # Addresses from a table, sizes that depend on values, or kernels in another language.
-    if is_opaque or recording.host_reads or recording.findings:
-        yield Gap("", "which elements its launches write could not be worked out", "unknown", False)
+    if is_opaque or recording.host_reads or recording.findings:  # addresses from a table, or sizes from values
+        yield UNKNOWN
         return
     for piece in recording.work:
         for tensor, load in _reads(piece, sites):
@@ -57,11 +63,28 @@ def gaps(recording: Recording, results: Mapping[str, torch.Tensor], given: set[i
             yield from _gap(name, tensor, stores[key], key in zeroed | given)
 
 
+def _cuda_gaps(
+    recording: Recording, launches: Sequence[CudaWork], results: Mapping[str, torch.Tensor], given: set[int]
+) -> Iterator[Gap]:
+    """A sample of blocks shows a bad address or too small a grid, but not that every element is written."""
+    samples = [launch.sample for launch in launches if launch.sample]
+    yield from (Gap("", sample.fault, "likely", False) for sample in samples if sample.fault)
+    calls = [call for call in recording.work if isinstance(call, LibraryCall)]
+    filled = given | {storage_id(tensor) for call in calls for tensor in call.outputs}
+    for name, tensor in () if recording.launches or recording.findings else results.items():
+        written = sum(sample.most_written.get(storage_id(tensor), 0) for sample in samples)
+        if storage_id(tensor) not in filled and written < distinct_bytes(tensor):
+            message = f"its launches seem to write at most {written / distinct_bytes(tensor):.1%} of {name}"
+            yield Gap(name, message, "likely", False)
+    yield Gap("", "only three blocks of each CUDA launch were run", "unknown", False)
+
+
 def unread(recording: Recording, operands: Mapping[str, torch.Tensor]) -> Iterator[Gap]:
     """For an op that needs every element of its operands."""
     sites = [site for launch in recording.launches for site in sites_of(launch) if site.is_load]
     by_library = {storage_id(x) for call in recording.work if isinstance(call, LibraryCall) for x in call.inputs}
     is_known = not (recording.findings or recording.host_reads) and all(site.tensors for site in sites)
+    is_known = is_known and not any(isinstance(piece, CudaWork) for piece in recording.work)
     for name, tensor in operands.items() if is_known else ():
         loads = [site for site in sites if storage_id(tensor) in map(storage_id, site.tensors.values())]
         if loads and storage_id(tensor) not in by_library and all(site.has_known_addresses for site in loads):

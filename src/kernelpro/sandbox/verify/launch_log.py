@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from kernelpro.records import CANDIDATE_FILE
 from kernelpro.sandbox.interpreter import IllegalAccess
 from kernelpro.sandbox.verify.arithmetic_modes import is_real
 
+NUMBER = r"\b\d+(LL)?\b"
 WILD_VALUES = (torch.nan, torch.inf, -torch.inf, 1e-4, -1e-4)
 
 
@@ -107,7 +109,7 @@ class LaunchLog:
         self.launch(Launched(source.fn.__name__, _switches(source.fn, arguments), integers, copies), run)
 
     def _cuda(self, launch: CudaLaunch, run: Callable[[], None]) -> None:
-        """Each build of a kernel is a switch of its own. CuPy has its own current stream, which may not be torch's."""
+        """Each line that runs is a switch, or on a GPU each build. CuPy's current stream may not be torch's."""
         if not self.detailed:
             self.launch(Launched(launch.name), run)
             return
@@ -118,6 +120,9 @@ class LaunchLog:
             stream = torch.cuda.ExternalStream(launch.stream) if launch.stream else torch.cuda.default_stream()
         with torch.cuda.stream(stream):
             self.launch(Launched(launch.name, frozenset([build]), integers), run)
+        if launch.lines_run:  # sizes that are written into the source do not make it another line
+            lines = frozenset(f"{launch.name} with `{re.sub(NUMBER, 'N', line)}`" for line in launch.lines_run)
+            self.launches[-1] = Launched(launch.name, lines, integers)
 
     def _begin_capture(self, begin: Onward, graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)

@@ -82,6 +82,7 @@ class CandidateWorker:
         on_cpu = self.device == "cpu"
         if on_cpu:
             self._hooks.enter_context(interpreter.install(self._compile_only))
+            self._hooks.enter_context(interpreter.interpreting_cuda(setup.target))
             self._hooks.enter_context(AUTOTUNE_TRIAL.listening(self._rotate_configs))
         self._hooks.enter_context(self.log.install())
         if with_fake_gpu:

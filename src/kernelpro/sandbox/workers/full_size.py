@@ -13,7 +13,7 @@ import torch
 from kernelpro.intercept.cpu_as_cuda import CudaIsCpu, autocast_on_cpu, cuda_for_candidate
 from kernelpro.intercept.fake_gpu import fake_cuda_tensors, fake_gpu
 from kernelpro.intercept.internals import FakeTensor, without_dispatch_modes
-from kernelpro.intercept.torch_calls import storage_id
+from kernelpro.intercept.torch_calls import LibraryCall, storage_id
 from kernelpro.intercept.triton_launches import Launch
 from kernelpro.problem import Instance
 from kernelpro.problem.autocast import autocasting
@@ -212,7 +212,8 @@ def _gaps(instance: Instance, recording: Recording, reads_everything: bool) -> t
     leaves = operands | dict(named(recording.output, "output"))
     tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cuda}
     given = {name: tensor for name, tensor in tensors.items() if name in operands}
-    unwritten = gaps(recording, tensors, set(map(storage_id, given.values()))) if recording.launches else ()
+    has_kernels = not all(isinstance(piece, LibraryCall) for piece in recording.work)
+    unwritten = gaps(recording, tensors, set(map(storage_id, given.values()))) if has_kernels else ()
     return (*unwritten, *unread(recording, given if reads_everything else {}))
 
 

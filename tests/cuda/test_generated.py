@@ -1,9 +1,7 @@
-"""The rendered CUDA against PyTorch, on the CPU emulation."""
+"""The rendered CUDA against PyTorch, in the interpreter."""
 
 import pytest
 import torch
-
-from kernelpro.intercept.cupy_launches import raw_kernel
 
 pytestmark = pytest.mark.filterwarnings("error:The kernels do not cover")
 FORMS = "broadcast tail softmax layer_norm strided split scan pooling in_place integers lookups"
@@ -11,17 +9,17 @@ TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5, to
 
 
 @pytest.fixture
-def agrees(emulator, capfd):
+def agrees(interpreted):
     def compare(problem, candidate, change=lambda inputs: None, slack=1):
         ours, theirs = problem.inputs(), problem.inputs()
         change(ours), change(theirs)
         tolerance = slack * TOLERANCES[ours[0].dtype]
-        with emulator.running(candidate.source) as module, torch.no_grad():
+        with interpreted(candidate.source) as module, torch.no_grad():
             found = problem.model(model_class=module.ModelNew)(*ours)
         wanted = problem.model()(*theirs)
         torch.testing.assert_close((found, ours), (wanted, theirs), rtol=tolerance, atol=tolerance, equal_nan=True)
-        assert emulator.launches and "misaligned" not in capfd.readouterr().err
-        return emulator.launches
+        assert module.launches
+        return module.launches
 
     return compare
 
@@ -70,9 +68,9 @@ def test_packs_narrow_to_what_is_aligned(coder_for, agrees):
         assert f"VEC = {width};" in launch.source.code
 
 
-def test_dropout_keeps_its_share_and_draws_afresh(coder_for, emulator):
+def test_dropout_keeps_its_share_and_draws_afresh(coder_for, interpreted):
     _, coder = coder_for(("F.dropout(x, 0.25)", [(4096,)], "float32"))
-    with emulator.running(coder.seeds()[0].source) as module, torch.no_grad():
+    with interpreted(coder.seeds()[0].source) as module, torch.no_grad():
         first, second = (module.ModelNew()(torch.ones(4096)) != 0 for _ in range(2))
     assert 0.72 < first.float().mean() < 0.78 and 0.53 < (first & second).float().mean() < 0.6
 
@@ -91,9 +89,3 @@ def test_without_the_gemm_products_go_to_the_library(coder_for, agrees):
     agrees(problem, coder.seeds()[0])
     _, coder = coder_for(("F.relu(x @ y)", [(64, 64), (64, 64)], "float32"), "cute")
     assert coder.library_calls == ("matmul",) and "no-gemm" in [note.rule for note in coder.notes]
-
-
-def test_the_emulation_notices_a_barrier_that_some_threads_skip(emulator):
-    code = "namespace specialised { __global__ void stuck() { if (threadIdx.x) __syncthreads(); } }"
-    with emulator.running("import cupy"), pytest.raises(AssertionError, match="never come"):
-        raw_kernel(code, "stuck")((1,), (64,), ())
