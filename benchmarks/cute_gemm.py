@@ -1,6 +1,9 @@
 """The CuTe GEMM against cuBLAS in bf16, in one run. With no GPU it only compiles, and prints what the SASS shows.
 
-python benchmarks/cute_gemm.py [SIZE]
+    python benchmarks/cute_gemm.py [SIZE]
+    python benchmarks/cute_gemm.py grouped
+
+`grouped` sets its grouped form beside the built-in coder's Triton kernel, on examples/moe_weight_gradient.py.
 
 Exits with status 1 if the kernel is rejected or under 80% of cuBLAS, and with 3 if it could not be run.
 """
@@ -10,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import kernelpro
+from kernelpro.compiler.backends.cuda.launchers import example_source, with_launchers
 from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import default_target
 from kernelpro.problem import load_problem, reduced_problems
@@ -41,6 +45,23 @@ def checked(size, folder):
     return kernelpro.check(op, kernel)
 
 
+def grouped():
+    op = Path(__file__).parents[1] / "examples" / "moe_weight_gradient.py"
+    with tempfile.TemporaryDirectory() as folder:
+        (kernel := Path(folder, "kernel.py")).write_text(with_launchers(example_source(grouped=True)))
+        result = kernelpro.check(op, kernel)
+        print(f"The grouped GEMM on {result.machine.gpu or 'no GPU'}: {result.verdict}")
+        for finding in result.findings:
+            print(f"  {finding.rule}: {finding.message}")
+        if result.verdict != "accept":
+            return 1 if result.verdict == "reject" else 3
+        settings, limits = kernelpro.Settings(knowledge="off"), kernelpro.Limits(budget=4)
+        in_triton, _ = kernelpro.optimize_file(op, settings, limits, Path(folder, "triton"))
+    cute_ms = result.measurement.time_ms
+    print(f"CuTe: {cute_ms:.4f} ms. Triton: {in_triton.time_ms:.4f} ms. {in_triton.time_ms / cute_ms:.2f}x, measured.")
+    return 0
+
+
 def main(size=4096):
     with tempfile.TemporaryDirectory() as folder:
         result = checked(size, Path(folder))
@@ -66,4 +87,4 @@ def main(size=4096):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(grouped() if sys.argv[1:] == ["grouped"] else main(*map(int, sys.argv[1:])))

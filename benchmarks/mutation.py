@@ -6,8 +6,8 @@ Whether a fault changes the function is decided without the verifier: the mutant
 side, on other inputs, weights and sizes than the verifier draws, with no reference and no tolerance rule. The two share
 the interpreter, so a fault that only a GPU shows is counted by neither.
 
-With CUDA, five textbook kernels are added, and every barrier that runs is removed in turn. Only the interpreter's own
-race check could say which barriers are needed, so each removal counts as a fault.
+With CUDA, five textbook kernels are added, and every barrier is removed in turn. Only the interpreter's own race check
+could say which barriers are needed, so each removal that changes the PTX counts as a fault.
 """
 
 import argparse
@@ -33,6 +33,7 @@ from kernelpro.intercept.cupy_launches import listening
 from kernelpro.intercept.errors import DataRace, NeedsGpu
 from kernelpro.intercept.fake_gpu import fake_gpu
 from kernelpro.problem import Problem, load_problem, reduced_problems
+from kernelpro.profilers.readers.nvrtc import ptx_of
 from kernelpro.records import Candidate, Terms
 from kernelpro.sandbox import Sandbox, interpreter, warm_up
 from kernelpro.sandbox.workers.loading import import_candidate
@@ -199,19 +200,23 @@ def verdict_of(sandbox, candidate):
 
 @contextmanager
 def oracle(backend, target):
-    """Runs kernels in this process. Gives the lines of CUDA that have run."""
-    lines_run = set()
+    """Runs kernels in this process. Gives the list of CUDA launches."""
+    launches = []
 
     def note(launch, onward):
         onward()
-        lines_run.update(launch.lines_run)
+        launches.append(launch)
 
     if backend == "triton":
         with interpreter.install():
-            yield lines_run
+            yield launches
     else:
         with fake_gpu(target), interpreter.interpreting_cuda(target), listening(note), CudaIsCpu():
-            yield lines_run
+            yield launches
+
+
+def barriers_in(launches):
+    return sum(ptx_of(launch.source, 90)[0].count("bar.sync") for launch in launches)
 
 
 def try_op(path, count, chance, scratch, backend):
@@ -229,13 +234,16 @@ def try_op(path, count, chance, scratch, backend):
             print(f"{unmutated.verdict}: {problem.name}, unmutated: {unmutated.findings}", flush=True)
             return tally
         problems = [small, *reduced[1:]]
-        with oracle(backend, target) as lines_run:
+        with oracle(backend, target) as launches:
             originals = list(results(seed.source, problems))
+        lines_run = {line for launch in launches for line in launch.lines_run}
         drawn = list(mutants(seed.source) if backend == "triton" else cuda_mutants.mutants(seed.source, lines_run))
         barriers, others = ([x for x in drawn if (x[0] == "barrier") == wanted] for wanted in (True, False))
         for kind, words, source in (*barriers, *chance.sample(others, min(count, len(others)))):
-            with oracle(backend, target), interpreter.interpreting(steps=MOST_STEPS):
-                outcome = "changed" if kind == "barrier" else effect(source, problems, originals)
+            with oracle(backend, target) as mutated, interpreter.interpreting(steps=MOST_STEPS):
+                outcome = effect(source, problems, originals)
+            if kind == "barrier" and barriers_in(mutated) != barriers_in(launches):
+                outcome = "changed"
             tally[kind, outcome] += 1
             if outcome == "changed":
                 verdict = verdict_of(sandbox, Candidate(source, plan=seed.plan)).verdict

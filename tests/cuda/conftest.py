@@ -1,3 +1,4 @@
+import re
 import runpy
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -6,6 +7,7 @@ from types import ModuleType
 
 import pytest
 
+from kernelpro.compiler.backends.cuda.device_code import gemm_source
 from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import load_target
 from kernelpro.intercept.cupy_launches import listening, raw_kernel
@@ -15,6 +17,11 @@ from kernelpro.records import Terms
 from kernelpro.sandbox.interpreter import interpreting_cuda
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "cuda"
+
+
+def plain_gemm():
+    sizes = re.search(r"struct GemmSizes.*?(?=// One operand's ring)", gemm_source(), re.DOTALL)[0]
+    return re.sub("// SIZES.*", lambda found: sizes, (FIXTURES / "plain_gemm.cuh").read_text())
 
 
 def imported(source):
@@ -39,7 +46,7 @@ def interpreted():
             module = imported(source)
             module.launches, module.check_tensors = [], lambda *tensors, **options: None
             module.built_for_hopper = lambda code, **constants: raw_kernel(
-                module.DEVICE_CODE + (FIXTURES / "plain_gemm.cuh").read_text() + module.specialised(code, constants),
+                module.DEVICE_CODE + plain_gemm() + module.specialised(code, constants),
                 module.name_of(code),
             )
             yield module

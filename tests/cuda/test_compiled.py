@@ -8,9 +8,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kernelpro.compiler.backends.cuda import launcher_source
+from kernelpro.compiler.backends.cuda.launchers import example_source, with_launchers
 from kernelpro.hardware import load_target
 from kernelpro.intercept.errors import CudaBuildError
-from kernelpro.intercept.fake_gpu import fake_gpu
+from kernelpro.intercept.fake_gpu import fake_cuda_tensors, fake_gpu
 from kernelpro.profilers.estimate.dry_run import dry_run
 from kernelpro.profilers.readers import sass
 
@@ -43,6 +44,16 @@ def test_the_gemm_uses_wgmma_and_tma(coder_for, load, tmp_path, monkeypatch):
     # With fewer registers at entry, the consumers would wait for ever for those that they ask for.
     assert (binary.registers, binary.threads, sass.count(binary.opcodes, "USETMAXREG")) == (168, 384, 2)
     assert (binary.spill_bytes, binary.programs, step.flops) == (0, H100.cores, 2 * 4096**3)
+
+
+def test_the_grouped_gemm_keeps_its_wgmmas_in_flight(load):
+    pytest.importorskip("cutlass_library")
+    with fake_cuda_tensors(), FakeTensorMode():
+        a, b = (torch.empty(4000, width, dtype=torch.bfloat16, device="cuda") for width in (2880, 5760))
+        counts = torch.empty(8, dtype=torch.int64, device="cuda")
+        source = with_launchers(example_source(grouped=True))
+        binary = dry_run(lambda: load(source).ModelNew()(a, b, counts), H100)[-1].binary
+    assert (binary.opcodes["WARPGROUP.DEPBAR.LE"], binary.registers, binary.spill_bytes) == (2, 168, 0)
 
 
 def launched(make, arguments=(ONE,), block=(32,), **options):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernelpro
+from kernelpro.compiler.backends.cuda.launchers import example_source, with_launchers
 from kernelpro.compiler.candidates import Compiler
 from kernelpro.hardware import default_target, load_target
 from kernelpro.intercept import cupy_launches
@@ -71,7 +72,15 @@ def test_a_fault_that_only_the_full_size_has_is_not_accepted(old, new, words, cu
     source = (fixtures / "cuda/textbook/transpose.py").read_text().replace("(8192, 4096)", "(1 << 20, 1024)")
     (op := tmp_path / "op.py").write_text(source.replace(old, new))
     result = kernelpro.check(op, op)
-    assert result.verdict == "undecided" and words in result.findings[0].message
+    assert result.verdict == "undecided" and any(words in finding.message for finding in result.findings)
+
+
+@no_gpu
+def test_cute_that_does_not_compile_is_rejected(coder_for, tmp_path):
+    problem, _ = coder_for(("F.relu(x @ y)", [(256, 64), (64, 256)], "bfloat16"), "cute")
+    (tmp_path / "kernel.py").write_text(with_launchers(example_source().replace("sums[i] < 0", "sum[i] < 0")))
+    result = kernelpro.check(problem.path, tmp_path / "kernel.py")
+    assert (result.verdict, result.findings[0].rule) == ("reject", "compile-error")
 
 
 @no_gpu

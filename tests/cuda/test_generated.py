@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kernelpro.compiler.backends.cuda.launchers import example_source, with_launchers
+
 pytestmark = pytest.mark.filterwarnings("error:The kernels do not cover")
 FORMS = "broadcast tail softmax layer_norm strided split scan pooling in_place integers lookups"
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
@@ -89,3 +91,20 @@ def test_without_the_gemm_products_go_to_the_library(coder_for, agrees):
     agrees(problem, coder.seeds()[0])
     _, coder = coder_for(("F.relu(x @ y)", [(64, 64), (64, 64)], "float32"), "cute")
     assert coder.library_calls == ("matmul",) and "no-gemm" in [note.rule for note in coder.notes]
+
+
+@pytest.mark.parametrize("width", [16, 13])
+def test_the_grouped_gemm_reads_only_the_rows_of_each_group(width, interpreted):
+    counts = [0, 70, 1, 64, 0, 15, 0]
+    a, b = torch.randn(150, 24).bfloat16(), torch.randn(150, width).bfloat16()
+    a[70] = torch.nan
+    with interpreted(with_launchers(example_source(grouped=True))) as module:
+        found = module.ModelNew()(a, b, torch.tensor(counts))
+    wanted = [x.float().T @ y.float() for x, y in zip(a.split(counts), b.split(counts), strict=True)]
+    torch.testing.assert_close(found, torch.stack(wanted).bfloat16(), equal_nan=True)
+
+
+def test_the_example_that_a_model_is_shown_is_right(interpreted):
+    a, b = torch.randn(20, 24).bfloat16(), torch.randn(24, 13).bfloat16()
+    with interpreted(with_launchers(example_source())) as module:
+        torch.testing.assert_close(module.ModelNew()(a, b), (a @ b).relu())

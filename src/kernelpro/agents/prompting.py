@@ -39,7 +39,12 @@ def coder_rules(task: Task, brief: bool = False, with_answer: bool = True, with_
         from kernelpro.compiler.backends import cuda
         from kernelpro.compiler.backends.cuda.launchers import example_source
 
-        listings = {"launcher": cuda.launcher_source(), "gemm": cuda.gemm_source(), "example": example_source()}
+        listings = {
+            "launcher": cuda.launcher_source(),
+            "gemm": cuda.gemm_source(),
+            "example": example_source(),
+            "grouped": example_source(grouped=True),
+        }
     return render("coder", task=task, brief=brief, with_answer=with_answer, with_tools=with_tools, **listings)
 
 

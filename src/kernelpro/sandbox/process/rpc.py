@@ -241,5 +241,6 @@ def _explained(error: BaseException, patience_s: float) -> Failure:
         return Failure("memory", f"ran out of memory{place}: {text}")
     from_compiler = kind in ("CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "PTXASError")
     from_compiler = from_compiler or kind in ("CudaBuildError", "CompileException", "NVRTCError")
+    from_compiler = from_compiler or type(error.__cause__ or error.__context__).__name__ == "NVRTCError"
     from_compiler = from_compiler or any("triton/compiler" in frame.filename for frame in frames)
     return Failure("compile" if from_compiler else "raised", f"raised {kind}{place}: {text}")

@@ -10,6 +10,26 @@
 struct alignas(64) TensorMap { unsigned char opaque[128]; };
 struct GemmSizes { int m, n, k, batches, a_batches, b_batches; };  // an operand with one batch serves them all
 
+// The steps along k that one batch takes, and the batch of each operand's tensor map that they read.
+struct Depth { int first, stop, a_batch, b_batch; };
+
+struct Batches {
+  __device__ Depth operator()(int batch, const GemmSizes& sizes) const {
+    return {0, sizes.k, batch % sizes.a_batches, batch % sizes.b_batches};
+  }
+};
+
+// Each batch is a group of the operands' k, up to ends[batch]. In their tensor maps, batch z is the operand from k = z
+// on. A group's last step ends with the group, so its first starts at a negative k, where TMA reads zeros.
+struct Groups {
+  const int* ends;
+  __device__ Depth operator()(int group, const GemmSizes& sizes) const {
+    const int start = group ? ::min(::max(ends[group - 1], 0), sizes.k) : 0;
+    const int count = ::max(::min(ends[group], sizes.k) - start, 0);
+    return {count - ::max((count + 63) / 64, 1) * 64, count, start, start};
+  }
+};
+
 // One operand's ring: ROWS x 64 a stage, with the 128-byte swizzle. K_MAJOR: it lies along k in global memory.
 template <class Element, int ROWS, int STAGES, bool K_MAJOR>
 struct Ring {
@@ -86,9 +106,9 @@ struct Gemm {
   // Launch with 128 * (1 + CONSUMERS) threads, __launch_bounds__(threads, 1), and sizeof(Shared) + 1024 bytes.
   // epilogue(batch, row, col, sums) gets the eight sums from `col` on. `row` and `col` are inside the result, and
   // `col` is a multiple of 8; if n is not, the last sums of a row are past its end.
-  template <int SHARED_BYTES, class Epilogue>
+  template <int SHARED_BYTES, class Epilogue, class Depths = Batches>
   static __device__ __forceinline__ void run(const TensorMap& a, const TensorMap& b, const GemmSizes& sizes,
-                                             Epilogue epilogue) {
+                                             Epilogue epilogue, Depths depths = {}) {
     static_assert(SHARED_BYTES >= sizeof(Shared) + 1024);
     extern __shared__ unsigned char dynamic[];
     // The swizzle is a function of the address, so tiles must start at a multiple of its period.
@@ -106,32 +126,33 @@ struct Gemm {
     // 384 threads start with 168 registers each: 128 * 40 + 256 * 232 is the same number.
     if (warpgroup == 0) {
       if constexpr (TILE_M * TILE_N == 128 * 256) cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (threadIdx.x == 0) produce(shared, a, b, sizes);
+      if (threadIdx.x == 0) produce(shared, a, b, sizes, depths);
     } else {
       if constexpr (TILE_M * TILE_N == 128 * 256) cutlass::arch::warpgroup_reg_alloc<232>();
-      consume(shared, warpgroup - 1, sizes, epilogue);
+      consume(shared, warpgroup - 1, sizes, epilogue, depths);
     }
   }
 
+  template <class Depths>
   static __device__ __forceinline__ void produce(Shared& shared, const TensorMap& a, const TensorMap& b,
-                                                 const GemmSizes& sizes) {
+                                                 const GemmSizes& sizes, Depths depths) {
     Cursor<STAGES> at;
     for (int number = blockIdx.x; number < tile_count(sizes); number += gridDim.x) {
       const Tile tile = tile_at(number, sizes);
-      const int a_batch = tile.batch % sizes.a_batches, b_batch = tile.batch % sizes.b_batches;
-      for (int k = 0; k < sizes.k; k += TILE_K, at.advance()) {
+      const Depth depth = depths(tile.batch, sizes);
+      for (int k = depth.first; k < depth.stop; k += TILE_K, at.advance()) {
         // A new barrier counts the phase before its first as complete, so the first lap does not wait.
         Barrier::wait(&shared.empty[at.stage], at.phase ^ 1);
         Barrier::arrive_and_expect_tx(&shared.full[at.stage], (A::STAGE + B::STAGE) * sizeof(Element));
-        shared.a.fetch(a, &shared.full[at.stage], at.stage, tile.row, k, a_batch);
-        shared.b.fetch(b, &shared.full[at.stage], at.stage, tile.col, k, b_batch);
+        shared.a.fetch(a, &shared.full[at.stage], at.stage, tile.row, k, depth.a_batch);
+        shared.b.fetch(b, &shared.full[at.stage], at.stage, tile.col, k, depth.b_batch);
       }
     }
   }
 
-  template <class Epilogue>
+  template <class Epilogue, class Depths>
   static __device__ __forceinline__ void consume(Shared& shared, int consumer, const GemmSizes& sizes,
-                                                 Epilogue& epilogue) {
+                                                 Epilogue& epilogue, Depths depths) {
     using cute::_;
     auto mma = cute::make_tiled_mma(Instruction{}, cute::Layout<cute::Shape<cute::Int<CONSUMERS>, cute::_1, cute::_1>>{});
     auto slice = mma.get_slice(128 * consumer);  // a warpgroup's threads share their descriptors
@@ -141,11 +162,12 @@ struct Gemm {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 - 4;
     Cursor<STAGES> at;
     for (int number = blockIdx.x; number < tile_count(sizes); number += gridDim.x) {
+      const Depth depth = depths(tile_at(number, sizes).batch, sizes);
       mma.accumulate_ = cute::GMMA::ScaleOut::Zero;
       int previous = 0;
       cute::warpgroup_fence_operand(sums);
 #pragma unroll 1
-      for (int k = 0; k < sizes.k; k += TILE_K, at.advance()) {
+      for (int k = depth.first; k < depth.stop; k += TILE_K, at.advance()) {
         Barrier::wait(&shared.full[at.stage], at.phase);
         cute::warpgroup_arrive();
 #pragma unroll
@@ -156,7 +178,7 @@ struct Gemm {
         cute::warpgroup_commit_batch();
         // This stage's products stay in flight. Those of the stage before are done, so that one can be refilled.
         cute::warpgroup_wait<1>();
-        if (k > 0 && lane == 0) Barrier::arrive(&shared.empty[previous]);
+        if (k > depth.first && lane == 0) Barrier::arrive(&shared.empty[previous]);
         previous = at.stage;
       }
       cute::warpgroup_wait<0>();

@@ -8,7 +8,7 @@ from kernelpro.compiler.backends.cuda.device_code import gemm_source, launcher_s
 from kernelpro.compiler.wrapper.support_code import HEADING, needed
 from kernelpro.problem.source import names_bound, names_used, parse
 
-ENTRY_POINTS = {"launch_gemm", "built_for_hopper", "tensor_map", "torch_stream", "GEMM_CODE"}
+ENTRY_POINTS = {"launch_gemm", "launch_grouped_gemm", "built_for_hopper", "tensor_map", "torch_stream", "GEMM_CODE"}
 MODULES = ("ctypes", "cupy", "functools", "hashlib", "math", "numpy", "os", "pathlib", "re", "torch", "types")
 IMPORTS = {
     **{name: f"import {name}" for name in MODULES},
@@ -17,8 +17,8 @@ IMPORTS = {
 }
 
 
-def example_source() -> str:
-    return files(__package__).joinpath("example.py.txt").read_text()
+def example_source(grouped: bool = False) -> str:
+    return files(__package__).joinpath("grouped_example.py.txt" if grouped else "example.py.txt").read_text()
 
 
 def with_launchers(source: str) -> str:
