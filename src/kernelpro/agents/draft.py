@@ -13,6 +13,7 @@ from kernelpro.agents.prompting import Task, fenced, finding_line, render
 from kernelpro.agents.replies import Unusable, completed, with_edits
 from kernelpro.agents.tuning import Sweep
 from kernelpro.records import Candidate, InputError, Listing, Node
+from kernelpro.tuner.constants import constants_in
 
 LONGEST_SOURCE = 1 << 20  # characters
 LINES_SHOWN = 200
@@ -63,10 +64,14 @@ class Draft:
             raise InputError(str(reason)) from None
         return "The draft is edited."
 
-    def quick_test(self) -> str:
-        """Run the draft at small, odd sizes against the op. It takes seconds, and names the first wrong element."""
-        verdict = self._toolkit().evaluator.verify(self.candidate, complete=False)
-        said = {"accept": "It passes the cheap checks.", "reject": "It fails.", "undecided": "It cannot be verified."}
+    def quick_test(self, every_check: bool = False) -> str:
+        """Run the draft against the op at one small size, in seconds, and name the first wrong element.
+
+        `every_check` adds the long sizes that cross tiles, and all else that a submission gets.
+        """
+        verdict = self._toolkit().evaluator.verify(self.candidate, complete=every_check)
+        passes = "It passes every check." if every_check else "It passes the cheap checks. They try one small size."
+        said = {"accept": passes, "reject": "It fails.", "undecided": "It cannot be verified."}
         return "\n".join([said[verdict.verdict], *map(finding_line, verdict.findings)])
 
     def compile_draft(self) -> str:
@@ -88,16 +93,18 @@ class Draft:
     def profile_draft(self) -> str:
         """Test the draft, time it, and say what holds it back. With a GPU this reads its hardware counters."""
         toolkit = self._toolkit()
-        node = evaluation.assess(toolkit.evaluator, Node(0, None, self.candidate, NOT_JUDGED_YET), lambda node: False)
+        node = evaluation.assess(toolkit.evaluator, Node(0, None, self.candidate, NOT_JUDGED_YET), lambda node: True)
         return render("node", node=toolkit.profiler.profiled(node, True), feedback=toolkit.task.settings.feedback)
 
     def sweep_draft(self) -> str:
         """Search the draft's block sizes, warps and stages under the verifier, and keep the best in the draft."""
         evaluator = self._toolkit().evaluator
+        if not constants_in(self.candidate.source):
+            return "There is nothing to sweep: only the constants of Triton launches are."
         if evaluator.verify(self.candidate, complete=False).verdict != "accept":
             return f"Only a right kernel can be swept. {self.quick_test()}"
-        tuned = Sweep(evaluator).best(replace(self.candidate, summary="The draft is changed"))
+        tuned = (sweep := Sweep(evaluator)).best(replace(self.candidate, summary="The draft is changed"))
         if tuned.source == self.source:
-            return "No other values are faster, so the draft is as it was."
+            return f"No other values are faster, so the draft is as it was. It tried: {'; '.join(sweep.settings)}."
         self.source = tuned.source
         return f"{tuned.summary}.\n{self.compile_draft()}"

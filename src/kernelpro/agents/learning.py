@@ -19,7 +19,7 @@ from kernelpro.knowledge.database import Base, Effect, Stored, UnusableBase
 from kernelpro.knowledge.distillation import distill
 from kernelpro.knowledge.embedding import sentence_model
 from kernelpro.knowledge.entry import Entry
-from kernelpro.knowledge.relevance import OpWords, is_relevant
+from kernelpro.knowledge.relevance import OpWords, is_relevant, mentions
 from kernelpro.knowledge.retrieval import BOTH, DEPTH, NO_MODEL, TOP, Axis, Query, Retriever
 from kernelpro.knowledge.symptoms import pressing, query_for
 from kernelpro.knowledge.synthesis import Episode, entry_from, episodes
@@ -145,7 +145,8 @@ def knowledge_text(settings: Settings, target: Target | None, query: str) -> str
     """What a coder who asks is told."""
     if (base := base_for_run(settings.knowledge, lambda finding: None)) is None:
         raise InputError("there is no knowledge base: it is off, or cannot be read")
-    hits = Retriever(base, sentence_model()).search(Query.of_text(query), target, settings.terms)
+    hits = Retriever(base, model := sentence_model()).search(Query.of_text(query), target, settings.terms)
+    hits = [hit for hit in hits if model or mentions(hit.stored.entry, query)]
     return "\n\n".join(hit.stored.entry.as_text() for hit in hits[:MOST_SHOWN]) or "No entry matches."
 
 

@@ -24,6 +24,7 @@ class Sweep:
         self._evaluator, self._goes_on = evaluator, goes_on
         self._is_measured = evaluator.gpu_seconds is not None
         self._tried: set[str] = set()
+        self.settings: list[str] = []  # that were tried, in words
         self.needed: set[tuple[frozenset[str], str]] = set()  # constants whose value the result depends on
 
     def improvements(self, candidate: Candidate) -> Iterator[Candidate]:
@@ -68,6 +69,7 @@ class Sweep:
             if source not in self._tried and len(self._tried) <= MOST_TRIALS and self._goes_on():
                 self._tried.add(source)
                 said = ", ".join(f"{constant.name}={value}" for constant, value in change.items())
+                self.settings.append(said)
                 trials[replace(candidate, source=source, summary=said)] = change
         return trials
 

@@ -65,5 +65,11 @@ def is_relevant(entry: Entry, op: OpWords, rules: Collection[str], is_rejected: 
     return entry.code is not None and (is_alike or any(words <= op.names | op.operations for words in phrases))
 
 
+def mentions(entry: Entry, query: str) -> bool:
+    """Whether it has enough of the query's words to be an answer."""
+    words = {word for word in _words(query) if len(word) > 2}
+    return len(words & _words(f"{entry.name} {entry.reason} {entry.triggers}")) >= LEAST_OVERLAP * len(words)
+
+
 def _words(text: str) -> set[str]:
     return {word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+(?![a-z])", text)}

@@ -22,6 +22,7 @@ from kernelpro.records import InputError
 
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
+LONGEST_COST = 6_000_000
 STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
@@ -52,7 +53,7 @@ def captured(problem: Problem, like: Problem | None = None) -> Capture:
 def forget(path: Path) -> None:
     """If this process has loaded the op before, the files that it imports or reads may have changed since."""
     if unload(path):
-        for cached in (captured, reduced_problems, smallest_problem):
+        for cached in (captured, reduced_problems, smallest_problem, longest_problems):
             cached.cache_clear()
 
 
@@ -109,6 +110,20 @@ def smallest_problem(problem: Problem) -> Problem:
     search = _Search(problem)
     least = search.shrunk({size: size.value for size in search.sizes()}, 0)
     return search.runnable(search.odd(least)) or problem
+
+
+@lru_cache(maxsize=4)
+def longest_problems(problem: Problem) -> tuple[Problem, ...]:
+    """Each has one size longer than the reduced problems do, for a kernel whose tiles are not known."""
+    search, reduced = _Search(problem), reduced_problems(problem)
+    if _cost(search.full) <= SMALL_COST or reduced[0].is_narrowed:
+        return ()
+    full = {size: size.value for size in search.sizes()}
+    small = search.odd(search.grown(search.shrunk(full, SMALL_COST)))
+    least = search.shrunk(small, 0)
+    longer = filter(None, (search.lengthened(least, small, size, LONGEST_COST) for size in full))
+    found = dict.fromkeys(filter(None, map(search.runnable, longer)))
+    return tuple(other for other in found if other not in reduced and other != problem)[:MOST_LONG_PROBLEMS]
 
 
 def with_fewer_steps(problem: Problem, steps: int) -> tuple[Problem, Problem, float] | None:
@@ -270,13 +285,13 @@ class _Search:
             sizes = next((step for step in steps if self.cost(step)), sizes)
         return sizes
 
-    def lengthened(self, least: Sizes, small: Sizes, size: _Size) -> Sizes | None:
+    def lengthened(self, least: Sizes, small: Sizes, size: _Size, most_cost: int = LONG_COST) -> Sizes | None:
         most = min(size.value, LONG_SIZES[0])
         for long in (length for length in (size.value, *LONG_SIZES) if small[size] < length <= most):
             for value in (long, long // least[size] * least[size]):
                 sizes = {**least, size: value}
                 if cost := self.cost(sizes):
-                    if (self.cost(least) or 0) < cost <= LONG_COST:
+                    if (self.cost(least) or 0) < cost <= most_cost:
                         return sizes
                     break
         return None

@@ -34,7 +34,7 @@ FIXES = {
     "late-calls": "Do the same work in every call.",
     "train-eval": "Follow self.training as the reference does.",
     "scalar-arguments": "Take scalars from the arguments of each call.",
-    "other-sizes": "Check that each loop advances its pointers, masks its last block and takes sizes from arguments.",
+    "other-sizes": "Check what passes from one tile or step to the next, the last tile's mask, and the grid's size.",
     "stale-weights": "A fused optimiser step leaves `_version` alone: call load_state_dict after it, or do not cache.",
     "output-structure": "Return plain tensors with the reference's structure, shapes and dtypes.",
     "side-effects": "Change the inputs and buffers that the reference changes, and no others.",

@@ -13,7 +13,6 @@ from kernelpro.records import NO_FLOAT64, Candidate, Finding
 from kernelpro.sandbox.checklist import RULE_OF_CAUSE, RULE_OF_PROBE, finding
 from kernelpro.sandbox.process.rpc import Failure, Worker
 from kernelpro.sandbox.verify.comparison import Mismatch, Numerical
-from kernelpro.sandbox.verify.model_runner import SMALLEST
 from kernelpro.sandbox.verify.probes import Probe
 from kernelpro.sandbox.workers.candidate import CandidateWorker, Observation
 from kernelpro.sandbox.workers.pool import BUILD_PATIENCE, WorkerPool
@@ -129,8 +128,8 @@ class ProbeSession:
     def build(self, size: int) -> None:
         """A new model, even at the same size."""
         self.size = size
-        smallest = self.pool.ask(ReferenceWorker.smallest) if size == SMALLEST else None
-        if fault := self.tell("While ModelNew was built", CandidateWorker.build, size, smallest):
+        source = self.pool.ask(ReferenceWorker.source_at, size) if size < 0 else None
+        if fault := self.tell("While ModelNew was built", CandidateWorker.build, size, source):
             self.size = None
             raise Stop("reject", finding("state-dict", f"The candidate cannot take the reference's weights: {fault}."))
 

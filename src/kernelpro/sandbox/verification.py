@@ -18,6 +18,7 @@ from kernelpro.sandbox.probe_session import ProbeSession, Stop, stop_for
 from kernelpro.sandbox.process.capabilities import EXTRA_MEMORY_BYTES
 from kernelpro.sandbox.process.rpc import Failure
 from kernelpro.sandbox.verify.expectation import MOST_SLACK
+from kernelpro.sandbox.verify.launch_log import SEVERAL_PROGRAMS
 from kernelpro.sandbox.verify.model_runner import DECLARED_MODEL, SMALLEST
 from kernelpro.sandbox.verify.probes import Probe
 from kernelpro.sandbox.workers.candidate import CandidateWorker, Observation
@@ -302,20 +303,26 @@ class _Verification:
             )
             if size in self.tried or (size == self.full if self.pool.on_gpu else too_dear):
                 continue
-            self.tried.add(size)
-            try:
-                self._check(size, replace(self.varied, name="other sizes"))
-                for probe in (
-                    row_probes(self.varied, self.facts, for_long_rows=True) if size in self.launched_at else ()
-                ):
-                    self._check_further(size, probe)
-            except Stop as stop:
-                if stop.verdict == "undecided":
-                    self.tried.discard(size)
-                elif self._is_excused(size, stop):
-                    self.session.note(finding("declared-size-only", stop.finding.message, "warning"))
-                else:
-                    raise
+            self._probe_size(size)
+        # The built-in coder's tiles are within the reach of those sizes. Anyone else's may be as long as the op's own.
+        if not (self.session.candidate.plan or self.pool.on_gpu or self.full in self.launched_at) and self.launched_at:
+            with suppress(Failure):
+                for size in self.pool.ask(ReferenceWorker.longest_sizes):
+                    self._probe_size(size)
+
+    def _probe_size(self, size: int) -> None:
+        self.tried.add(size)
+        try:
+            self._check(size, replace(self.varied, name="other sizes"))
+            for probe in row_probes(self.varied, self.facts, for_long_rows=True) if size in self.launched_at else ():
+                self._check_further(size, probe)
+        except Stop as stop:
+            if stop.verdict == "undecided":
+                self.tried.discard(size)
+            elif self._is_excused(size, stop):
+                self.session.note(finding("declared-size-only", stop.finding.message, "warning"))
+            else:
+                raise
 
     def _dry(self, strict: bool = False) -> DryRun | None:
         """None if it cannot run on fake tensors, which is no fault unless it cannot run on real ones either."""
@@ -359,7 +366,8 @@ class _Verification:
                 raise Stop("reject", finding("unwritten-output", f"At full size, {gap.message}."))
             if gap.certainty != "unknown":
                 return f"At full size, {gap.message}."
-        if unseen := sorted(set(dry.switches) - self.switches):
+        switches = {x for x in dry.switches if not (self.session.candidate.plan and SEVERAL_PROGRAMS in x)}
+        if unseen := sorted(switches - self.switches):
             return f"At full size it launches {'; '.join(unseen)}, which no size that can be run here does."
         for (first, last), was_run in self.branches.items():
             if not was_run and any(first <= line <= last for line in dry.lines_in_branches):
@@ -382,7 +390,7 @@ class _Verification:
             raise Stop("undecided", finding("too-large", message, "warning"))
         if self.session.kernels and not seen.launches:
             raise self._never_launched()
-        if self.switches - known:
+        if any(SEVERAL_PROGRAMS not in switch for switch in self.switches - known):
             self._probe_values(self.full, complete=True)
         else:
             self._check(self.full, self.varied)

@@ -69,6 +69,7 @@ class Access:
     span: float  # from the lowest address to the highest, in the programs sampled
     request: MemoryRequest | None  # none for a tensor descriptor, whose copies bypass the threads
     depends_on_memory: bool = False  # in its address, its mask or how often it runs
+    is_ragged: bool = False  # the tiles that were sampled have different masks
 
 
 @dataclass(frozen=True)
@@ -315,7 +316,10 @@ def _access(place: Place, points: ValuedPoints, start: Points, runs: Executions,
     if kind == "load" and place.loops and not request.prefetched and tile.elements * size <= SMALL_TILE:
         request = replace(request, misses=_miss_share(place, points, runs))
         fetched *= request.misses
-    return Access(kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request, from_memory)
+    is_ragged = bool(numpy.ptp((ordered >= 0).sum(axis=1)))
+    return Access(
+        kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request, from_memory, is_ragged
+    )
 
 
 def _miss_share(place: Place, like: ValuedPoints, runs: Executions) -> float:

@@ -52,6 +52,7 @@ DOT_WAIT_CLOCKS = 145  # to fill and drain the tensor cores
 TENSOR_SHARE = 0.9  # of the datasheet's rate
 SPLIT_COST = 1.9  # of each of tf32x3's three matmuls, which wait for one another
 L2_KEEPS = 0.8  # of its size
+SAMPLED_SHARE = 0.7  # of a tensor that is touched whole, if the sample has too many of the tiles at its edge
 SPILL_TRIPS = 2.3  # through DRAM, for each spilled byte
 TRIGONOMETRY_BYTES = 32
 SAME_SECTOR_NS = 1.8  # between two atomics
@@ -166,7 +167,9 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
         # Where lengths or indices are loaded, the tensor's size says little about how much of it the programs share.
         shares = [distinct_share(x, launch, work.function) if x.depends_on_memory else 1 for x in widest]
         distinct = sum(access.sector_bytes * share for access, share in zip(widest, shares, strict=True))
-        size = min(distinct * launch.programs, _extent(group))
+        size = min(distinct * launch.programs, extent := _extent(group))
+        if size > SAMPLED_SHARE * extent and any(x.is_ragged and not x.depends_on_memory for x in widest):
+            size = extent
         once += size
         if size > cache:
             loops = max(

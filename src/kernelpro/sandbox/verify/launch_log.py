@@ -25,6 +25,7 @@ from kernelpro.sandbox.interpreter import IllegalAccess
 from kernelpro.sandbox.verify.arithmetic_modes import is_real
 
 NUMBER = r"\b\d+(LL)?\b"
+SEVERAL_PROGRAMS = "with several programs along"
 WILD_VALUES = (torch.nan, torch.inf, -torch.inf, 1e-4, -1e-4)
 
 
@@ -93,7 +94,10 @@ class LaunchLog:
         arguments |= {name: kwargs[name] for name in kernel.arg_names if name in kwargs}
         copies = self.looks_for_copies and not self._capturing and _only_copies(partial(run, kernel), args, kwargs)
         self._copying.update([kernel] if copies else [])
-        launched = Launched(kernel.__name__, _switches(kernel, arguments), _integers(arguments.values()), copies)
+        switches = _switches(kernel, arguments) | _axes(
+            kernel.__name__, grid(dict(arguments)) if callable(grid) else grid
+        )
+        launched = Launched(kernel.__name__, switches, _integers(arguments.values()), copies)
         return self.launch(launched, launch)
 
     def _direct(self, launch: DirectLaunch, run: Callable[[], None]) -> None:
@@ -122,7 +126,7 @@ class LaunchLog:
             self.launch(Launched(launch.name, frozenset([build]), integers), run)
         if launch.lines_run:  # sizes that are written into the source do not make it another line
             lines = frozenset(f"{launch.name} with `{re.sub(NUMBER, 'N', line)}`" for line in launch.lines_run)
-            self.launches[-1] = Launched(launch.name, lines, integers)
+            self.launches[-1] = Launched(launch.name, lines | _axes(launch.name, launch.grid), integers)
 
     def _begin_capture(self, begin: Onward, graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)
@@ -141,6 +145,12 @@ class LaunchLog:
 
 def _integers(values: Iterable[Any]) -> frozenset[int]:
     return frozenset(value for value in values if type(value) is int and abs(value) < 2**63)
+
+
+def _axes(name: str, grid: Iterable[Any]) -> frozenset[str]:
+    """A grid's first axis has one program only in a kernel that is tiny at that size."""
+    sizes = dict(zip("xyz", grid, strict=False))
+    return frozenset(f"{name} {SEVERAL_PROGRAMS} {axis}" for axis in "yz" if sizes.get(axis, 1) > 1)
 
 
 def _switches(kernel: JITFunction, arguments: dict[str, Any]) -> frozenset[str]:

@@ -50,6 +50,7 @@ GRADIENT_LEAVES = f"output[{GRADIENTS!r}]"
 # A size is a position in `Setup.sizes`, or one of these, which few candidates need.
 SMALLEST = -1  # as far as the op will shrink
 DECLARED_MODEL = -2  # the model as it is declared, on the inputs of the first size
+LONGEST = -3  # the first of `longest_problems`; the others count down from it
 
 
 def seed_everything(seed: int) -> None:
@@ -123,10 +124,10 @@ class Setup:
 
 
 class ModelRunner:
-    def __init__(self, setup: Setup, size: int, smallest: str | None = None) -> None:
-        """`smallest` is the op's source at the size `SMALLEST`."""
+    def __init__(self, setup: Setup, size: int, source: str | None = None) -> None:
+        """`source` is the op's, at a size that is not among those of `setup`."""
         first = setup.sizes[max(size, 0)]
-        self._inputs_of = replace(first, source=smallest) if size == SMALLEST and smallest else first
+        self._inputs_of = replace(first, source=source) if source else first
         problem = setup.declared if size == DECLARED_MODEL else self._inputs_of
         self.problem, self.device, self.seed, self._directory = problem, setup.device, setup.terms.seed, setup.directory
         seed_numpy_generators()

@@ -123,9 +123,9 @@ class CandidateWorker:
         self.log.detailed = True
         return release_all_memory()
 
-    def build(self, size: int, smallest: str | None = None) -> str | None:
+    def build(self, size: int, op_source: str | None = None) -> str | None:
         """Make the model at one of the sizes. Returns what is wrong with its state dict, if anything."""
-        self.runner = ModelRunner(self.setup, size, smallest)
+        self.runner = ModelRunner(self.setup, size, op_source)
         problem, own_sizes = self.runner.problem, sizes_of(self._module)
         with chdir(self.setup.directory):
             source = resized(self.source, own_sizes, self.setup.declared, problem)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kernelpro.problem.blame import blaming, first_line
-from kernelpro.problem.shrink import smallest_problem
+from kernelpro.problem.shrink import longest_problems, smallest_problem
 from kernelpro.records import Finding
 from kernelpro.sandbox.timing.baselines import Baselines
 from kernelpro.sandbox.timing.clock import Effects, release_memory, start_device, synchronize
@@ -21,7 +21,7 @@ from kernelpro.sandbox.verify import randomness
 from kernelpro.sandbox.verify.comparison import BORROWED_FACTOR, Mismatch, decoded, structure_mismatch, value_mismatch
 from kernelpro.sandbox.verify.expectation import Allowance, Expectation, Values
 from kernelpro.sandbox.verify.leaves import Leaf, chunk, state_of
-from kernelpro.sandbox.verify.model_runner import SMALLEST, ModelRunner, Setup
+from kernelpro.sandbox.verify.model_runner import LONGEST, SMALLEST, ModelRunner, Setup
 from kernelpro.sandbox.verify.probes import Probe
 from kernelpro.sandbox.verify.tolerance import Expected, expect
 from kernelpro.sandbox.workers import transfer
@@ -73,10 +73,15 @@ class ReferenceWorker:
             self._opened.add(Path(arguments[0]).absolute())
 
     def _new_rig(self, size: int, device: str) -> ModelRunner:
-        return ModelRunner(replace(self.setup, device=device), size, self.smallest() if size == SMALLEST else None)
+        return ModelRunner(replace(self.setup, device=device), size, self.source_at(size))
 
-    def smallest(self) -> str:
-        return smallest_problem(self.setup.sizes[0]).source
+    def source_at(self, size: int) -> str | None:
+        if size <= LONGEST:
+            return longest_problems(self.setup.declared)[LONGEST - size].source
+        return smallest_problem(self.setup.sizes[0]).source if size == SMALLEST else None
+
+    def longest_sizes(self) -> tuple[int, ...]:
+        return tuple(LONGEST - number for number in range(len(longest_problems(self.setup.declared))))
 
     def can_keep_model(self) -> bool:
         """Whether the declared model has the weights of the reduced one, and so may take its inputs."""
