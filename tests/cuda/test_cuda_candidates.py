@@ -84,6 +84,14 @@ def test_cute_that_does_not_compile_is_rejected(coder_for, tmp_path):
 
 
 @no_gpu
+def test_long_rows_are_checked_although_many_short_ones_are_slow_to_interpret(coder_for, tmp_path):
+    problem, coder = coder_for(("F.layer_norm(x, x.shape[-1:])", [(64, 96, 2048)], "float32"))
+    (tmp_path / "kernel.py").write_text(coder.seeds()[0].source)
+    result = kernelpro.check(problem.path, tmp_path / "kernel.py")
+    assert result.verdict == "accept" and "other sizes" in result.checks
+
+
+@no_gpu
 def test_the_estimate_charges_bank_conflicts(cupy, fixtures, tmp_path):
     op = fixtures / "cuda/textbook/transpose.py"
     (tmp_path / "kernel.py").write_text(op.read_text().replace("[32][33]", "[32][32]"))

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from kernelpro.agents.coder import Brief
-from kernelpro.agents.learning import AdvisedCritic, Learning
+from kernelpro.agents.learning import AdvisedCritic, Learning, knowledge_text
+from kernelpro.agents.settings import Settings
 from kernelpro.hardware import load_target
 from kernelpro.knowledge.admission import base_for_run, open_base
 from kernelpro.knowledge.database import UnusableBase, default_path
@@ -168,3 +169,10 @@ def test_an_entry_is_not_blamed_for_what_another_did_before_it(base, entry, tmp_
         learning.recipes(each)
     learning.record_uses(nodes)
     assert (base.find("bad").effects, base.find("good").effects) == ({"failed": 1}, {})
+
+
+def test_with_no_sentence_model_a_question_that_no_entry_answers_gets_none(monkeypatch):
+    monkeypatch.setattr("kernelpro.agents.learning.sentence_model", lambda: None)
+    h100 = load_target("h100")
+    assert knowledge_text(Settings(), h100, "CUDA causal conv1d halo warp shuffle bf16 loads") == "No entry matches."
+    assert "TensorDescriptor" in knowledge_text(Settings(), h100, "TMA matmul")

@@ -516,3 +516,16 @@ def test_each_gradient_of_a_convolution_has_the_flops_of_its_forward():
     forward = of_pytorch(lambda x, weight: torch.conv2d(x, weight, padding=1))
     assert backward(False, True).flops == forward.flops == 2 * 32 * 56 * 56 * 64 * 64 * 9
     assert backward(True, True).time_ms == pytest.approx(2 * forward.time_ms, rel=0.05)
+
+
+@triton.jit
+def copy_tiles(x, y, width, BLOCK: tl.constexpr):
+    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(1) * width + columns
+    tl.store(y + at, tl.load(x + at, columns < width), columns < width)
+
+
+@pytest.mark.parametrize("rows", [4001, 5000, 6272, 25088])
+def test_tiles_that_overhang_the_rows_save_no_bytes(rows):
+    x, y = empty(rows, 768), empty(rows, 768)
+    assert step_of(lambda: copy_tiles[2, rows](x, y, 768, BLOCK=512)).bytes_moved == 2 * x.nbytes

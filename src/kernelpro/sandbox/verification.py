@@ -296,16 +296,17 @@ class _Verification:
             self.session.size = None
 
     def _probe_other_sizes(self, main: int) -> None:
+        """Only the built-in coder's Triton does work in proportion to the op's. For others, the step limit decides."""
+        candidate = self.session.candidate
         for size, cost in enumerate(self.costs):
             steps = self.steps[main] * cost / max(self.costs[main] if main >= 0 else 0, OVERHEAD_COST)
-            too_dear = not self._is_affordable(size) or steps > self.session.step_limit / (
-                8 if size == self.full else 2
-            )
-            if size in self.tried or (size == self.full if self.pool.on_gpu else too_dear):
-                continue
-            self._probe_size(size)
+            is_predicted = size == self.full or (candidate.plan and candidate.backend == "triton")
+            is_slow = is_predicted and steps > self.session.step_limit / (8 if size == self.full else 2)
+            too_dear = is_slow or not self._is_affordable(size)
+            if size not in self.tried and not (size == self.full if self.pool.on_gpu else too_dear):
+                self._probe_size(size)
         # The built-in coder's tiles are within the reach of those sizes. Anyone else's may be as long as the op's own.
-        if not (self.session.candidate.plan or self.pool.on_gpu or self.full in self.launched_at) and self.launched_at:
+        if not (candidate.plan or self.pool.on_gpu or self.full in self.launched_at) and self.launched_at:
             with suppress(Failure):
                 for size in self.pool.ask(ReferenceWorker.longest_sizes):
                     self._probe_size(size)
@@ -319,6 +320,8 @@ class _Verification:
         except Stop as stop:
             if stop.verdict == "undecided":
                 self.tried.discard(size)
+                if size != self.full and not self.session.candidate.plan:
+                    self.session.note(finding("check-not-done", stop.finding.message, "warning"))
             elif self._is_excused(size, stop):
                 self.session.note(finding("declared-size-only", stop.finding.message, "warning"))
             else:
