@@ -19,7 +19,7 @@ def test_a_batch_and_its_run_of_format_1_open_whole_and_resume(fixtures, tmp_pat
     run, problem = folder / "ops" / "double", load_problem(folder / "double.py")
     assert summarise(open_batch(folder)) == load(folder / "summary.json", Summary)
     stored, opened = json.loads((run / "result.json").read_text()), load(run / "result.json", Result)
-    stored["settings"] |= {"backward": False, "autocast": None}
+    stored["settings"] |= {"backward": False, "autocast": None, "tunes_only": False}
     added = {"gpu_seconds": None, "kernel_file": "kernel.py", "missing_baselines": [], "covers": "", "advice": []}
     added |= {"baseline_peak_bytes": {}, "gradient_bytes": 0, "fastest": None}
     stored["steps"] = [step | {"guessed_lines": []} for step in stored["steps"]]

@@ -126,6 +126,42 @@ def test_a_built_in_size_of_the_model_is_no_wrong_answer(case, no_gpu):
     assert op.outcome("return x / 1000", complete=False) == "reject: wrong-values"
 
 
+ROW_SUM = """
+@triton.jit
+def kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, n, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        total {} tl.load(x_ptr + tl.program_id(0) * n + columns, columns < n, 0.0)
+    tl.store(out_ptr + tl.program_id(0), tl.sum(total))
+
+def row_sum(x):
+    out = x.new_empty(len(x))
+    kernel[(len(x),)](x.contiguous(), out, x.shape[1], 1024)
+    return out
+"""
+
+
+@pytest.mark.parametrize(("assignment", "outcome"), [("+=", "accept"), ("=", "reject: other-sizes")])
+def test_a_size_of_the_model_that_is_not_built_in_excuses_no_wrong_answer(case, assignment, outcome):
+    op = case("return x.sum(1) / ROWS", "torch.rand(ROWS, WIDTH)", top="ROWS, WIDTH = 8192, 4096")
+    assert op.outcome("return row_sum(x) / ROWS", ROW_SUM.format(assignment)) == outcome
+
+
+@pytest.mark.parametrize(("assignment", "outcome"), [("+=", "accept"), ("=", "reject: other-sizes")])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return row_sum(x) / 192",
+        "assert len(x) == 192\nreturn row_sum(x) / ROWS",
+        "return row_sum(x) / ROWS if len(x) == 192 else super().forward(x)",
+    ],
+)
+def test_a_candidate_that_needs_one_size_is_tried_with_the_others_long(case, no_gpu, forward, assignment, outcome):
+    op = case("return x.sum(1) / ROWS", "torch.rand(ROWS, WIDTH)", top="ROWS, WIDTH = 192, 2**20")
+    assert op.outcome(forward, ROW_SUM.format(assignment)) == outcome
+
+
 def test_an_op_that_only_its_first_weights_make_constant(case):
     op = case("return self.norm(x).mean(1)", init="self.norm = torch.nn.LayerNorm(250)")
     assert [finding.rule for finding in op.sandbox.examine()] == ["weak-weights"]

@@ -53,7 +53,7 @@ def captured(problem: Problem, like: Problem | None = None) -> Capture:
 def forget(path: Path) -> None:
     """If this process has loaded the op before, the files that it imports or reads may have changed since."""
     if unload(path):
-        for cached in (captured, reduced_problems, smallest_problem, longest_problems):
+        for cached in (captured, _reduced_sizes, smallest_problem, longest_problems):
             cached.cache_clear()
 
 
@@ -79,29 +79,33 @@ def _flops(op: Op) -> int:
     return 0
 
 
-@lru_cache(maxsize=4)
 def reduced_problems(problem: Problem) -> tuple[Problem, ...]:
     """A small problem with odd sizes, then a few with one long size each, so that loops and grids take several steps.
 
     The last keeps round sizes, for kernels that treat those apart. All have the same graph as `problem`. One that is
     small already comes first itself.
     """
+    return tuple(_reduced_sizes(problem))
+
+
+@lru_cache(maxsize=4)
+def _reduced_sizes(problem: Problem) -> dict[Problem, Sizes]:
     search = _Search(problem)
     full = {size: size.value for size in search.sizes()}
     if _cost(search.full) <= SMALL_COST:
-        return tuple(dict.fromkeys(filter(None, [problem, search.runnable(search.odd(full))])))
+        return {problem: full} | search.all_runnable([search.odd(full)])
     even = search.grown(search.shrunk(full, SMALL_COST))
     if (search.cost(even) or 0) > 4 * LONG_COST and (narrow := search.narrowed(even)):
-        return (search.resized(narrow),)
+        return {search.resized(narrow): narrow}
     small = search.odd(even)
     least = search.shrunk(small, 0)
     longer = filter(None, (search.lengthened(least, small, size) for size in full))
     found = [small, *(sizes for sizes, _ in zip(longer, range(MOST_LONG_PROBLEMS), strict=False))]
-    if runnable := tuple(dict.fromkeys(filter(None, map(search.runnable, [*found, even])))):
+    if runnable := search.all_runnable([*found, even]):
         return runnable
     # Its sizes may be tied in a way that the capture did not show. An error at other sizes is then not the op's fault.
     may_be_tied = not search.full.graphs or _cost(search.full) <= MOST_TRIED_COST
-    return ((may_be_tied and search.runnable(full)) or search.resized(small),)
+    return (may_be_tied and search.all_runnable([full])) or {search.resized(small): small}
 
 
 @lru_cache(maxsize=4)
@@ -112,17 +116,19 @@ def smallest_problem(problem: Problem) -> Problem:
     return search.runnable(search.odd(least)) or problem
 
 
-@lru_cache(maxsize=4)
-def longest_problems(problem: Problem) -> tuple[Problem, ...]:
-    """Each has one size longer than the reduced problems do, for a kernel whose tiles are not known."""
-    search, reduced = _Search(problem), reduced_problems(problem)
-    if _cost(search.full) <= SMALL_COST or reduced[0].is_narrowed:
+@lru_cache(maxsize=8)
+def longest_problems(problem: Problem, base: Problem | None = None) -> tuple[Problem, ...]:
+    """Each has one size longer than the reduced problems do, for a kernel whose tiles are not known.
+
+    The other sizes are the least, or those of `base`, which is one of the reduced problems.
+    """
+    search, reduced = _Search(problem), _reduced_sizes(problem)
+    first = base or next(iter(reduced))
+    if _cost(search.full) <= SMALL_COST or first.is_narrowed or first not in reduced:
         return ()
-    full = {size: size.value for size in search.sizes()}
-    small = search.odd(search.grown(search.shrunk(full, SMALL_COST)))
-    least = search.shrunk(small, 0)
-    longer = filter(None, (search.lengthened(least, small, size, LONGEST_COST) for size in full))
-    found = dict.fromkeys(filter(None, map(search.runnable, longer)))
+    small = reduced[first]
+    least = small if base else search.shrunk(small, 0)
+    found = search.all_runnable(filter(None, (search.lengthened(least, small, size, LONGEST_COST) for size in small)))
     return tuple(other for other in found if other not in reduced and other != problem)[:MOST_LONG_PROBLEMS]
 
 
@@ -191,6 +197,9 @@ class _Search:
                 run_for_real(problem)
                 return problem
         return None
+
+    def all_runnable(self, choices: Iterable[Sizes]) -> dict[Problem, Sizes]:
+        return {problem: sizes for sizes in choices if (problem := self.runnable(sizes))}
 
     def resized(self, sizes: Sizes) -> Problem:
         edits = {node: str(new) for size, new in sizes.items() if new != size.value for node in size.sites}

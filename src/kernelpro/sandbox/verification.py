@@ -68,6 +68,7 @@ class _Verification:
         self.steps: dict[int, int] = {}  # of a call, by size
         self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
         self.reordered: set[int] = set()
+        self.excused: dict[int, Stop] = {}  # by size
 
     def run(self, complete: bool) -> Verdict:
         verdict: Literal["accept", "reject", "undecided"] = "accept"
@@ -190,10 +191,23 @@ class _Verification:
             return True
         if stop.finding.rule not in SIZE_RULES:
             return False
+        self.excused[size] = stop
+        passed = self.launched_at if self.session.kernels else self.steps
+        followed = {place for other in passed for place in self._changed_model_sizes(other)}
+        changed = self._changed_model_sizes(size)
+        untold = [old for place, (old, new) in changed.items() if place not in followed and new not in stop.integers]
+        if any(old in stop.integers for old in untold):
+            return True
+        return bool(untold) and 0 not in passed and self._is_right_for_declared_model()
+
+    def _changed_model_sizes(self, size: int) -> dict[int, tuple[int, int]]:
+        """The declared and the new value of each, by its place among them."""
         setup = self.pool.setup
-        pairs = zip(_model_sizes(setup.declared), _model_sizes(setup.sizes[max(size, 0)]), strict=False)
-        untold = [old for old, new in pairs if old != new and new not in stop.integers]
-        return any(old in stop.integers for old in untold) or (bool(untold) and self._is_right_for_declared_model())
+        problem = setup.sizes[max(size, 0)]
+        if size < 0:
+            problem = replace(problem, source=self.pool.ask(ReferenceWorker.source_at, size) or problem.source)
+        pairs = zip(_model_sizes(setup.declared), _model_sizes(problem), strict=False)
+        return {place: (old, new) for place, (old, new) in enumerate(pairs) if old != new}
 
     def _is_right_for_declared_model(self) -> bool:
         with suppress(Stop, Failure):
@@ -307,9 +321,17 @@ class _Verification:
                 self._probe_size(size)
         # The built-in coder's tiles are within the reach of those sizes. Anyone else's may be as long as the op's own.
         if not (candidate.plan or self.pool.on_gpu or self.full in self.launched_at) and self.launched_at:
-            with suppress(Failure):
-                for size in self.pool.ask(ReferenceWorker.longest_sizes):
-                    self._probe_size(size)
+            self._probe_longest(None)
+            if main >= 0 and self.tried - self.launched_at:  # it needs some size of `main`, so those stay
+                self._probe_longest(main)
+        for size, stop in list(self.excused.items()):  # a later size may have shown that nothing is built in
+            if not self._is_excused(size, stop):
+                raise stop
+
+    def _probe_longest(self, base: int | None) -> None:
+        with suppress(Failure):
+            for size in self.pool.ask(ReferenceWorker.longest_sizes, base):
+                self._probe_size(size)
 
     def _probe_size(self, size: int) -> None:
         self.tried.add(size)

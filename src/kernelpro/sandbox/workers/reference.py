@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming, first_line
-from kernelpro.problem.shrink import longest_problems, smallest_problem
+from kernelpro.problem.shrink import MOST_LONG_PROBLEMS, longest_problems, smallest_problem
 from kernelpro.records import Finding
 from kernelpro.sandbox.timing.baselines import Baselines
 from kernelpro.sandbox.timing.clock import Effects, release_memory, start_device, synchronize
@@ -77,11 +78,16 @@ class ReferenceWorker:
 
     def source_at(self, size: int) -> str | None:
         if size <= LONGEST:
-            return longest_problems(self.setup.declared)[LONGEST - size].source
+            group, number = divmod(LONGEST - size, MOST_LONG_PROBLEMS)
+            return self._longest(group)[number].source
         return smallest_problem(self.setup.sizes[0]).source if size == SMALLEST else None
 
-    def longest_sizes(self) -> tuple[int, ...]:
-        return tuple(LONGEST - number for number in range(len(longest_problems(self.setup.declared))))
+    def longest_sizes(self, base: int | None) -> tuple[int, ...]:
+        group = 0 if base is None else base + 1
+        return tuple(LONGEST - group * MOST_LONG_PROBLEMS - number for number in range(len(self._longest(group))))
+
+    def _longest(self, group: int) -> tuple[Problem, ...]:
+        return longest_problems(self.setup.declared, (None, *self.setup.sizes)[group])
 
     def can_keep_model(self) -> bool:
         """Whether the declared model has the weights of the reduced one, and so may take its inputs."""
