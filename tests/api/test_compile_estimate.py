@@ -71,6 +71,12 @@ def test_recurrent_layers_and_attention_stay_library_calls(tmp_path):
     assert estimated(tmp_path, FUSED_OPS).time_ms == pytest.approx(4096 * 0.010, rel=0.05)
 
 
+@pytest.mark.parametrize("constant", ["torch.tensor(0.5, device=x.device)", "torch.tensor(0.5).to(x.device)"])
+def test_a_constant_on_the_card_costs_what_a_number_does(tmp_path, constant):
+    number, tensor = (estimated(tmp_path, POINTWISE.format(f"x * {factor}")) for factor in ("0.5", constant))
+    assert tensor.time_ms == pytest.approx(number.time_ms, rel=0.05), tensor.reason
+
+
 def test_an_op_that_reads_a_value_has_no_estimate(tmp_path):
     found = estimated(tmp_path, POINTWISE.format("x * 2 if x.sum() > 0 else x + 1"))
     assert (found.time_ms, "depends on values" in found.reason) == (None, True)

@@ -13,7 +13,7 @@ from torch._functorch.aot_autograd import aot_function, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental import proxy_tensor
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_map_only
 
@@ -101,7 +101,8 @@ def _traced(problem: Problem, precision: Precision) -> list[Traced]:
                     functional(*tree_map_only(torch.Tensor, lambda _: next(given), (state, instance.inputs)))
                 )
 
-            keep(make_fx(flat)(*examples), examples)
+            with patch.object(proxy_tensor, "CONSTANT_NUMEL_LIMIT", 0):  # it would really copy a scalar to the card
+                keep(proxy_tensor.make_fx(flat)(*examples), examples)
     return graphs
 
 
