@@ -2,7 +2,7 @@
 
     python benchmarks/kernelbench_projection.py benchmarks/results/coverage_no_gpu.csv KERNELBENCH
 
-Every figure is an estimate. A loss, and a problem with no verified kernel, count as 1.0.
+Every figure is an estimate. A loss counts as 1.0, and so does a problem that lacks a verified kernel or a baseline.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def figures(rows, eager, compiled):
     scored = [row for row in rows if not row["is_constant"]]
     for row in scored:
         key = row["level"], row["problem"]
-        strict = min((float(row[name]) for name in ("eager_ms", "compile_ms") if row[name]), default=0)
+        strict = min(float(row[name] or 0) for name in ("eager_ms", "compile_ms"))
         over_eager.append(gain(row, eager[key]))
         over_strict.append(gain(row, strict))
         over_any.append(gain(row, min(strict, eager[key], compiled.get(key, strict))))
