@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -76,6 +77,16 @@ def places(ops: tuple[TtirOp, ...], inside: tuple[tuple[TtirOp, Region], ...] = 
                 yield from places(region.ops, (*inside, (op, region)))
 
 
+@lru_cache(maxsize=64)
+def _origins(function: TtirFunction) -> dict[TtirValue, Place]:
+    """Shared, since a recurrence launches one function thousands of times."""
+    origins: dict[TtirValue, Place] = {}
+    for place in places(function.body):
+        carried = place.op.regions[0].arguments if place.op.name == "scf.for" else ()
+        origins.update(dict.fromkeys((*place.op.results, *carried), place))
+    return origins
+
+
 class Points:
     """`programs` are positions in launch order. `progress[depth]` is how far through loops of that depth each point is.
 
@@ -98,10 +109,7 @@ class Points:
         self.wrap = wrap  # let integers under 64 bits overflow, as they do on the GPU
         self.loaded = loaded
         self.guessed: set[TtirValue] = set()
-        self.origin: dict[TtirValue, Place] = {}
-        for place in places(function.body):
-            carried = place.op.regions[0].arguments if place.op.name == "scf.for" else ()
-            self.origin.update(dict.fromkeys((*place.op.results, *carried), place))
+        self.origin = _origins(function)
         self.known: dict[TtirValue, Integers] = {}
         self.random = numpy.random.default_rng(0)
         for position, (argument, passed) in enumerate(zip(function.arguments, launch.values, strict=False)):
