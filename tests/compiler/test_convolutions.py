@@ -1,11 +1,13 @@
 """Packing, strips, moved means and stores into a cat, each against PyTorch at awkward sizes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from kernelpro.compiler.ir.plan import Plan, Schedule, Structure
 from kernelpro.compiler.ir.strips import in_strips
-from kernelpro.compiler.passes import fusion
+from kernelpro.compiler.passes import fusion, recompute, split_reductions
 
 TF32 = 4e-3
 
@@ -124,7 +126,7 @@ def test_kernels_store_straight_into_a_cat(compile_op, forward, inputs, copied):
 
 def test_strided_loads_and_other_readers_count_towards_packing(compile_op):
     assert "x_packed" in compile_op("self.layer(x)", "R(2, 3, 35, 35)", "nn.Conv2d(3, 8, 11, 4)").source()
-    layers = "nn.ModuleList(nn.Conv2d(64, 8, 1) for _ in range(3))"
+    layers = "nn.ModuleList(nn.Conv2d(64, 8, (1, 3)) for _ in range(3))"
     op = compile_op("[layer(x) for layer in self.layer]", "R(2, 64, 5, 6)", layers)
     assert sum(x.name == "x_packed" for kernel in op.kernels() for x in kernel.outputs) == 1
     op.check(tolerance=TF32)
@@ -134,3 +136,69 @@ def test_strided_loads_and_other_readers_count_towards_packing(compile_op):
 def test_a_tile_has_empty_columns_sooner_than_load_the_image_again(compile_op, channels, block_n):
     op = compile_op("self.layer(x)", "torch.empty(64, 16, 64, 64)", f"nn.Conv2d(16, {channels}, 3)")
     assert op.builder.build(Plan()).schedules[op.kernels()[-1].key].block_n == block_n
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "nn.Conv2d(48, 10, 3, padding=(1, 0), dilation=(1, 2))",
+        "nn.ConvTranspose2d(48, 10, (3, 4), padding=1)",
+        "nn.Conv2d(48, 10, 5, padding=2, groups=2)",
+    ],
+)
+def test_channels_that_end_within_a_cache_line_share_a_step_with_the_next_tap(compile_op, layer):
+    op = compile_op("self.layer(x)", "R(2, 48, 9, 11)", layer)
+    assert not op.kernels()[-1].dots[0].taps
+    op.check(inputs=with_another_image(op), tolerance=TF32)
+
+
+@pytest.mark.parametrize(
+    ("layer", "image"),
+    [
+        ("nn.ConvTranspose2d(16, 9, 3, 5, 1, dilation=2)", "R(2, 16, 5, 6)"),
+        ("nn.ConvTranspose2d(32, 18, (2, 5), (2, 3), (0, 4), (1, 2), groups=2)", "R(2, 32, 5, 6)"),
+        ("nn.ConvTranspose1d(17, 9, 4, 4)", "R(2, 17, 21)"),
+    ],
+)
+def test_a_long_stride_keeps_neighbouring_outputs_in_one_tile(compile_op, layer, image):
+    op = compile_op("self.layer(x).relu()", image, layer)
+    (kernel,) = (x for x in op.kernels() if x.dots)
+    (store,) = kernel.stores
+    assert store.tensor.offset(store.index).stride(kernel.row) == 1
+    for value in (torch.nan, torch.inf):
+        op.check(inputs=with_another_image(op, value), tolerance=TF32)
+
+
+def test_a_tap_that_does_not_reach_an_output_gives_it_no_nan(compile_op):
+    op = compile_op("F.conv_transpose1d(x, y, stride=4)", "R(2, 17, 21), R(17, 9, 4)")
+    x, weight = op.problem.inputs()
+    weight[3, 2, 1] = torch.inf
+    assert op.check(inputs=[x, weight], tolerance=TF32)[:, 2].isfinite().float().mean() == 0.75
+
+
+@pytest.mark.parametrize(
+    ("forward", "convolution", "norm"),
+    [
+        ("norm(conv(x).sigmoid())", "nn.Conv2d(3, 12, 3)", "nn.GroupNorm(4, 12)"),
+        ("F.max_pool2d(norm(conv(x)), 2)", "nn.Conv2d(3, 12, 3, padding=1)", "nn.BatchNorm2d(12)"),
+        ("y = conv(x); (y + norm(y).tanh()).logsumexp(1)", "nn.Conv2d(3, 12, 3)", "nn.InstanceNorm2d(12)"),
+        ("y = conv(x); norm(y * y.sigmoid())", "nn.ConvTranspose2d(3, 12, 3, 2, 1)", "nn.GroupNorm(2, 12)"),
+    ],
+)
+def test_a_short_convolution_is_computed_again_and_not_stored(compile_op, monkeypatch, forward, convolution, norm):
+    monkeypatch.setattr(recompute, "LEAST_BYTES", 0)
+    monkeypatch.setattr(split_reductions, "MANY_RESULTS", 0)
+    op = compile_op(f"conv, norm = self.layer; {forward}", "R(3, 3, 48, 50)", f"nn.ModuleList([{convolution}, {norm}])")
+    op.builder.target = replace(op.builder.target, cores=4)  # which so few pixels fill
+    statistics, applied = (x for x in op.kernels() if x.dots)
+    assert all(x.is_partial for x in statistics.outputs)
+    assert applied is op.kernels()[-1] or op.kernels()[-1].row.extent.hint <= 12
+    assert sum(bool(x.dots) for x in op.kernels(Structure(recomputes=False))) == 1
+    op.check(tolerance=TF32)
+    op.check(inputs=with_another_image(op), tolerance=TF32)
+
+
+def test_a_large_convolution_gets_a_tall_tile(compile_op):
+    op = compile_op("self.layer(x).relu()", "R(8, 64, 128, 128)", "nn.Conv2d(64, 128, 3)")
+    schedule = op.builder.build(Plan()).schedules[op.kernels()[-1].key]
+    assert (schedule.block_m, schedule.block_n, schedule.num_warps) == (256, 128, 8)

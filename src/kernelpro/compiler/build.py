@@ -20,6 +20,7 @@ from kernelpro.compiler.passes.fusion import fuse
 from kernelpro.compiler.passes.means import move_means
 from kernelpro.compiler.passes.ordering import Steps, arrange
 from kernelpro.compiler.passes.packed_weights import round_dequantised, with_whole_words
+from kernelpro.compiler.passes.recompute import recompute_for_statistics
 from kernelpro.compiler.passes.row_scales import move_row_scales
 from kernelpro.compiler.passes.scales import move_scales
 from kernelpro.compiler.passes.wide_matmuls import prepare_chunks
@@ -84,6 +85,8 @@ class Builder:
             simplify(program)
             move_scales(program)
             round_dequantised(program)
+        if structure.recomputes and structure.deep_epilogues and self.backend.fusions.deep_epilogues:
+            recompute_for_statistics(program)
         if structure.late_row_scales:
             move_row_scales(program)
         pad_channels(program)

@@ -22,7 +22,7 @@ from kernelpro.compiler.tuning.changes import schedule_changes, structure_change
 from kernelpro.compiler.tuning.moves import Move
 from kernelpro.hardware import Target, load_target
 from kernelpro.problem import Problem
-from kernelpro.records import MOVE_JOINER, Candidate, Finding, Language, Node, Terms
+from kernelpro.records import MOVE_JOINER, Candidate, Finding, Language, Node, Step, Terms
 
 HOST_US_PER_LAUNCH = 25  # assumed, for a Triton launch from Python with its allocation
 LACKING = {
@@ -31,6 +31,7 @@ LACKING = {
     "fp8": "The {} has no fp8 instructions, so the ops that read or write fp8 are left to PyTorch.",
 }
 OPTIONS_PER_MOVE = 3  # a network has one for each of its matmuls
+AT_COPY_RATE = 0.97
 NEGLIGIBLE = 0.01  # a kernel with less of the time than this is not worth compiling again
 
 
@@ -170,7 +171,7 @@ class Compiler:
         if MOVE_JOINER in name or (self.backend.repairs_by_kernel and node.verdict.verdict == "reject"):
             yield self.apply(node.candidate, name.split(MOVE_JOINER), node.verdict.findings)
         elif move := self.moves.get(name):
-            for changed in self._moved(move, plan, _times(node), history):
+            for changed in self._moved(move, plan, self._spare_times(node), history):
                 yield self._candidate(changed, move.description, move.name, node.candidate)
 
     def from_plan(self, saved: str | None = None) -> Candidate | None:
@@ -268,13 +269,20 @@ class Compiler:
         )
         return is_plain and launches > 1 and copies_us < launches * HOST_US_PER_LAUNCH
 
+    def _spare_times(self, node: Node) -> dict[str, float]:
+        """As `_times`, but 0 for a kernel that moves each byte once at full speed, which no schedule would improve."""
+        steps = node.measurement.steps if node.measurement else ()
+        functions = _SAVED.validate_json(node.candidate.plan or "").functions
+        done = {step.name for step in steps if _is_at_copy_rate(step, self.target)}
+        return {key: time * (functions[key] not in done) for key, time in _times(node).items()}
+
     def _moved(self, move: Move, plan: Plan, times: dict[str, float], history: Sequence[Node]) -> Iterator[Plan]:
         yield from (changed for changed in self._restructured(move, plan) if not _has_structure(history, changed))
         if move.on_schedule:
             seen = {pair for _, saved in _relatives(plan, history) for pair in saved.plan.schedules.items()}
             changed: dict[str, Schedule] = {}
             for key, kernel in self.builder.kernels(plan.structure).items():
-                if key in plan.schedules and times.get(key, inf) >= NEGLIGIBLE * sum(times.values()):
+                if key in plan.schedules and times.get(key, inf) > NEGLIGIBLE * sum(times.values()):
                     valid = self._rescheduled(move, kernel, plan.schedules[key])
                     changed |= {key: valid} if valid and (key, valid) not in seen else {}
             if changed:
@@ -289,6 +297,11 @@ class Compiler:
                 if times.get(key, 0) - time > NEGLIGIBLE / 2 * sum(set(times.values())):
                     schedules[key], times[key] = saved.plan.schedules[key], time
         return replace(plan, schedules=schedules)
+
+
+def _is_at_copy_rate(step: Step, target: Target) -> bool:
+    is_once = step.binary is not None and not (step.binary.reread_bytes or step.binary.spill_bytes)
+    return is_once and step.bytes_moved / target.copy_tbps / 1e9 >= AT_COPY_RATE * step.time_ms
 
 
 def _plan_of(candidate: Candidate) -> Plan:

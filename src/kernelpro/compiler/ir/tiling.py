@@ -49,6 +49,7 @@ LONGEST_WINDOW = 64  # taps of a loop around a matmul
 WIDEST_IN_WINDOW = 1024
 WIDEST_SORT = 4096
 WIDEST_MOVE = 8192  # elements that a program holds while it moves them within one tensor
+LARGE_IMAGE = 2048  # rows of a matmul, of which a last tile that is partly empty is a small share
 MOST_LOOPS = 12
 DEEPEST = 128  # levels of an expression; writing one out takes up to five of Python's 1,000 frames
 RECOMPUTATION = 1.3
@@ -185,6 +186,7 @@ def _around_matmuls(
     counted = {axis for dot in dots for count in dot.counts for axis in count.axes}
     cols = [axis for axis in axes if axis in right - left - counted]
     rows = [axis for axis in axes if axis not in right and (not down or axis in down)]
+    rows = rows[1:] if not down and _has_values_by_image(store.value, dots, rows) else rows
     width = _width(cols) if cols else None
     across = set()
     store = store if down or find(Within, store.value) else _with_sums_along_k(store, dots, rows)
@@ -205,6 +207,13 @@ def _around_matmuls(
     others = [axis for axis in axes if axis not in (*rows, *cols)]
     batch, phases = (tuple(axis for axis in others if (axis in minor) == wanted) for wanted in (False, True))
     return replace(kernel, batch=batch, phases=phases)
+
+
+def _has_values_by_image(value: Expr, dots: list[Dot], rows: list[Axis]) -> bool:
+    """Such as a group norm's mean. A tile within one large image loads a row of them, and not one for each element."""
+    operands = set(find(Load, *dots))
+    loads = (x for x in find(Load, value) if x not in operands and x.axes.intersection(rows) == set(rows[:1]))
+    return _width(rows[1:]).hint >= LARGE_IMAGE and any(x.axes - {rows[0]} for x in loads)
 
 
 def _with_sums_along_k(store: Store, dots: list[Dot], rows: list[Axis]) -> Store:

@@ -67,6 +67,14 @@ def _transposed_tap(window: Window, output: Poly, step: Poly) -> Tap:
     return Tap(source, in_range(source, window.size), first + step * period, count)
 
 
+def tap_of_any_phase(window: Window, output: Poly, weight: Poly) -> tuple[Tap, Poly]:
+    """For one weight of a transposed convolution: its input, and a guard that holds if it reaches this output."""
+    whole = window.span.ceil_div(window.stride.hint)  # so that no negative number is divided
+    shifted = output + window.padding + whole * window.stride - weight * window.dilation
+    source = shifted // window.stride - whole
+    return Tap(source, in_range(source, window.size), weight, ONE), shifted % window.stride * -1
+
+
 @dataclass(frozen=True)
 class Convolution:
     windows: list[Window]
@@ -106,9 +114,12 @@ class ImplicitGemm:
     operand_type: torch.dtype
     precision: str
 
-    def element(self, index: Index, size: int) -> Dot:
-        axes, inner = taps_for(self.conv.steps()), Axis("k", self.conv.inputs)
+    def element(self, index: Index, size: int, last: Tap | None = None) -> Dot:
+        """With `last`, the sum has only that tap along the last dimension."""
+        steps = (*self.conv.steps()[:-1], ONE) if last else self.conv.steps()
+        axes, inner = taps_for(steps), Axis("k", self.conv.inputs)
         taps = self.conv.taps(index, tuple(map(position, axes)))
+        taps[-1] = last or taps[-1]
         source, place = self.conv.operands(index, taps, position(inner))
         left = within([guard for tap in taps for guard in tap.guards], self.x[source], constant(0, torch.float32))
         counts = tuple(tap.count for tap in taps)

@@ -16,6 +16,7 @@ import torch
 from kernelpro.compiler.ir.expr import INDEX, Alias, Apply, Constant, Expr, Guards, Index, Position, Tensor, substitute
 from kernelpro.compiler.ir.formula import PREDICATES
 from kernelpro.compiler.ir.index import ONE, Axis, Poly
+from kernelpro.compiler.ir.traversal import find
 
 Integer = Expr | Poly | Axis | int
 TRUE = Constant("True", torch.bool)
@@ -334,6 +335,10 @@ def mask_of(axes: Iterable[Axis], guards: Guards = ()) -> Mask:
 
 def bind(axis: Axis, value: Integer, masked: bool = False) -> Binding:
     return Binding(axis.poly, integer(value), op("lt", axis, axis.extent) if masked else None)
+
+
+def lanes_of(program: Block) -> dict[Axis, Lanes]:
+    return {binding.axis: binding.value for binding in find(Binding, program) if isinstance(binding.value, Lanes)}
 
 
 def new_scope() -> Poly:

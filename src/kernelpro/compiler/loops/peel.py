@@ -25,7 +25,7 @@ from kernelpro.compiler.loops.ir import (
     op,
 )
 
-VECTOR = 8  # elements: 16 bytes of the narrowest usual type
+LINE = 64  # elements: a cache line of the narrowest usual type, so that no request of a warp straddles two
 WORTH_PEELING = 1 << 20  # elements
 COMMENT = "Compiled twice: away from the edges there is no mask, so accesses are 16 bytes wide at odd sizes too."
 
@@ -63,7 +63,7 @@ def peel_edges(program: Block, kernel: Kernel) -> Block:
         is_at_edge = op("gt", op("add", lanes.start, lanes.size), axis.extent)
         if isinstance(block, Loop) and kernel.col:
             block, binding = _from_aligned_address(block, binding, kernel)
-            is_at_edge = op("or", op("lt", lanes.start, VECTOR), is_at_edge)
+            is_at_edge = op("or", op("lt", lanes.start, LINE), is_at_edge)
         assert binding.mask
         inside = binding.replace(mask=op("or", binding.mask, op("eq", at_edge, 0)))
         twice = loop_over(at_edge, 0, 2, unroll=True, comment=COMMENT)
@@ -80,13 +80,13 @@ def _from_aligned_address(loop: Loop, binding: Binding, kernel: Kernel) -> tuple
     begins, col = row_start(kernel), binding.axis
     assert begins and binding.mask
     first, lane = named("row_start", Position(begins)), named("lane", binding.value)
-    skew = named("skew", op("to_int32", op("rem", first, VECTOR)))
-    aligned = named("aligned", op("mul", op("quot", first, VECTOR), VECTOR))
+    skew = named("skew", op("to_int32", op("rem", first, LINE)))
+    aligned = named("aligned", op("mul", op("quot", first, LINE), LINE))
 
     def align(expr: Expr) -> Expr:
         is_row = isinstance(expr, Address) and expr.offset is begins + col.poly
         return expr.replace(terms=(aligned, lane)) if isinstance(expr, Address) and is_row else expr
 
-    longer = rewrite(loop.replace(stop=integer(col.extent + VECTOR - 1)), align)
+    longer = rewrite(loop.replace(stop=integer(col.extent + LINE - 1)), align)
     assert isinstance(longer, Block)
     return longer, binding.replace(value=op("sub", lane, skew), mask=op("and", op("ge", col, 0), binding.mask))

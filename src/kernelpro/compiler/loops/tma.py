@@ -9,7 +9,6 @@ from kernelpro.compiler.ir.index import ZERO, Axis, Poly
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.loops.ir import (
     Address,
-    Binding,
     Block,
     Descriptor,
     DescriptorLoad,
@@ -19,6 +18,7 @@ from kernelpro.compiler.loops.ir import (
     TileLoad,
     TileStore,
     integer,
+    lanes_of,
     op,
 )
 
@@ -31,13 +31,9 @@ class DescriptorStore(TileStore):
     origin: tuple[Expr, Expr]
 
 
-def _lanes(program: Block) -> dict[Axis, Lanes]:
-    return {binding.axis: binding.value for binding in find(Binding, program) if isinstance(binding.value, Lanes)}
-
-
 def use_tma_stores(program: Block) -> Block:
     """TMA drops only what is past the end of the whole matrix, so a batch of matrices is stored by pointer."""
-    lanes, loaded = _lanes(program), {load.address.tensor for load in find(TileLoad, program)}
+    lanes, loaded = lanes_of(program), {load.address.tensor for load in find(TileLoad, program)}
 
     def rule(store: Expr) -> Expr:
         if not isinstance(store, TileStore) or not isinstance(address := store.address, Address) or store.adds:
@@ -63,7 +59,7 @@ def use_tma_stores(program: Block) -> Block:
 
 
 def use_tma(program: Block) -> Block:
-    lanes = _lanes(program)
+    lanes = lanes_of(program)
     replaced: dict[Expr, Expr] = {}
     for dot in find(TileDot, program):
         for load, summed_dim in ((dot.left, 1), (dot.right, 0)):

@@ -10,6 +10,7 @@ import torch
 from kernelpro.compiler.ir.expr import (
     Expr,
     Index,
+    Reduce,
     Tensor,
     constant,
     open_guards,
@@ -17,8 +18,9 @@ from kernelpro.compiler.ir.expr import (
     taps_for,
 )
 from kernelpro.compiler.ir.index import Axis, Poly, product, unnamed
+from kernelpro.compiler.ir.tiling import LONGEST_WINDOW
 from kernelpro.compiler.ir.traversal import within
-from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR, Convolution, ImplicitGemm, Tap
+from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR, Convolution, ImplicitGemm, Tap, tap_of_any_phase
 from kernelpro.compiler.lower.context import Context, at, lowers, memory_order, supported
 from kernelpro.compiler.lower.matmul import (
     ONE_TILE,
@@ -28,8 +30,13 @@ from kernelpro.compiler.lower.matmul import (
     matmul_config,
     offer_prologue,
     packed,
+    takes_any_layout,
 )
 from kernelpro.compiler.lower.windows import over_window, per_dimension, windows_over
+
+TERMS_PER_STORE = (
+    32  # of a sum, that take as long as a store which has its sector to itself, for each step of its stride
+)
 
 
 @lowers(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
@@ -113,19 +120,20 @@ def _direct(c: Context, conv: Convolution, x: Tensor, weight: Tensor, shape: Ind
     return c.define(shape, element, torch.float32)
 
 
-def _repays_packing(conv: Convolution, readers: int) -> bool:
+def _repays_packing(conv: Convolution, readers: int, through_registers: bool) -> bool:
     """Whether an element of the input is loaded often enough, in 16 bytes at a time and not in 4, to pay for a copy.
 
     On an H200, the 9 loads of a 3 x 3 window saved 0.33 ms at 64 channels, nearly twice the time of copying them at
-    full bandwidth. At 8 channels they saved 0.05 ms, which is as much as that copy.
+    full bandwidth. At 8 channels they saved 0.05 ms, which is as much as that copy. Loads that go
+    `through_registers` are estimated to lose a third as much as those did.
     """
     channels = conv.inputs.hint
     loads = prod(w.taps.hint / (1 if conv.transposed else w.stride.hint) for w in conv.windows)
     loads *= -(-conv.outputs.hint // 128) * readers
-    if channels < SMALLEST_STEP and not conv.transposed:  # strided loads take so many times the cache lines
-        loads *= conv.windows[-1].stride.hint
+    if (channels < SMALLEST_STEP or through_registers) and not conv.transposed:
+        loads *= conv.windows[-1].stride.hint  # strided loads take so many times the cache lines
     growth = -(-channels // VECTOR) * VECTOR / channels
-    return growth <= 2 and loads >= (9 if channels < SMALLEST_STEP else 4 if channels < 64 else 3)
+    return growth <= 2 and loads >= (9 if channels < SMALLEST_STEP or through_registers else 4 if channels < 64 else 3)
 
 
 def _convolutions_of_input(c: Context) -> int:
@@ -134,12 +142,40 @@ def _convolutions_of_input(c: Context) -> int:
     return max(1, sum(op.tensors()[0].id == c.op.tensors()[0].id for op in alike))
 
 
+def _has_scattered_stores(c: Context, conv: Convolution) -> bool:
+    """Whether programs that each take one phase would spend most of their time on stores that lie a stride apart."""
+    last, layout = conv.windows[-1], memory_order(c.op.results[0])
+    if not (conv.transposed and last.stride.hint > 2 and last.taps.is_constant and layout[-1] == len(layout) - 1):
+        return False
+    terms = conv.inputs.hint * last.taps.hint * prod(w.taps.hint / w.stride.hint for w in conv.windows[:-1])
+    is_fused = c.structure.deep_epilogues and c.fusions.deep_epilogues and not c.program.graph.gradients
+    has_whole_steps = conv.inputs.hint >= SMALLEST_STEP and 1 < last.taps.hint <= LONGEST_WINDOW
+    return is_fused and has_whole_steps and terms <= TERMS_PER_STORE * last.stride.hint
+
+
+def _tap_by_tap(c: Context, gemm: ImplicitGemm, shape: Index) -> Tensor:
+    """Neighbouring outputs share a tile. It takes a matmul for every tap, and each output keeps those that reach it."""
+    window = gemm.conv.windows[-1]
+    apart, (tap,) = (window.taps, *shape), taps_for([window.taps])
+
+    def term(index: Index) -> Expr:
+        return gemm.element(index[1:], product(apart).hint, tap_of_any_phase(window, index[-1], index[0])[0])
+
+    def total(index: Index) -> Expr:
+        reaches = tap_of_any_phase(window, index[-1], tap.poly)[1]
+        return Reduce("sum", 0, (tap,), terms[tap.poly, *index], (reaches,), "window", product(shape).hint)
+
+    terms = c.define(apart, term, torch.float32, "conv_tap")
+    return c.define(shape, total, torch.float32, "conv")
+
+
 def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, weight: Tensor, shape: Index) -> Tensor:
     """Rows are output pixels and columns output channels. Packed operands have their channels innermost."""
     spatial = range(2, len(shape))
     by_tap = conv.inputs.hint >= SMALLEST_STEP
     is_free = x.base.body is not None
-    if (is_free or _repays_packing(conv, _convolutions_of_input(c))) != how.repacked:
+    repays = _repays_packing(conv, _convolutions_of_input(c), takes_any_layout(c, how))
+    if (is_free or repays) != how.repacked:
         x = packed(c, x, how.operand_type, (0, *spatial, 1))
     else:
         x = as_it_lies(c, x, reuse=2**30)
@@ -147,6 +183,8 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
     if by_tap or x.order[-1] == 1 or conv.transposed:
         weight = packed(c, weight, how.operand_type, (1, *spatial, 0) if conv.transposed else (0, *spatial, 1))
     gemm = ImplicitGemm(conv, x, weight, how.operand_type, how.precision)
+    if _has_scattered_stores(c, conv):
+        return _tap_by_tap(c, gemm, shape)
     total = c.define(shape, lambda i: gemm.element(i, product(shape).hint), torch.float32, "conv")
     c.program.convolutions[total] = gemm
     return total

@@ -20,6 +20,7 @@ from kernelpro.compiler.lower.library import library_call
 from kernelpro.compiler.lower.reductions import reduced
 
 ONE_TILE = 256  # an operand whose elements meet no more of the other's than this is loaded about once
+REUSE_IN_REGISTERS = 8192  # beyond it, a copy costs less than passing the operand through registers for each tile
 
 
 @dataclass(frozen=True)
@@ -123,11 +124,25 @@ def in_library(
     return result
 
 
-def matmul_operand(c: Context, x: Tensor, summed: list[int], how: MatmulConfig, reuse: int) -> Tensor:
-    """TF32 needs both operands contiguous along the sum: the other layout measured four times slower."""
+def takes_any_layout(c: Context, how: MatmulConfig) -> bool:
+    """Whether one operand may go through registers, and so lie either way; see `loops/register_operands.py`."""
+    return c.program.features.wgmma and how.operand_type == torch.float32 and how.precision == "tf32"
+
+
+def _is_awkward(x: Tensor, summed: list[int], how: MatmulConfig) -> bool:
+    """TF32 needs its operands contiguous along the sum: the other layout measured four times slower."""
     innermost = next((dim for dim in reversed(x.order) if x.shape[dim] is not ONE), None)
-    awkward = how.operand_type == torch.float32 and how.precision != "ieee" and innermost not in summed
+    return how.operand_type == torch.float32 and how.precision != "ieee" and innermost not in summed
+
+
+def matmul_operand(
+    c: Context, x: Tensor, summed: list[int], how: MatmulConfig, reuse: int, in_registers: bool = False
+) -> Tensor:
+    """With `in_registers` it may stay as it lies, and is copied only if that costs little beside the matmul."""
+    awkward = _is_awkward(x, summed, how)
     worth_it = reuse > ONE_TILE or (c.terms.frozen_weights and is_weight(c, x))
+    if in_registers and x.dtype == how.operand_type and not (c.terms.frozen_weights and is_weight(c, x)):
+        worth_it = reuse > REUSE_IN_REGISTERS or (worth_it and x.base.body is not None)
     if not (awkward or x.dtype != how.operand_type) or worth_it == how.repacked:
         return as_it_lies(c, x, reuse)
     return packed(c, x, how.operand_type, sorted(x.order, key=summed.__contains__) if awkward else x.order)
@@ -166,9 +181,12 @@ def contract(
         supported(left.dtype in (torch.float32, torch.float16, torch.bfloat16))
         return matmul_config(c, left, right, 2 * (product(shape) * depth).hint, may_use_tf32=False)
 
-    def laid_out(x: Tensor, names: Sequence[str], how: MatmulConfig, reuse: int) -> Tensor:
+    def summed_dims(names: Sequence[str]) -> list[int]:
+        return [dim for dim, name in enumerate(names) if name in summed]
+
+    def laid_out(x: Tensor, names: Sequence[str], how: MatmulConfig, reuse: int, in_registers: bool = False) -> Tensor:
         supported(not how.in_library)
-        return matmul_operand(c, x, [dim for dim, name in enumerate(names) if name in summed], how, reuse)
+        return matmul_operand(c, x, summed_dims(names), how, reuse, in_registers)
 
     def dot(first: Tensor, second: Tensor, how: MatmulConfig, index: Index) -> Dot:
         a, b = element(first, labels[0], index, digits), element(second, labels[1], index, digits)
@@ -214,7 +232,10 @@ def contract(
     if how.in_library:
         result = in_library(c, how, shape)
         return result if result.dtype == left.dtype else c.define(shape, lambda i: result[i])
-    first, second = laid_out(left, labels[0], how, cols), laid_out(right, labels[1], how, rows)
+    copied = [x.numel.hint * _is_awkward(x, summed_dims(y), how) for x, y in zip((left, right), labels, strict=False)]
+    may_stay = takes_any_layout(c, how) and min(rows, cols) >= 16 and max(rows, cols) >= 64
+    first = laid_out(left, labels[0], how, cols, may_stay and copied[0] >= copied[1])
+    second = laid_out(right, labels[1], how, rows, may_stay and copied[0] < copied[1])
     offer_prologue(c, first, how, by_default=False)
     result = finished(c.define(shape, partial(dot, first, second, how), torch.float32, "matmul"))
     c.program.stored.update([result] * how.bare)

@@ -10,6 +10,7 @@ from kernelpro.compiler.ir.program import Program
 from kernelpro.compiler.ir.traversal import find, rewrite, within
 from kernelpro.compiler.ir.windows import SMALLEST_STEP, VECTOR
 
+CACHE_LINE = 128  # bytes
 Copies = dict[tuple[Tensor, Poly], Tensor]  # by the packed tensor and its channels per group
 
 
@@ -64,8 +65,18 @@ def _padded_copy(old: Tensor, channels: Poly, padded: Poly) -> Tensor:
 def share_steps(program: Program) -> None:
     """With few channels, one step of a matmul takes several taps: sum over all at once, in the weights' order."""
     for tensor in program.tensors:
-        if isinstance(dot := tensor.body, Dot) and dot.taps and dot.inner.extent.hint < SMALLEST_STEP:
+        if not isinstance(dot := tensor.body, Dot) or not dot.taps:
+            continue
+        if dot.inner.extent.hint < SMALLEST_STEP or _splits_cache_lines(program, dot):
             tensor.body = _as_one_sum(dot)
+
+
+def _splits_cache_lines(program: Program, dot: Dot) -> bool:
+    """Whether steps within one tap would have to be shorter than a line, or be partly empty, as at 48 channels."""
+    is_packed = all(load.tensor in program.packed for load in find(Load, dot))
+    has_all_taps = not any(count.axes for count in dot.counts) and product(dot.counts).hint > 1
+    size = dot.inner.extent.hint * dot.operand_type.itemsize
+    return is_packed and has_all_taps and size % CACHE_LINE > 0 and size < 2 * CACHE_LINE
 
 
 def _as_one_sum(dot: Dot) -> Dot:

@@ -37,6 +37,7 @@ FEW_TOKENS = 64  # rows of a matmul whose time is that of reading its weights
 LARGE_WEIGHT = 1 << 22  # elements
 WORTH_A_LAUNCH = 8192  # terms of a convolution's sum. Split, it gathers no statistics, which costs a norm a launch.
 CHANNEL_STEP = 32  # of a convolution along K
+MANY_RESULTS = 512  # of a reduction, so that it fills the chip although a program takes many side by side
 LEAST_GROUP = 16  # rows; with fewer, the partial sums are much of the traffic
 
 
@@ -223,11 +224,15 @@ def reduce_in_epilogue(
 
     body = rewrite(whole.body, lambda expr: cast(made.value, whole.body.dtype) if expr is load else expr)
     place = flatten((axis.poly for axis in parts), (axis.extent for axis in parts))
-    stores = []
+    shape, index, stores = others(load.tensor.shape), others(made.index), []
+    columns = [dim for dim, x in enumerate(index) if kernel.col in x.axes]
+    # Side by side, a tile's results take one store. But few programs would be left to finish those of a batch norm.
+    is_by_image = len(columns) < len(shape) and whole.size >= MANY_RESULTS
+    order = tuple(sorted(range(len(shape) + 1), key=lambda dim: is_by_image and dim in columns))
     for number, name in enumerate(FIELDS[whole.kind]):
         value = Reduce(whole.kind, number, (kernel.row,), body, made.guards, "down", 0)
-        partial = replace(_partial(tensor, name, axes_for((*others(load.tensor.shape), count)), value), body=None)
-        stores.append(Store(partial, (*others(made.index), place), value))
+        partial = replace(_partial(tensor, name, axes_for((*shape, count)), value), body=None, order=order)
+        stores.append(Store(partial, (*index, place), value))
     part = Axis("r", count)
 
     def finish(user: Tensor, field: Reduce) -> Expr:

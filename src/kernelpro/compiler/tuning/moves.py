@@ -253,6 +253,12 @@ MOVES = (
         on_structure=_toggle("deep_epilogues"),
     ),
     Move(
+        "recompute",
+        ("instruction-bound", "register-spills"),
+        "switch between storing a short convolution for its norm and computing it twice",
+        on_structure=_toggle("recomputes"),
+    ),
+    Move(
         "rewrite",
         ("precision", "wrong-values", "cancellation", "nan-handling", "range"),
         "switch the algebraic rewrites",

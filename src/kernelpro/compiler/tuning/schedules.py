@@ -15,8 +15,7 @@ from kernelpro.compiler.ir.runs import is_dequantised, run_length
 from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, sums_by_step
 from kernelpro.compiler.ir.strips import in_strips
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
-from kernelpro.compiler.ir.traversal import find, runs_along
-from kernelpro.compiler.ir.windows import VECTOR
+from kernelpro.compiler.ir.traversal import find, lies_crosswise, runs_along
 from kernelpro.compiler.loops.accumulators import chained_sum
 from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.loops.k_steps import k_blocks, k_step, main_dot, shortest_step
@@ -25,6 +24,7 @@ from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.compiler.tuning.blocks import fitting, matmul_width, power_of_two
+from kernelpro.compiler.tuning.convolution_schedules import gathers, reads_packed_channels, with_tall_tile
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.recurrent_schedules import recurrent_schedule, suits_weights_on_chip
 from kernelpro.compiler.tuning.windows import window_schedules
@@ -92,6 +92,8 @@ def _for_pointwise(kernel: Kernel, target: Target, flat: bool | None = None) -> 
             return Schedule(
                 min(power_of_two(rows), elements // width, 2 if is_strided else elements), width, num_warps=4
             )
+    if kernel.parts and not any(runs_along(part.loads, (part.row,)) for part in kernel.parts if part.row is kernel.row):
+        return Schedule(512, 0, num_warps=16, flat=True)  # with several a thread, strided loads lie ever further apart
     return Schedule(min(elements, power_of_two(count)), 0, num_warps=4, flat=True, peeled=pays_to_peel(kernel, False))
 
 
@@ -180,7 +182,7 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
     pipeline = max(map(needed, _sharing_loops(kernel.dots)), default=0)
     results = sum(x.dtype.itemsize for x in kernel.outputs) * schedule.block_m * schedule.block_n * schedule.tma_stores
     results //= 2 if schedule.sliced else 1
-    return pipeline + results if schedule.persistent_programs else max(pipeline, results)
+    return pipeline + results  # Triton does not give the pipeline's buffers to the tile that TMA stores
 
 
 def _steps_as(dot: Dot, other: Dot) -> dict[Axis, Poly]:
@@ -256,11 +258,6 @@ def _leaves_room(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     return fits and shared_bytes(kernel, larger, target) <= 0.8 * target.shared_bytes
 
 
-def _reads_packed_channels(dot: Dot) -> bool:
-    images = [load.tensor for load in find(Load, dot.left)]
-    return all(len(x.shape) > 2 and x.order[-1] == 1 and x.shape[1].hint % VECTOR == 0 for x in images)
-
-
 def _repays_tma(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     """1024 x 8192 x 8192 took 0.351 ms with it and 0.380 without in TF32, and 0.202 and 0.207 in fp16."""
     dot = main_dot(kernel)
@@ -282,6 +279,9 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     is_crowded = is_crowded or not target.features.async_mma  # with mma.sync the operands take registers too
     width = max(16, power_of_two(cols)) if kernel.across else matmul_width(cols, 128 if is_crowded else 256)
     height = min(max(16, power_of_two(rows)), 256 if width <= 32 else 128)
+    if target.features.wgmma and is_fp32 and lies_crosswise(dot.right, kernel.col, dot.inner) and not kernel.across:
+        # It is done as its transpose, so that the right operand can go through registers.
+        height, width = matmul_width(rows, 128 if is_crowded else 256), min(max(16, power_of_two(cols)), 128)
     if paired and kernel.across and width >= 128 and any(kernel.col in store.axes for store in kernel.stores):
         height = min(height, 64)  # both tiles outlive their reductions, and at 128 x 128 a softmax spills 400 bytes
     step = min(128 // dot.operand_type.itemsize, max(shortest_step(dot), power_of_two(depth)))
@@ -302,11 +302,10 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
         )
     accumulators = schedule.block_m * schedule.block_n * (2 if holds_two else 1)
     # A gather has an address for each element: at 64 a thread, Triton 3.8 spills over 1,300 bytes.
-    atoms = {atom for load in find(Load, dot.left) for atom in load.tensor.offset(load.index).atoms}
-    gathers = schedule.block_m * step >= 256 * 32 and any(dot.inner in x.axes for x in atoms - {dot.inner})
-    if gathers and schedule.block_n == 16 and _reads_packed_channels(dot):  # one address serves four elements
-        schedule, gathers = replace(schedule, block_m=128 if holds_two else schedule.block_m), False
-    schedule = replace(schedule, num_warps=8 if accumulators >= 128 * 128 or gathers else 4)
+    has_many_addresses = schedule.block_m * step >= 256 * 32 and gathers(dot)
+    if has_many_addresses and schedule.block_n == 16 and reads_packed_channels(dot):  # one serves four elements
+        schedule, has_many_addresses = replace(schedule, block_m=128 if holds_two else schedule.block_m), False
+    schedule = replace(schedule, num_warps=8 if accumulators >= 128 * 128 or has_many_addresses else 4)
     operands = set(find(Load, *kernel.dots))
     loads_tile = any({kernel.row, kernel.col} <= load.axes for load in kernel.loads if load not in operands)
     schedule = replace(schedule, sliced=accumulators >= 128 * 256 and loads_tile and can_slice(kernel))
@@ -318,6 +317,7 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     deeper = replace(schedule, num_stages=4)
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
+    schedule = with_tall_tile(kernel, dot, schedule, bool(holds_two), target)
     while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.block_k > shortest_step(dot):
         schedule = replace(schedule, block_k=schedule.block_k // 2)
     return schedule

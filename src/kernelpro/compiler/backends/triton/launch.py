@@ -26,6 +26,7 @@ from kernelpro.compiler.loops.matmul import K_STEP
 from kernelpro.compiler.loops.merge import merge_loops
 from kernelpro.compiler.loops.offsets import is_narrow
 from kernelpro.compiler.loops.peel import pays_to_peel, peel_edges
+from kernelpro.compiler.loops.register_operands import through_registers
 from kernelpro.compiler.loops.repeats import load_once
 from kernelpro.compiler.loops.statements import Statement
 from kernelpro.compiler.loops.tiles import tile_program
@@ -145,6 +146,8 @@ class TritonForward(Forward):
             program = use_tma(program)
         if schedule.tma_stores and can_slice(kernel) and not is_wide:
             program = use_tma_stores(program)
+        if self.program.features.wgmma and kernel.dots and kernel.col and not (kernel.chains or kernel.recurrence):
+            program = through_registers(program, kernel.col)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)
         elif schedule.unpacked:

@@ -27,7 +27,7 @@ FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
     **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
-    **{name: name for name in ("sort_rows", "sums_below")},
+    **{name: name for name in ("sort_rows", "sums_below", "in_registers")},
     "fast_exp": "tl.exp",
     "exact_sub": "libdevice.sub_rn",
     "exact_div": "libdevice.div_rn",
@@ -67,6 +67,10 @@ def sums_below(keys, weights, pivots):
 def softmax_exp(x):
     """One instruction, to which tl.exp adds three for subnormal results. Beside a weight of 1, those are nothing."""
     return tl.exp2(x * 1.4426950408889634)''',
+    "in_registers": '''@triton.jit
+def in_registers(tile):
+    """Triton gives wgmma a computed operand in registers. In shared memory, a TF32 one must be contiguous along K."""
+    return tile + 0.0''',
     "biased_fp16": '''@triton.jit
 def biased_fp16(n):
     """1536 + n for |n| <= 512, by adding to its bits: a conversion takes eight times as long."""
