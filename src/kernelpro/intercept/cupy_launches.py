@@ -45,6 +45,7 @@ class CudaLaunch:
     allowed_shared_bytes: int
     stream: int
     lines_run: set[str] = field(default_factory=set)  # of the source, filled in by whatever interprets the launch
+    loops_repeated: set[str] = field(default_factory=set)  # likewise, the lines of those that took a second step
 
 
 def as_passed(argument: Any) -> np.ndarray:

@@ -23,6 +23,7 @@ from kernelpro.records import InputError
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
 LONGEST_COST = 6_000_000
+LARGEST_COSTS = (4_000_000, 32_000_000)  # at the second, a matmul has more tiles of 128 x 256 than an H100 has cores
 STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
@@ -53,7 +54,7 @@ def captured(problem: Problem, like: Problem | None = None) -> Capture:
 def forget(path: Path) -> None:
     """If this process has loaded the op before, the files that it imports or reads may have changed since."""
     if unload(path):
-        for cached in (captured, _reduced_sizes, smallest_problem, longest_problems):
+        for cached in (captured, _reduced_sizes, smallest_problem, longest_problems, largest_problems):
             cached.cache_clear()
 
 
@@ -130,6 +131,26 @@ def longest_problems(problem: Problem, base: Problem | None = None) -> tuple[Pro
     least = small if base else search.shrunk(small, 0)
     found = search.all_runnable(filter(None, (search.lengthened(least, small, size, LONGEST_COST) for size in small)))
     return tuple(other for other in found if other not in reduced and other != problem)[:MOST_LONG_PROBLEMS]
+
+
+@lru_cache(maxsize=4)
+def largest_problems(problem: Problem, base: Problem) -> tuple[Problem, ...]:
+    """For a loop that has not repeated at any smaller size, such as that of a persistent kernel over its tiles.
+
+    They grow from `base`, by multiples of its sizes. At each cost, one grows only the sizes of the result, and one all.
+    """
+    search, small = _Search(problem), _reduced_sizes(problem).get(base)
+    if not small or base.is_narrowed:
+        return ()
+    of_result = [
+        size
+        for size in small
+        if search.result_elements({**small, size: 2 * small[size]}) > search.result_elements(small)
+    ]
+    found = search.all_runnable(
+        search.enlarged(small, x, cost) for cost in LARGEST_COSTS for x in (of_result, [*small])
+    )
+    return tuple(other for other in found if other not in (base, problem))
 
 
 def with_fewer_steps(problem: Problem, steps: int) -> tuple[Problem, Problem, float] | None:
@@ -292,6 +313,24 @@ class _Search:
             others = {new for old, new in sizes.items() if old != size}
             steps = ({**sizes, size: new} for new in options if new not in others and new > 1)
             sizes = next((step for step in steps if self.cost(step)), sizes)
+        return sizes
+
+    def result_elements(self, sizes: Sizes) -> int:
+        ops = captured(self.resized(sizes), like=self.problem).ops if self.cost(sizes) else []
+        return sum(value.numel for op in ops[-1:] for value in op.results)
+
+    def enlarged(self, small: Sizes, chosen: list[_Size], most_cost: int) -> Sizes:
+        """The shortest of the chosen sizes grows, for as long as any can within that cost."""
+        sizes, growing = small, dict.fromkeys(chosen, 1.0)  # by what share of itself
+        while growing:
+            size = min(growing, key=sizes.__getitem__)
+            longer = min(size.value, sizes[size] + int(growing[size] * sizes[size] / small[size]) * small[size])
+            if longer > sizes[size] and 0 < (self.cost({**sizes, size: longer}) or 0) <= most_cost:
+                sizes = {**sizes, size: longer}
+            elif growing[size] > 0.25:
+                growing[size] /= 2
+            else:
+                del growing[size]
         return sizes
 
     def lengthened(self, least: Sizes, small: Sizes, size: _Size, most_cost: int = LONG_COST) -> Sizes | None:

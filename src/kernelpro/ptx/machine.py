@@ -38,6 +38,7 @@ class Machine:
         arguments = [as_passed(argument).tobytes() for argument in launch.arguments]
         self.memory = Memory(kernel, tensors, arguments, int(launch.shared_bytes), self._clocks, self._describe)
         self.executed = np.zeros(len(kernel.instructions), np.int64)  # by how many warps
+        self._repeated: set[int] = set()  # the source lines of the branches that were taken backwards
         self._polls = kernel.uses("atom", *memory.ORDERED)
         self._source = ["", *launch.source.code.split("\n")]
 
@@ -56,6 +57,9 @@ class Machine:
     def lines_run(self) -> set[str]:
         numbers = {x.line for x, count in zip(self.kernel.instructions, self.executed, strict=True) if count}
         return {self._source[number].strip() for number in numbers if 0 < number < len(self._source)}
+
+    def loops_repeated(self) -> set[str]:
+        return {self._source[number].strip() for number in self._repeated if 0 < number < len(self._source)}
 
     def _describe(self, thread: int) -> str:
         block, number = divmod(int(thread), self._clocks.block_size)
@@ -87,6 +91,7 @@ class Machine:
             if x.opcode in ("bra", "ret", "exit", *BARRIERS, *warps.EXCHANGES):
                 _join(self._ready, number + 1, threads[:0] if taken is None else threads[~taken])
                 if x.opcode == "bra":
+                    self._repeated.update([x.line] * (x.operands[0] <= number and len(active) > 0))
                     may_poll = self._polls and x.operands[0] <= number
                     _join(self._polling if may_poll else self._ready, x.operands[0], active)
                 elif x.opcode in ("ret", "exit"):

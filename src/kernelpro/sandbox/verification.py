@@ -67,6 +67,7 @@ class _Verification:
         self.uses_library = False
         self.steps: dict[int, int] = {}  # of a call, by size
         self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
+        self.repeated_loops: set[str] = set()
         self.reordered: set[int] = set()
         self.excused: dict[int, Stop] = {}  # by size
 
@@ -84,7 +85,7 @@ class _Verification:
                     self._probe_conduct(probed)
                     self._probe_other_sizes(main)
             if complete:
-                self._cover_full_size()
+                self._cover_full_size(main)
                 self._note_slack(main)
         except Stop as stop:
             verdict, first = stop.verdict, [stop.finding]
@@ -103,6 +104,7 @@ class _Verification:
         self.steps.setdefault(size, seen.interpreted.steps + STEPS_PER_OP * (self.facts.ops + seen.launches))
         for first, last, was_run in seen.interpreted.branches:
             self.branches[first, last] = was_run or self.branches.get((first, last), False)
+        self.repeated_loops.update(seen.cuda_loops, (f"line {line}" for line in seen.interpreted.repeated_loops))
         if seen.interpreted.conflict and size not in self.reordered:
             self._try_other_orders(size, probe, seen.interpreted.conflict)
         if seen.extra_bytes > EXTRA_MEMORY_BYTES and self.costs[max(size, 0)] <= AFFORDABLE_COST:
@@ -333,11 +335,15 @@ class _Verification:
             for size in self.pool.ask(ReferenceWorker.longest_sizes, base):
                 self._probe_size(size)
 
-    def _probe_size(self, size: int) -> None:
+    def _probe_size(self, size: int, with_rows: bool = True) -> None:
         self.tried.add(size)
         try:
             self._check(size, replace(self.varied, name="other sizes"))
-            for probe in row_probes(self.varied, self.facts, for_long_rows=True) if size in self.launched_at else ():
+            for probe in (
+                row_probes(self.varied, self.facts, for_long_rows=True)
+                if with_rows and size in self.launched_at
+                else ()
+            ):
                 self._check_further(size, probe)
         except Stop as stop:
             if stop.verdict == "undecided":
@@ -364,7 +370,7 @@ class _Verification:
         self.checks.append("compiled at full size")
         return dry
 
-    def _cover_full_size(self) -> None:
+    def _cover_full_size(self, main: int) -> None:
         """Whatever runs at full size must have run under verification."""
         if self.pool.on_gpu:
             self.pool.precompile(self.session.candidate)
@@ -376,11 +382,23 @@ class _Verification:
             return
         if dry and not dry.switches and not dry.findings and not dry.host_reads:
             raise self._never_launched()
+        if dry and self._unrepeated_loops(dry) and not self._is_affordable(self.full):
+            self._probe_largest(main, dry)
         if not (doubt := self._doubt_at_full_size(dry)):
             return
         if not self._is_affordable(self.full):
             raise Stop("undecided", finding("unverified-variant", doubt, "warning"))
         self._run_at_full_size()
+
+    def _unrepeated_loops(self, dry: DryRun) -> list[str]:
+        """What passes from one of their steps to the next has not been checked. The built-in coder's tests do that."""
+        return [] if self.session.candidate.plan else [x for x in dry.repeated_loops if x not in self.repeated_loops]
+
+    def _probe_largest(self, main: int, dry: DryRun) -> None:
+        with suppress(Failure):
+            for size in self.pool.ask(ReferenceWorker.largest_sizes, max(main, 0)):
+                if self._unrepeated_loops(dry):
+                    self._probe_size(size, with_rows=False)
 
     def _doubt_at_full_size(self, dry: DryRun | None) -> str | None:
         if not dry or not dry.switches:
@@ -397,6 +415,8 @@ class _Verification:
         for (first, last), was_run in self.branches.items():
             if not was_run and any(first <= line <= last for line in dry.lines_in_branches):
                 return f"At full size it takes the branch in line {first}, which no size that can be run here does."
+        if loops := self._unrepeated_loops(dry):
+            return f"At full size the loop in {loops[0]} repeats, which it does at no size that can be run here."
         if unrun := [line for line in dry.working_lines if line not in self.working_lines]:
             return f"At full size PyTorch computes in line {unrun[0]}, which it does at no size that can be run here."
         if gaps and self._is_affordable(self.full):

@@ -107,7 +107,7 @@ class Sampler:
         self._tensors[address - int(tensor.storage_offset()) * tensor.element_size()] = self._released(tensor)
 
     def sample(self, launch: CudaLaunch, arch: int) -> Sample | None:
-        """None if the kernel cannot be interpreted. Fills in the launch's `lines_run`."""
+        """None if the kernel cannot be interpreted. Fills in the launch's `lines_run` and `loops_repeated`."""
         addresses = addresses_in(launch)
         given = {
             start: tensor
@@ -150,6 +150,7 @@ def _sampled(launch: CudaLaunch, starts: Mapping[int, torch.Tensor], contents: C
     except _TooLong:
         pass
     launch.lines_run.update(machine.lines_run())
+    launch.loops_repeated.update(machine.loops_repeated())
     instructions, count = machine.kernel.instructions, len(blocks)
     trips = slow = last_load = 0
     for x, executed in zip(instructions, machine.executed.tolist(), strict=True):

@@ -218,13 +218,25 @@ def touches_both_ends(sites: Sequence[AccessSite], target: torch.Tensor) -> bool
     return not missing
 
 
-def lines_in_branches(launch: Launch) -> set[int]:
-    """The source lines under an `if` that this launch's sizes make some program take."""
-    function, random = ttir.parse(launch.ttir), numpy.random.default_rng(0)
-    inner = [place for place in places(function.body) if any(op.name == "scf.if" for op, _ in place.inside)]
+def _first_lanes(launch: Launch) -> Points:
+    """Of a sample of its programs and iterations, with the first and the last of both."""
+    random = numpy.random.default_rng(0)
     programs = numpy.r_[0, 0, random.integers(launch.programs, size=252), launch.programs - 1, launch.programs - 1]
     progress = numpy.c_[numpy.zeros(4), numpy.full(4, 1 - 1e-12), random.random((4, 253)), numpy.full(4, 1 - 1e-12)]
-    points = Points(launch, function, programs, progress, first_lane=True)
+    return Points(launch, ttir.parse(launch.ttir), programs, progress, first_lane=True)
+
+
+def repeated_loops(launch: Launch) -> set[int]:
+    """The source lines of the `for` loops that take several steps, or whose ends are read from memory."""
+    points = _first_lanes(launch)
+    loops = (place for place in places(points.function.body) if place.op.name == "scf.for")
+    return {x.op.line for x in loops if x.op.line and ((points.trips(x.op) > 1) & (points.executions(x) > 0)).any()}
+
+
+def lines_in_branches(launch: Launch) -> set[int]:
+    """The source lines under an `if` that this launch's sizes make some program take."""
+    function, points = ttir.parse(launch.ttir), _first_lanes(launch)
+    inner = [place for place in places(function.body) if any(op.name == "scf.if" for op, _ in place.inside)]
     taken: dict[tuple[tuple[ttir.TtirOp, ttir.Region], ...], bool] = {}
     for place in (place for place in inner if place.inside not in taken):
         tests = [value for op, _ in place.inside for value in op.operands[: 3 if op.name == "scf.for" else 1]]

@@ -101,6 +101,7 @@ class NumpyBuilder(stock.InterpreterBuilder):
         self.accesses: Accesses | None = None
         self.conflict: str | None = None
         self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
+        self.repeated_loops: set[int] = set()  # the lines of those that took a second step
         self._starts: list[int] = []
         self._ends: list[int] = []
 

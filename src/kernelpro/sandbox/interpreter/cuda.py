@@ -81,6 +81,7 @@ def interpreting_cuda(target: Target) -> Iterator[None]:
         finally:
             storages.held.clear()
         launch.lines_run.update(machine.lines_run())
+        launch.loops_repeated.update(machine.loops_repeated())
         BUILDER.conflict = BUILDER.conflict or machine.memory.conflict
 
     with patch.object(torch.Tensor, "data_ptr", data_ptr), listening(run):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial, reduce
+from traceback import walk_stack
 from types import FunctionType
 from typing import Any
 
@@ -158,7 +159,14 @@ def _static_range(arg1: Any, arg2: Any = None, step: Any = None, **hints: Any) -
 def _range(arg1: Any, arg2: Any = None, step: Any = None, **hints: Any) -> Iterator[tl.tensor]:
     bounds = [SEMANTIC.to_tensor(bound).dtype for bound in (arg1, arg2, step) if bound is not None]
     dtype = reduce(SEMANTIC.integer_promote_impl, bounds, tl.int32)
-    return (SEMANTIC.scalar_constant(index, dtype) for index in _static_range(arg1, arg2, step))
+    if len(steps := _static_range(arg1, arg2, step)) > 1:
+        BUILDER.repeated_loops.add(_line_in_kernel())
+    return (SEMANTIC.scalar_constant(index, dtype) for index in steps)
+
+
+def _line_in_kernel() -> int:
+    """Within a helper, that of the call, as in the compiled kernel."""
+    return [line for frame, line in walk_stack(sys._getframe()) if RUNTIME in frame.f_code.co_freevars][-1]
 
 
 def _extreme(of_constants: Callable[..., Any], of_tensors: Callable[..., Any], *values: Any) -> Any:

@@ -35,6 +35,7 @@ class Launched:
     switches: frozenset[str] = frozenset()
     integers: frozenset[int] = frozenset()
     only_copies: bool = False
+    loops: frozenset[str] = frozenset()  # of a CUDA kernel that was interpreted: those that took a second step
 
 
 class LaunchLog:
@@ -126,7 +127,8 @@ class LaunchLog:
             self.launch(Launched(launch.name, frozenset([build]), integers), run)
         if launch.lines_run:  # sizes that are written into the source do not make it another line
             lines = frozenset(f"{launch.name} with `{re.sub(NUMBER, 'N', line)}`" for line in launch.lines_run)
-            self.launches[-1] = Launched(launch.name, lines | _axes(launch.name, launch.grid), integers)
+            loops = frozenset(f"`{re.sub(NUMBER, 'N', line)}` of {launch.name}" for line in launch.loops_repeated)
+            self.launches[-1] = Launched(launch.name, lines | _axes(launch.name, launch.grid), integers, loops=loops)
 
     def _begin_capture(self, begin: Onward, graph: Any, *args: Any, **kwargs: Any) -> None:
         begin(graph, *args, **kwargs)

@@ -50,7 +50,7 @@ GRADIENT_LEAVES = f"output[{GRADIENTS!r}]"
 # A size is a position in `Setup.sizes`, or one of these, which few candidates need.
 SMALLEST = -1  # as far as the op will shrink
 DECLARED_MODEL = -2  # the model as it is declared, on the inputs of the first size
-LONGEST = -3  # from here down, `longest_problems` with no base, and then with each of `Setup.sizes` as the base
+LONGEST = -3  # from here down, the sizes that the reference worker finds on request
 
 
 def seed_everything(seed: int) -> None:

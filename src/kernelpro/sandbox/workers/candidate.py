@@ -53,6 +53,7 @@ class Observation:
     switches: tuple[str, ...] = ()
     integers: tuple[int, ...] = ()  # that were passed to kernels
     only_copies: bool = False
+    cuda_loops: tuple[str, ...] = ()  # that took a second step
     library_ops: tuple[str, ...] = ()
     working_lines: tuple[int, ...] = ()  # of the candidate, in which PyTorch computed something
     breaches: tuple[tuple[str, str], ...] = ()  # a rule, and what broke it
@@ -240,6 +241,7 @@ class CandidateWorker:
             tuple(sorted({switch for launch in launches for switch in launch.switches})),
             tuple({value for launch in launches for value in launch.integers}),
             bool(launches) and all(launch.only_copies for launch in launches),
+            tuple({loop for launch in launches for loop in launch.loops}),
             breaches=tuple((rule, words) for rule, words in breaches.items() if words),
         )
 

@@ -26,7 +26,7 @@ from kernelpro.profilers.estimate.call_cost import Recording, Work, estimate
 from kernelpro.profilers.estimate.dry_run import record
 from kernelpro.profilers.estimate.given_values import given_values
 from kernelpro.profilers.estimate.least_work import LeastWork, least_work
-from kernelpro.profilers.estimate.touched import lines_in_branches
+from kernelpro.profilers.estimate.touched import lines_in_branches, repeated_loops
 from kernelpro.profilers.listings import listings
 from kernelpro.records import CompileEstimate, Finding, Listing, Precision, Step
 from kernelpro.sandbox import interpreter
@@ -51,6 +51,7 @@ class DryRun:
     findings: tuple[Finding, ...] = ()
     gaps: tuple[Gap, ...] = ()
     lines_in_branches: tuple[int, ...] = ()
+    repeated_loops: tuple[str, ...] = ()
     working_lines: tuple[int, ...] = ()
     host_reads: bool = False
     peak_bytes: int = 0
@@ -152,7 +153,15 @@ class DryRunWorker:
             return dry
         lines = tuple({line for launch in distinct for line in lines_in_branches(launch)})
         found = (*_rounded_offsets(distinct), *_gaps(instance, recording, self.reads_everything))
-        return replace(dry, gaps=found, lines_in_branches=lines, working_lines=tuple(sorted(working.lines)))
+        loops = {f"line {line}" for launch in distinct for line in repeated_loops(launch)}
+        loops.update(loop for launch in log.launches for loop in launch.loops)
+        return replace(
+            dry,
+            gaps=found,
+            lines_in_branches=lines,
+            repeated_loops=tuple(sorted(loops)),
+            working_lines=tuple(sorted(working.lines)),
+        )
 
 
 def _extrapolated(first: Any, second: Any, length: float) -> Any:

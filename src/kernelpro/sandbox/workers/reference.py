@@ -14,7 +14,7 @@ import torch
 
 from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming, first_line
-from kernelpro.problem.shrink import MOST_LONG_PROBLEMS, longest_problems, smallest_problem
+from kernelpro.problem.shrink import MOST_LONG_PROBLEMS, largest_problems, longest_problems, smallest_problem
 from kernelpro.records import Finding
 from kernelpro.sandbox.timing.baselines import Baselines
 from kernelpro.sandbox.timing.clock import Effects, release_memory, start_device, synchronize
@@ -79,15 +79,24 @@ class ReferenceWorker:
     def source_at(self, size: int) -> str | None:
         if size <= LONGEST:
             group, number = divmod(LONGEST - size, MOST_LONG_PROBLEMS)
-            return self._longest(group)[number].source
+            return self._group(group)[number].source
         return smallest_problem(self.setup.sizes[0]).source if size == SMALLEST else None
 
     def longest_sizes(self, base: int | None) -> tuple[int, ...]:
-        group = 0 if base is None else base + 1
-        return tuple(LONGEST - group * MOST_LONG_PROBLEMS - number for number in range(len(self._longest(group))))
+        return self._numbered(0 if base is None else 2 * base + 2)
 
-    def _longest(self, group: int) -> tuple[Problem, ...]:
-        return longest_problems(self.setup.declared, (None, *self.setup.sizes)[group])
+    def largest_sizes(self, base: int) -> tuple[int, ...]:
+        return self._numbered(2 * base + 1)
+
+    def _numbered(self, group: int) -> tuple[int, ...]:
+        return tuple(LONGEST - group * MOST_LONG_PROBLEMS - number for number in range(len(self._group(group))))
+
+    def _group(self, group: int) -> tuple[Problem, ...]:
+        """The longest problems with no base; and then, for each size as the base, the largest and the longest."""
+        declared, sizes = self.setup.declared, self.setup.sizes
+        if group % 2:
+            return largest_problems(declared, sizes[group // 2])
+        return longest_problems(declared, (None, *sizes)[group // 2])
 
     def can_keep_model(self) -> bool:
         """Whether the declared model has the weights of the reduced one, and so may take its inputs."""

@@ -1,0 +1,83 @@
+"""With no GPU, a loop that repeats at full size must have repeated under verification."""
+
+import pytest
+
+PERSISTENT = """
+@triton.jit
+def matmul(a_ptr, b_ptr, out_ptr, M, N, K, PROGRAMS: tl.constexpr):
+    acc = tl.zeros((128, 128), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(M, 128) * tl.cdiv(N, 128), PROGRAMS):
+        row = tile // tl.cdiv(N, 128) * 128 + tl.arange(0, 128)[:, None]
+        col = tile % tl.cdiv(N, 128) * 128 + tl.arange(0, 128)[None, :]
+        {}
+        for start in range(0, K, 32):
+            k = start + tl.arange(0, 32)
+            a = tl.load(a_ptr + row * K + k[None, :], (row < M) & (k[None, :] < K), 0.0)
+            b = tl.load(b_ptr + k[:, None] * N + col, (col < N) & (k[:, None] < K), 0.0)
+            acc = tl.dot(a, b, acc, input_precision="ieee")
+        tl.store(out_ptr + row * N + col, acc, (row < M) & (col < N))
+
+def apply(a, b):
+    out = a.new_empty(len(a), b.shape[1])
+    matmul[(132,)](a.contiguous(), b.contiguous(), out, *out.shape, len(b), 132, num_warps=8)
+    return out
+"""
+GRID_STRIDE = """
+@triton.jit
+def strided_sum(x_ptr, n, PROGRAMS: tl.constexpr):
+    total = tl.zeros((8192,), tl.float32)
+    for start in range(tl.program_id(0) * 8192, n, PROGRAMS * 8192):
+        at = start + tl.arange(0, 8192)
+        total {} tl.load(x_ptr + at, at < n, 0.0)
+    return tl.sum(total)
+
+@triton.jit
+def partial_sums(x_ptr, out_ptr, n, PROGRAMS: tl.constexpr):
+    tl.store(out_ptr + tl.program_id(0), strided_sum(x_ptr, n, PROGRAMS))
+
+def apply(x, programs):
+    out = x.new_empty(min(programs, triton.cdiv(len(x), 8192)))
+    partial_sums[out.shape](x.contiguous(), out, len(x), programs)
+    return out.sum()
+"""
+CUDA_GRID_STRIDE = """
+import cupy
+
+twice = cupy.RawKernel(r'''
+extern "C" __global__ void twice(const float* x, float* out, int n) {{
+  float value = 0;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) {{
+    value {} 2 * x[i];
+    out[i] = value;
+  }}
+}}''', "twice")
+
+def apply(x):
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    twice((min(264, -(-len(x) // 256)),), (256,), (x.data_ptr(), out.data_ptr(), len(x)))
+    return out
+"""
+pytestmark = pytest.mark.usefixtures("no_gpu")
+
+
+def test_a_persistent_matmul_must_clear_its_accumulator(case):
+    inputs, top = "torch.randn(M, K), torch.randn(K, N)", "M, N, K = 4096, 8192, 2048"
+    op = case("return x @ y", inputs, arguments="x, y", top=top)
+    assert op.outcome("return apply(x, y)", PERSISTENT.format("acc = tl.zeros((128, 128), tl.float32)")) == "accept"
+    assert op.outcome("return apply(x, y)", PERSISTENT.format("")) == "reject: other-sizes"
+
+
+def test_a_grid_stride_loop_in_a_helper(case):
+    op = case("return x.sum()", "torch.rand(N)", top="N = 2**28")
+    assert op.outcome("return apply(x, 64)", GRID_STRIDE.format("+=")) == "accept"
+    assert op.outcome("return apply(x, 64)", GRID_STRIDE.format("=")) == "reject: other-sizes"
+    verdict = op.verify("return apply(x, 16384)", GRID_STRIDE.format("="))
+    assert verdict.verdict == "undecided" and "repeats" in verdict.findings[0].message
+
+
+def test_a_grid_stride_loop_in_cuda(case):
+    pytest.importorskip("cupy")
+    op = case("return x * 2", "torch.rand(N)", top="N = 2**26")
+    assert op.outcome("return apply(x)", CUDA_GRID_STRIDE.format("=")) == "accept"
+    assert op.outcome("return apply(x)", CUDA_GRID_STRIDE.format("+=")) == "reject: other-sizes"
