@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import platformdirs
@@ -272,7 +273,7 @@ class WorkerPool:
                     return self.call(worker, COMPILE_ESTIMATE_S / self.patience_s, DryRunWorker.compiled)
                 except Failure as failure:
                     said = f"took over {COMPILE_ESTIMATE_S:g} s" if timer.finished.is_set() else failure.message
-                    return CompileEstimate(reason=f"generating Inductor's kernels {said.splitlines()[0]}")
+                    return CompileEstimate(reason=shorten(f"generating Inductor's kernels {said.splitlines()[0]}", 200))
                 finally:
                     timer.cancel()
 
