@@ -339,3 +339,22 @@ def copy_tiles(x, y, width, BLOCK: tl.constexpr):
 def test_tiles_that_overhang_the_rows_save_no_bytes(rows):
     x, y = empty(rows, 768), empty(rows, 768)
     assert step_of(lambda: copy_tiles[2, rows](x, y, 768, BLOCK=512)).bytes_moved == 2 * x.nbytes
+
+
+@triton.jit
+def short_products(a, b, c, tiles, n, FLATTEN: tl.constexpr):
+    at = tl.arange(0, 128)[:, None] * n + tl.arange(0, 64)[None, :]
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+        acc = tl.zeros((128, 128), tl.float32)
+        for start in range(0, n, 64):
+            acc = tl.dot(tl.load(a + tile * 128 * n + at + start), tl.load(b + at + start).T, acc)
+        tl.store(c + tile * 128 + tl.arange(0, 128), tl.sum(acc, 1))
+
+
+def test_a_persistent_kernel_fills_its_pipeline_for_each_tile_unless_its_loops_are_flattened():
+    a, b, c = empty(1 << 20, 128, dtype=torch.half), empty(128, 128, dtype=torch.half), empty(1 << 20)
+
+    def time_ms(flatten):
+        return step_of(lambda: short_products[(132,)](a, b, c, 8192, 128, flatten, num_warps=8)).time_ms
+
+    assert time_ms(False) > 1.2 * time_ms(True)

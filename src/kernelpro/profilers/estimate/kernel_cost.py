@@ -252,13 +252,17 @@ def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Cod
 
 
 def _waiting_clocks(work: Footprint, threads: int, trip_clocks: float, from_dram: bool) -> float:
-    """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1."""
+    """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1.
+
+    A pipeline is filled anew each time that its loop is entered, as for each tile of a persistent kernel.
+    """
     trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
     for access in work.accesses:
         if access.kind == "load":
             waits = access.request.misses if access.request and not access.request.prefetched else 0
+            fills = 1.0 if access.request and not access.request.prefetched else _entries(access, work)
             trips[access.place.loops] = max(
-                trips[access.place.loops], access.executions * waits, min(1, access.executions)
+                trips[access.place.loops], access.executions * waits, min(fills, access.executions)
             )
     exchanges = sum(
         count for op, count in work.executions.items() if op.name == "tt.reduce" and threads_across(op, threads) > 32
@@ -272,6 +276,13 @@ def _waiting_clocks(work: Footprint, threads: int, trip_clocks: float, from_dram
         if access.kind == "atomic" and access.request and "relaxed" not in access.place.op.text
     )
     return waiting + exchanges * EXCHANGE_CLOCKS + sum(dot.executions for dot in work.dots) * DOT_WAIT_CLOCKS
+
+
+def _entries(access: Access, work: Footprint) -> float:
+    """Into the innermost loop around it. With `flatten`, Triton makes one loop of a nest."""
+    loops = access.place.loops
+    is_nested = len(loops) > 1 and not any("tt.flatten" in loop.text for loop in loops)
+    return max(1, work.executions[loops[-1]]) if is_nested else 1
 
 
 def _serialised_waits(work: Footprint, code: sass.Code, warps: int) -> float:

@@ -213,7 +213,8 @@ class _Reader:
         values = tuple(TtirValue(result, types[min(at, len(types) - 1)]) for at, result in enumerate(names))
         self.values.update({value.name: value for value in values})
         line = self.source_line(last_line.rpartition(" loc(")[2])
-        return TtirOp(name, values, operands, _without_location(text), tuple(regions), line, block)
+        attributes = _without_location(last_line).removeprefix("}") if name == "scf.for" else ""  # follow its body
+        return TtirOp(name, values, operands, _without_location(text) + attributes, tuple(regions), line, block)
 
     def source_line(self, location: str) -> int | None:
         while references := re.findall(r"#loc\d*", location):
