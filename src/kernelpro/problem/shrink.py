@@ -23,7 +23,7 @@ from kernelpro.records import InputError
 SMALL_COST = 150_000  # a few tenths of a second in the interpreter
 LONG_COST = 600_000
 LONGEST_COST = 6_000_000
-LARGEST_COSTS = (4_000_000, 32_000_000)  # at the second, a matmul has more tiles of 128 x 256 than an H100 has cores
+LARGE_COSTS = (4_000_000, 32_000_000)  # at the second, a matmul has more tiles of 128 x 256 than an H100 has cores
 STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
 MOST_LONG_PROBLEMS = 4
@@ -54,7 +54,7 @@ def captured(problem: Problem, like: Problem | None = None) -> Capture:
 def forget(path: Path) -> None:
     """If this process has loaded the op before, the files that it imports or reads may have changed since."""
     if unload(path):
-        for cached in (captured, _reduced_sizes, smallest_problem, longest_problems, largest_problems):
+        for cached in (captured, _reduced_sizes, smallest_problem, longest_problems, large_problems):
             cached.cache_clear()
 
 
@@ -133,23 +133,18 @@ def longest_problems(problem: Problem, base: Problem | None = None) -> tuple[Pro
     return tuple(other for other in found if other not in reduced and other != problem)[:MOST_LONG_PROBLEMS]
 
 
-@lru_cache(maxsize=4)
-def largest_problems(problem: Problem, base: Problem) -> tuple[Problem, ...]:
-    """For a loop that has not repeated at any smaller size, such as that of a persistent kernel over its tiles.
+@lru_cache(maxsize=8)
+def large_problems(problem: Problem, base: Problem, most_cost: int) -> tuple[Problem, ...]:
+    """Several sizes are long at once: in the first only those of the op's result, and in the second all.
 
-    They grow from `base`, by multiples of its sizes. At each cost, one grows only the sizes of the result, and one all.
+    They are multiples of the sizes of `base`, which is one of the reduced problems.
     """
     search, small = _Search(problem), _reduced_sizes(problem).get(base)
     if not small or base.is_narrowed:
         return ()
-    of_result = [
-        size
-        for size in small
-        if search.result_elements({**small, size: 2 * small[size]}) > search.result_elements(small)
-    ]
-    found = search.all_runnable(
-        search.enlarged(small, x, cost) for cost in LARGEST_COSTS for x in (of_result, [*small])
-    )
+    elements = search.result_elements(small)
+    of_result = [size for size in small if search.result_elements({**small, size: 2 * small[size]}) > elements]
+    found = search.all_runnable(search.enlarged(small, chosen, most_cost) for chosen in (of_result, list(small)))
     return tuple(other for other in found if other not in (base, problem))
 
 

@@ -13,6 +13,7 @@ from kernelpro.intercept.errors import NO_GRAPHS
 from kernelpro.problem import Problem
 from kernelpro.records import Candidate, Finding, Verdict
 from kernelpro.sandbox.checklist import finding, further_probes, row_probes
+from kernelpro.sandbox.code_run import CodeRun
 from kernelpro.sandbox.interpreter import Order
 from kernelpro.sandbox.probe_session import ProbeSession, Stop, stop_for
 from kernelpro.sandbox.process.capabilities import EXTRA_MEMORY_BYTES
@@ -60,14 +61,11 @@ class _Verification:
         self.full, self.declared = setup.full, replace(setup.declared_probe, exact_matmuls=self.facts.exact_matmuls)
         self.varied = replace(varied, exact_matmuls=self.facts.exact_matmuls)
         self.checks: list[str] = []
-        self.switches: set[str] = set()
-        self.working_lines: set[int] = set()
+        self.code = CodeRun(is_built_in=bool(session.candidate.plan))
         self.tried: set[int] = set()
         self.launched_at: set[int] = set()
         self.uses_library = False
         self.steps: dict[int, int] = {}  # of a call, by size
-        self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
-        self.repeated_loops: set[str] = set()
         self.reordered: set[int] = set()
         self.excused: dict[int, Stop] = {}  # by size
 
@@ -99,12 +97,8 @@ class _Verification:
     def _check(self, size: int, probe: Probe, look_for_copies: bool = False) -> Observation | None:
         if (seen := self.session.check(size, probe, look_for_copies=look_for_copies)) is None:
             return None
-        self.switches.update(seen.switches)
-        self.working_lines.update(seen.working_lines)
+        self.code.add(seen)
         self.steps.setdefault(size, seen.interpreted.steps + STEPS_PER_OP * (self.facts.ops + seen.launches))
-        for first, last, was_run in seen.interpreted.branches:
-            self.branches[first, last] = was_run or self.branches.get((first, last), False)
-        self.repeated_loops.update(seen.cuda_loops, (f"line {line}" for line in seen.interpreted.repeated_loops))
         if seen.interpreted.conflict and size not in self.reordered:
             self._try_other_orders(size, probe, seen.interpreted.conflict)
         if seen.extra_bytes > EXTRA_MEMORY_BYTES and self.costs[max(size, 0)] <= AFFORDABLE_COST:
@@ -326,6 +320,8 @@ class _Verification:
             self._probe_longest(None)
             if main >= 0 and self.tried - self.launched_at:  # it needs some size of `main`, so those stay
                 self._probe_longest(main)
+            for size in self._large_sizes(main, tier=0):
+                self._probe_size(size, with_rows=False)
         for size, stop in list(self.excused.items()):  # a later size may have shown that nothing is built in
             if not self._is_excused(size, stop):
                 raise stop
@@ -335,15 +331,17 @@ class _Verification:
             for size in self.pool.ask(ReferenceWorker.longest_sizes, base):
                 self._probe_size(size)
 
+    def _large_sizes(self, main: int, tier: int) -> tuple[int, ...]:
+        with suppress(Failure):
+            return self.pool.ask(ReferenceWorker.large_sizes, max(main, 0), tier)
+        return ()
+
     def _probe_size(self, size: int, with_rows: bool = True) -> None:
         self.tried.add(size)
         try:
             self._check(size, replace(self.varied, name="other sizes"))
-            for probe in (
-                row_probes(self.varied, self.facts, for_long_rows=True)
-                if with_rows and size in self.launched_at
-                else ()
-            ):
+            has_rows = with_rows and size in self.launched_at
+            for probe in row_probes(self.varied, self.facts, for_long_rows=True) if has_rows else ():
                 self._check_further(size, probe)
         except Stop as stop:
             if stop.verdict == "undecided":
@@ -382,23 +380,15 @@ class _Verification:
             return
         if dry and not dry.switches and not dry.findings and not dry.host_reads:
             raise self._never_launched()
-        if dry and self._unrepeated_loops(dry) and not self._is_affordable(self.full):
-            self._probe_largest(main, dry)
+        if dry and self.code.unrepeated_loops(dry) and not self._is_affordable(self.full):
+            for size in self._large_sizes(main, tier=1):
+                if self.code.unrepeated_loops(dry):
+                    self._probe_size(size, with_rows=False)
         if not (doubt := self._doubt_at_full_size(dry)):
             return
         if not self._is_affordable(self.full):
             raise Stop("undecided", finding("unverified-variant", doubt, "warning"))
         self._run_at_full_size()
-
-    def _unrepeated_loops(self, dry: DryRun) -> list[str]:
-        """What passes from one of their steps to the next has not been checked. The built-in coder's tests do that."""
-        return [] if self.session.candidate.plan else [x for x in dry.repeated_loops if x not in self.repeated_loops]
-
-    def _probe_largest(self, main: int, dry: DryRun) -> None:
-        with suppress(Failure):
-            for size in self.pool.ask(ReferenceWorker.largest_sizes, max(main, 0)):
-                if self._unrepeated_loops(dry):
-                    self._probe_size(size, with_rows=False)
 
     def _doubt_at_full_size(self, dry: DryRun | None) -> str | None:
         if not dry or not dry.switches:
@@ -409,16 +399,8 @@ class _Verification:
                 raise Stop("reject", finding("unwritten-output", f"At full size, {gap.message}."))
             if gap.certainty != "unknown":
                 return f"At full size, {gap.message}."
-        switches = {x for x in dry.switches if not (self.session.candidate.plan and SEVERAL_PROGRAMS in x)}
-        if unseen := sorted(switches - self.switches):
-            return f"At full size it launches {'; '.join(unseen)}, which no size that can be run here does."
-        for (first, last), was_run in self.branches.items():
-            if not was_run and any(first <= line <= last for line in dry.lines_in_branches):
-                return f"At full size it takes the branch in line {first}, which no size that can be run here does."
-        if loops := self._unrepeated_loops(dry):
-            return f"At full size the loop in {loops[0]} repeats, which it does at no size that can be run here."
-        if unrun := [line for line in dry.working_lines if line not in self.working_lines]:
-            return f"At full size PyTorch computes in line {unrun[0]}, which it does at no size that can be run here."
+        if unverified := self.code.unverified(dry):
+            return unverified
         if gaps and self._is_affordable(self.full):
             return gaps[0].message
         if gaps:
@@ -428,14 +410,14 @@ class _Verification:
         return None
 
     def _run_at_full_size(self) -> None:
-        known = set(self.switches)
+        known = set(self.code.switches)
         seen = self._check(self.full, replace(self.declared, name="full size"))
         if seen is None:
             message = "The reference cannot run at full size here, so only smaller sizes were checked."
             raise Stop("undecided", finding("too-large", message, "warning"))
         if self.session.kernels and not seen.launches:
             raise self._never_launched()
-        if any(SEVERAL_PROGRAMS not in switch for switch in self.switches - known):
+        if any(SEVERAL_PROGRAMS not in switch for switch in self.code.switches - known):
             self._probe_values(self.full, complete=True)
         else:
             self._check(self.full, self.varied)

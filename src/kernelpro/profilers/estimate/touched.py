@@ -227,10 +227,16 @@ def _first_lanes(launch: Launch) -> Points:
 
 
 def repeated_loops(launch: Launch) -> set[int]:
-    """The source lines of the `for` loops that take several steps, or whose ends are read from memory."""
+    """The source lines of the loops that take several steps, or whose ends are not known beforehand."""
     points = _first_lanes(launch)
-    loops = (place for place in places(points.function.body) if place.op.name == "scf.for")
+    loops = (x for x in places(points.function.body) if x.op.name in ("scf.for", "scf.while") and not _may_poll(x.op))
     return {x.op.line for x in loops if x.op.line and ((points.trips(x.op) > 1) & (points.executions(x) > 0)).any()}
+
+
+def _may_poll(loop: ttir.TtirOp) -> bool:
+    """Programs that run one after another never wait for each other."""
+    inner = (place.op for region in loop.regions for place in places(region.ops))
+    return loop.name == "scf.while" and any("atomic" in op.name or "isVolatile = true" in op.text for op in inner)
 
 
 def lines_in_branches(launch: Launch) -> set[int]:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial, reduce
+from itertools import repeat
 from traceback import walk_stack
 from types import FunctionType
 from typing import Any
@@ -58,7 +59,15 @@ class _Rewrite(ast.NodeTransformer):
         node.test = _runtime_call("truth", node.test, *(ast.parse(repr(span), mode="eval").body for span in lines))
         return node
 
-    visit_IfExp = visit_While = visit_If
+    visit_IfExp = visit_If
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        """As a `for` over its steps, which counts them."""
+        self.visit_If(node)
+        ending = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], [])
+        return ast.copy_location(
+            ast.For(ast.Name(f"{RUNTIME}_step", ast.Store()), _runtime_call("steps"), [ending, *node.body], []), node
+        )
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
@@ -128,6 +137,13 @@ def truth(value: Any, if_true: Any, if_false: Any) -> bool:
         if lines and not BUILDER.branches.get(lines):
             BUILDER.branches[lines] = is_run
     return holds
+
+
+def steps() -> Iterator[None]:
+    """A `while` loop has taken two steps when its test is reached for the third time."""
+    yield from (None, None)
+    BUILDER.repeated_loops.add(_line_in_kernel())
+    yield from repeat(None)
 
 
 def negated(value: Any) -> Any:

@@ -14,7 +14,7 @@ import torch
 
 from kernelpro.problem import Problem
 from kernelpro.problem.blame import blaming, first_line
-from kernelpro.problem.shrink import MOST_LONG_PROBLEMS, largest_problems, longest_problems, smallest_problem
+from kernelpro.problem.shrink import LARGE_COSTS, MOST_LONG_PROBLEMS, large_problems, longest_problems, smallest_problem
 from kernelpro.records import Finding
 from kernelpro.sandbox.timing.baselines import Baselines
 from kernelpro.sandbox.timing.clock import Effects, release_memory, start_device, synchronize
@@ -53,6 +53,9 @@ class Whole:
     lost: str | None
 
 
+GROUPS_PER_BASE = 1 + len(LARGE_COSTS)  # of the problems that are found on request
+
+
 class ReferenceWorker:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device, self.terms, self.declared = setup, setup.device, setup.terms, setup.declared_probe
@@ -83,20 +86,21 @@ class ReferenceWorker:
         return smallest_problem(self.setup.sizes[0]).source if size == SMALLEST else None
 
     def longest_sizes(self, base: int | None) -> tuple[int, ...]:
-        return self._numbered(0 if base is None else 2 * base + 2)
+        return self._numbered(0 if base is None else (base + 1) * GROUPS_PER_BASE)
 
-    def largest_sizes(self, base: int) -> tuple[int, ...]:
-        return self._numbered(2 * base + 1)
+    def large_sizes(self, base: int, tier: int) -> tuple[int, ...]:
+        """`tier` is a place in `LARGE_COSTS`."""
+        return self._numbered(base * GROUPS_PER_BASE + 1 + tier)
 
     def _numbered(self, group: int) -> tuple[int, ...]:
         return tuple(LONGEST - group * MOST_LONG_PROBLEMS - number for number in range(len(self._group(group))))
 
     def _group(self, group: int) -> tuple[Problem, ...]:
-        """The longest problems with no base; and then, for each size as the base, the largest and the longest."""
-        declared, sizes = self.setup.declared, self.setup.sizes
-        if group % 2:
-            return largest_problems(declared, sizes[group // 2])
-        return longest_problems(declared, (None, *sizes)[group // 2])
+        """A size's number alone must tell its problem, since a worker may be replaced at any time."""
+        declared, sizes, (base, kind) = self.setup.declared, self.setup.sizes, divmod(group, GROUPS_PER_BASE)
+        if kind:
+            return large_problems(declared, sizes[base], LARGE_COSTS[kind - 1])
+        return longest_problems(declared, (None, *sizes)[base])
 
     def can_keep_model(self) -> bool:
         """Whether the declared model has the weights of the reduced one, and so may take its inputs."""

@@ -1,4 +1,4 @@
-"""With no GPU, a loop that repeats at full size must have repeated under verification."""
+"""With no GPU: faults that show only when a loop repeats, or when several sizes take more than one tile."""
 
 import pytest
 
@@ -20,6 +20,35 @@ def matmul(a_ptr, b_ptr, out_ptr, M, N, K, PROGRAMS: tl.constexpr):
 def apply(a, b):
     out = a.new_empty(len(a), b.shape[1])
     matmul[(132,)](a.contiguous(), b.contiguous(), out, *out.shape, len(b), 132, num_warps=8)
+    return out
+"""
+TILED = """
+@triton.jit
+def outer_sum(a_ptr, b_ptr, out_ptr, M, N):
+    pid, down, across = tl.program_id(0), tl.cdiv(M, 256), tl.cdiv(N, 256)
+    row, col = pid // across * 256 + tl.arange(0, 256)[:, None], pid % across * 256 + tl.arange(0, 256)[None, :]
+    read = {} * 256 + tl.arange(0, 256)[None, :]
+    total = tl.load(a_ptr + row, row < M) + tl.load(b_ptr + read, read < N)
+    tl.store(out_ptr + row * N + col, total, (row < M) & (col < N))
+
+def apply(a, b):
+    out = a.new_empty(len(a), len(b))
+    outer_sum[(triton.cdiv(len(a), 256) * triton.cdiv(len(b), 256),)](a.contiguous(), b.contiguous(), out, *out.shape)
+    return out
+"""
+WHILE = """
+@triton.jit
+def twice(x_ptr, out_ptr, n):
+    start, value = tl.program_id(0) * 1024, tl.zeros((1024,), tl.float32)
+    while start < n:
+        at = start + tl.arange(0, 1024)
+        value {} 2 * tl.load(x_ptr + at, at < n, 0.0)
+        tl.store(out_ptr + at, value, at < n)
+        start += tl.num_programs(0) * 1024
+
+def apply(x):
+    out = x.new_empty(len(x))
+    twice[(min(132, triton.cdiv(len(x), 1024)),)](x.contiguous(), out, len(x))
     return out
 """
 GRID_STRIDE = """
@@ -81,3 +110,15 @@ def test_a_grid_stride_loop_in_cuda(case):
     op = case("return x * 2", "torch.rand(N)", top="N = 2**26")
     assert op.outcome("return apply(x)", CUDA_GRID_STRIDE.format("=")) == "accept"
     assert op.outcome("return apply(x)", CUDA_GRID_STRIDE.format("+=")) == "reject: other-sizes"
+
+
+def test_a_persistent_while_loop(case):
+    op = case("return x * 2", "torch.rand(N)", top="N = 2**26")
+    assert op.outcome("return apply(x)", WHILE.format("=")) == "accept"
+    assert op.outcome("return apply(x)", WHILE.format("+=")) == "reject: other-sizes"
+
+
+def test_a_tile_index_that_is_wrong_only_with_several_tiles_both_ways(case):
+    op = case("return x[:, None] + y", "torch.rand(M), torch.rand(N)", arguments="x, y", top="M, N = 8192, 16384")
+    assert op.outcome("return apply(x, y)", TILED.format("pid % across")) == "accept"
+    assert op.outcome("return apply(x, y)", TILED.format("pid // down")) == "reject: other-sizes"
