@@ -55,11 +55,13 @@ class Machine:
                 self._run_batch(Registers(self._grid, self._block, blocks, self.memory.address_of))
 
     def lines_run(self) -> set[str]:
-        numbers = {x.line for x, count in zip(self.kernel.instructions, self.executed, strict=True) if count}
-        return {self._source[number].strip() for number in numbers if 0 < number < len(self._source)}
+        return self._lines({x.line for x, count in zip(self.kernel.instructions, self.executed, strict=True) if count})
 
     def loops_repeated(self) -> set[str]:
-        return {self._source[number].strip() for number in self._repeated if 0 < number < len(self._source)}
+        return self._lines(self._repeated)
+
+    def _lines(self, numbers: set[int]) -> set[str]:
+        return {self._source[number].strip() for number in numbers if 0 < number < len(self._source)}
 
     def _describe(self, thread: int) -> str:
         block, number = divmod(int(thread), self._clocks.block_size)
@@ -91,8 +93,10 @@ class Machine:
             if x.opcode in ("bra", "ret", "exit", *BARRIERS, *warps.EXCHANGES):
                 _join(self._ready, number + 1, threads[:0] if taken is None else threads[~taken])
                 if x.opcode == "bra":
-                    self._repeated.update([x.line] * (x.operands[0] <= number and len(active) > 0))
-                    may_poll = self._polls and x.operands[0] <= number
+                    goes_back = x.operands[0] <= number
+                    if goes_back and len(active):
+                        self._repeated.add(x.line)
+                    may_poll = self._polls and goes_back
                     _join(self._polling if may_poll else self._ready, x.operands[0], active)
                 elif x.opcode in ("ret", "exit"):
                     self._is_live[active] = False

@@ -34,9 +34,8 @@ from kernelpro.compiler.lower.matmul import (
 )
 from kernelpro.compiler.lower.windows import over_window, per_dimension, windows_over
 
-TERMS_PER_STORE = (
-    32  # of a sum, that take as long as a store which has its sector to itself, for each step of its stride
-)
+# So many terms of a sum, for each step of the stride, take as long as a store that has its sector to itself.
+TERMS_PER_STORE = 32
 
 
 @lowers(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
@@ -174,8 +173,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
     spatial = range(2, len(shape))
     by_tap = conv.inputs.hint >= SMALLEST_STEP
     is_free = x.base.body is not None
-    repays = _repays_packing(conv, _convolutions_of_input(c), takes_any_layout(c, how))
-    if (is_free or repays) != how.repacked:
+    if (is_free or _repays_packing(conv, _convolutions_of_input(c), takes_any_layout(c, how))) != how.repacked:
         x = packed(c, x, how.operand_type, (0, *spatial, 1))
     else:
         x = as_it_lies(c, x, reuse=2**30)

@@ -140,9 +140,8 @@ def matmul_operand(
 ) -> Tensor:
     """With `in_registers` it may stay as it lies, and is copied only if that costs little beside the matmul."""
     awkward = _is_awkward(x, summed, how)
-    worth_it = reuse > ONE_TILE or (c.terms.frozen_weights and is_weight(c, x))
-    if in_registers and x.dtype == how.operand_type and not (c.terms.frozen_weights and is_weight(c, x)):
-        worth_it = reuse > REUSE_IN_REGISTERS or (worth_it and x.base.body is not None)
+    may_stay = in_registers and x.dtype == how.operand_type and x.base.body is None
+    worth_it = reuse > (REUSE_IN_REGISTERS if may_stay else ONE_TILE) or (c.terms.frozen_weights and is_weight(c, x))
     if not (awkward or x.dtype != how.operand_type) or worth_it == how.repacked:
         return as_it_lies(c, x, reuse)
     return packed(c, x, how.operand_type, sorted(x.order, key=summed.__contains__) if awkward else x.order)

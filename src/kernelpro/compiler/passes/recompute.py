@@ -71,4 +71,4 @@ def _read_copies(program: Program, chain: list[Tensor], readers: list[Tensor]) -
     for reader in readers:
         assert reader.body
         reader.body = rewrite(reader.body, copied)
-    program.stored.update(x for x in live_tensors(program) if x in readers)
+    program.stored.update(readers)

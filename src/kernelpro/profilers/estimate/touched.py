@@ -241,8 +241,8 @@ def _may_poll(loop: ttir.TtirOp) -> bool:
 
 def lines_in_branches(launch: Launch) -> set[int]:
     """The source lines under an `if` that this launch's sizes make some program take."""
-    function, points = ttir.parse(launch.ttir), _first_lanes(launch)
-    inner = [place for place in places(function.body) if any(op.name == "scf.if" for op, _ in place.inside)]
+    points = _first_lanes(launch)
+    inner = [place for place in places(points.function.body) if any(op.name == "scf.if" for op, _ in place.inside)]
     taken: dict[tuple[tuple[ttir.TtirOp, ttir.Region], ...], bool] = {}
     for place in (place for place in inner if place.inside not in taken):
         tests = [value for op, _ in place.inside for value in op.operands[: 3 if op.name == "scf.for" else 1]]
