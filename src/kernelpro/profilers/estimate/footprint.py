@@ -286,7 +286,7 @@ def tile_start(op: ttir.TtirOp, points: Points) -> Integers:
     start = address.reshape(len(address), -1)[:, 0]
     for axis, offset in enumerate(op.operands[1:] if op.operands[0].type.descriptor else ()):
         if not offset.type.shape:
-            start = start + points[offset] * 100_003**axis
+            start = start + points[offset] * (100_003**axis % 2**47)
     return start
 
 
@@ -299,9 +299,9 @@ def _access(place: Place, points: ValuedPoints, start: Points, runs: Executions,
     tensor, first = points.tensor(addresses), int(tile_start(op, start)[0])
     mean = float(runs.counts[part_of(place)].mean())
     if tile.descriptor:
-        moved = mean * tile.elements * size
+        moved, fetched = (mean * amount for amount in _box_bytes(op, points))
         from_memory |= not loaded.isdisjoint(op.operands)
-        return Access(kind, place, tensor, tile, mean, moved, moved, moved, first, math.inf, None, from_memory)
+        return Access(kind, place, tensor, tile, mean, moved, moved, fetched, first, math.inf, None, from_memory)
     active = numpy.where(active_lanes(op, points), addresses, -1)
     ordered = numpy.sort(active.reshape(len(active), -1), axis=1)
     unmasked = float((ordered >= 0).sum(axis=1).mean()) * mean * size * tile.elements / ordered.shape[1]
@@ -320,6 +320,18 @@ def _access(place: Place, points: ValuedPoints, start: Points, runs: Executions,
     return Access(
         kind, place, tensor, tile, mean, unmasked, asked, fetched, first, span, request, from_memory, is_ragged
     )
+
+
+def _box_bytes(op: ttir.TtirOp, points: Points) -> tuple[float, float]:
+    """Of one copy by TMA, and of its sectors. Where a row of the box is longer than the tensor's, the rest is zeros."""
+    tile, arguments = op.operands[0].type, points.function.arguments
+    if op.operands[0] not in arguments:
+        return (tile.elements * tile.element_bytes,) * 2
+    descriptor = points.launch.values[arguments.index(op.operands[0])]
+    width, length = tile.shape[-1], descriptor.shape[-1]
+    row = length / math.ceil(length / width) * tile.element_bytes
+    straddles = any(stride * tile.element_bytes % SECTOR for stride in descriptor.strides[:-1])
+    return tile.elements / width * row, tile.elements / width * (row + SECTOR / 2 * straddles)
 
 
 def _miss_share(place: Place, like: ValuedPoints, runs: Executions) -> float:
@@ -385,7 +397,8 @@ def _dot(
     loads, computed = {}, 0
     for position, value in enumerate(place.op.operands[:2]):
         k_is_last = not position
-        while value in origin and origin[value].op.name in ("tt.trans", "tt.reshape"):
+        passed = ("tt.trans", "tt.reshape") if position else ("tt.trans",)  # a reshaped left operand goes to registers
+        while value in origin and origin[value].op.name in passed:
             value, k_is_last = origin[value].op.operands[0], k_is_last != (origin[value].op.name == "tt.trans")
         if value in origin and origin[value].op.name in ACCESSES:
             loads[origin[value].op] = len(value.type.shape) - (1 if k_is_last else 2)

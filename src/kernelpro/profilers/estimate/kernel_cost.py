@@ -213,10 +213,12 @@ def _l2_clocks(access: Access) -> float:
 
 
 def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
-    widest = max(sass.load_widths(code.opcodes), default=16)  # a mask of unknown alignment breaks vectors up
+    # A mask of unknown alignment breaks vectors up.
+    loaded, written = (max(widths(code.opcodes), default=16) for widths in (sass.load_widths, sass.store_widths))
     clocks = 0.0
     for access in work.accesses:
         if request := access.request:
+            widest = written if access.kind == "store" else loaded
             vector = min(request.vector, max(1, widest // access.tile.element_bytes))
             clocks += (
                 access.executions
@@ -229,7 +231,8 @@ def _l1_clocks(work: Footprint, code: sass.Code, warps: int) -> float:
     stored = (access for access in work.accesses if access.kind != "load" and not access.request)
     clocks += sum(access.bytes for access in stored) / SHARED_BYTES_PER_CLOCK  # TMA stores from shared memory
     direct = {load for dot in work.dots for load in dot.loads}  # threads read the others back from shared memory
-    copied = (x for x in work.accesses if x.request and x.request.prefetched and x.place.op not in direct)
+    shared = (x for x in work.accesses if x.kind == "load" and (not x.request or x.request.prefetched))
+    copied = (x for x in shared if x.place.op not in direct)
     clocks += sum(x.executions * x.tile.elements * x.tile.element_bytes for x in copied) / SHARED_BYTES_PER_CLOCK
     clocks += sum(dot.restaged * dot.executions for dot in work.dots) * RESTAGE_CLOCKS
     repeats = max((dot.executions for dot in work.dots), default=max(work.executions.values(), default=1))

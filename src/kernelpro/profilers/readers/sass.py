@@ -137,9 +137,17 @@ def count(opcodes: dict[str, int], *families: str) -> int:
 
 def load_widths(opcodes: dict[str, int]) -> Counter[int]:
     """The number of global loads that fetch each number of bytes a thread."""
+    return _widths(opcodes, "LDG", "LDGSTS")
+
+
+def store_widths(opcodes: dict[str, int]) -> Counter[int]:
+    return _widths(opcodes, "STG")
+
+
+def _widths(opcodes: dict[str, int], *families: str) -> Counter[int]:
     widths: Counter[int] = Counter()
     for opcode, number in opcodes.items():
-        if opcode.partition(".")[0] in ("LDG", "LDGSTS"):
+        if opcode.partition(".")[0] in families:
             bits = re.search(r"\.[US]?(8|16|64|128|256)\b", opcode)
             widths[int(bits[1]) // 8 if bits else 4] += number
     return widths
