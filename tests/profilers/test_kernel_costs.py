@@ -358,3 +358,31 @@ def test_a_persistent_kernel_fills_its_pipeline_for_each_tile_unless_its_loops_a
         return step_of(lambda: short_products[(132,)](a, b, c, 8192, 128, flatten, num_warps=8)).time_ms
 
     assert time_ms(False) > 1.2 * time_ms(True)
+
+
+@triton.jit
+def copy_by_branch(x, y, cols, BLOCK: tl.constexpr):
+    for start in range(0, cols, BLOCK):
+        at = tl.program_id(0) * cols + start + tl.arange(0, BLOCK)
+        if start < cols // 2:
+            tl.store(y + at, tl.load(x + at))
+        else:
+            tl.store(y + at, -tl.load(x + at))
+
+
+def test_the_branches_of_a_loop_move_their_bytes_together():
+    x, y = empty(8192, 16384), empty(8192, 16384)
+    step = step_of(lambda: copy_by_branch[(8192,)](x, y, 16384, 2048))
+    assert step.bytes_moved == pytest.approx(x.nbytes + y.nbytes, rel=0.02)
+
+
+@triton.jit
+def copy_boxes(source, y):
+    box = source.load([tl.program_id(0), 0, 0, 0, 0]).reshape(256)
+    tl.store(y + tl.program_id(0) * 256 + tl.arange(0, 256), box)
+
+
+def test_a_box_fetches_only_what_lies_inside_the_tensor():
+    x, y = empty(65536, 2, 2, 2, 24), empty(65536, 256)
+    step = step_of(lambda: copy_boxes[(65536,)](TensorDescriptor.from_tensor(x, [1, 2, 2, 2, 32]), y))
+    assert step.bytes_moved == pytest.approx(x.nbytes + y.nbytes, rel=0.02)

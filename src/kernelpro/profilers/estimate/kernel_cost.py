@@ -162,7 +162,7 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
         passes = defaultdict(list)  # accesses that start at one address are taken to cover the same data
         for access in group:
             passes[access.first_address].append(access)
-        widest = [max(same, key=lambda access: access.sector_bytes) for same in passes.values()]
+        widest = [access for same in passes.values() for access in _widest_pass(same)]
         fetched = sum(access.sector_bytes for access in widest) * launch.programs
         # Where lengths or indices are loaded, the tensor's size says little about how much of it the programs share.
         shares = [distinct_share(x, launch, work.function) if x.depends_on_memory else 1 for x in widest]
@@ -183,6 +183,15 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
             )
             again += size * max(0, min(overall / near, fetched / size) - 1)
     return once, again
+
+
+def _widest_pass(same: list[Access]) -> list[Access]:
+    """Of accesses that start at one address. Those in different branches of one loop share a pass between them."""
+    passes: dict[tuple[ttir.TtirOp, ...], dict[tuple[int, ...], Access]] = defaultdict(dict)
+    for access in sorted(same, key=lambda access: access.sector_bytes):
+        passes[access.place.loops][tuple(id(region) for _, region in access.place.inside)] = access
+    options = [list(branches.values()) for branches in passes.values()]
+    return max(options, key=lambda accesses: sum(access.sector_bytes for access in accesses))
 
 
 def _extent(group: list[Access]) -> float:
