@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import torch
 
-from kernelpro.compiler.ir.expr import Alias, Apply, Expr, Position, Scalar, cast, compute_type, constant
+from kernelpro.compiler.ir.expr import Alias, Apply, Expr, Guards, Position, Scalar, cast, compute_type, constant
 from kernelpro.compiler.ir.index import Poly
 
 PREDICATES = {"lt", "le", "gt", "ge", "eq", "ne"}
@@ -117,3 +119,10 @@ class Number:
 def where(condition: Number, yes: Any, no: Any) -> Number:
     typed = yes if isinstance(yes, Number) else no
     return Number(Apply("where", (cast(condition.expr, torch.bool), typed.like(yes), typed.like(no)), typed.expr.dtype))
+
+
+def selected(guards: Guards, value: Expr, other: Expr | int = 0) -> Expr:
+    """Unlike `Within`, it leaves the loads in `value` as they are."""
+    if not guards:
+        return value
+    return where(reduce(and_, (Number(Position(guard)) >= 0 for guard in guards)), Number(value), other).expr

@@ -28,7 +28,6 @@ from kernelpro.compiler.ir.index import (
     Axis,
     Interned,
     Poly,
-    Symbol,
 )
 from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, LaunchedRecurrence, Recurrence
@@ -69,9 +68,11 @@ class Kernel:
     stores: tuple[Store, ...]
     batch: tuple[Axis, ...] = ()
     phases: tuple[Axis, ...] = ()  # like batch axes, but their programs write interleaved, so they run side by side
-    row_tile: tuple[Axis, Symbol] | None = None  # for reductions down the rows: which tile this is, and its height
+    looped_phases: tuple[Axis, ...] = ()  # those that each program takes in turn instead
+    row_tile: Axis | None = None  # for reductions down the rows: which tile this is. The schedule decides its extent.
     whole_rows: bool = False  # a tile must span all columns although nothing is reduced across them
     parts: tuple[Kernel, ...] = ()  # of a horizontal fusion: they divide the stores, and each has its own rows
+    digits: Index = ()  # the sizes of the dimensions that its rows run over, outermost first
     groups: Groups | None = None
     recurrence: Recurrence | ChunkedRecurrence | LaunchedRecurrence | None = None
 

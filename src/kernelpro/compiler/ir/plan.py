@@ -16,11 +16,14 @@ class Schedule:
     block_k: int = 0  # of a matmul's step along the sum
     num_stages: int = 0  # of its pipeline
     flat: bool = False  # a pointwise kernel ignores the rows and columns of its broadcasts
-    tma: bool = False  # a matmul's operands come through Hopper's copy engine where they are plain matrices
+    tma: bool = False  # a matmul's operands come through Hopper's copy engine, where each tile is a box of memory
+    patches: bool = False  # with `tma`, a convolution's tile is a rectangle of pixels, so that its input is such a box
     persistent_programs: int = 0  # at most so many, each looping over tiles; 0 for one program a tile
     peeled: bool = False  # blocks away from the edges of an odd size go unmasked
     paired: bool = False  # one program does both phases of a stride-2 transposed convolution along its width
+    loops_over_phases: bool = False  # and it takes the other phases in turn, so that they share their loads
     strip: int = 0  # outputs that a thread takes in turn down an image, keeping the overlap of their windows
+    shifted: bool = False  # the taps of a window along the contiguous dimension share aligned loads
     transposed_loads: bool = False  # a matmul's operands are loaded with their contiguous axis last, then transposed
     swapped: bool = False  # a matmul is done as its transpose, so that `block_m` counts its columns
     unpacked: bool = False  # packed weights and their scales are loaded once, and expanded in registers

@@ -11,12 +11,13 @@ from functools import lru_cache, reduce
 from itertools import product as combinations
 
 from kernelpro.compiler.ir.expr import Alias, Expr, Load, Reduce, Within, in_range, open_guards, position, substitute
-from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.formula import Number, selected
 from kernelpro.compiler.ir.index import ONE, Axis, Poly, flatten, named, poly, product, unflatten
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
 from kernelpro.compiler.ir.recurrences import Recurrence, State
 from kernelpro.compiler.ir.reduction_kinds import FOLDS, neutral
 from kernelpro.compiler.ir.traversal import find, guarded, rewrite, uncast, walk
+from kernelpro.compiler.ir.windows import VECTOR
 
 MOST_TAPS = 49  # they are written out
 MOST_STATES = 8
@@ -97,7 +98,7 @@ def in_strips(kernel: Kernel, length: int) -> Kernel | None:
     def terms(ahead: int) -> list[Expr]:
         taps = (tap for tap in range(overlap.taps) if overlap.ahead(tap) == ahead)
         return [
-            x for tap in taps for x in _terms(overlap, step, values | {down: output + ahead, overlap.tap: poly(tap)})
+            x for tap in taps for x in _terms(window, step, values | {down: output + ahead, overlap.tap: poly(tap)})
         ]
 
     tile = (row.poly, col.poly)
@@ -117,10 +118,30 @@ def in_strips(kernel: Kernel, length: int) -> Kernel | None:
     return Kernel(row, col, tuple(stores), recurrence=recurrence)
 
 
-def _terms(overlap: Overlap, step: Axis, values: dict[Axis, Poly]) -> Iterator[Expr]:
-    """One row of a window. A row that its own guards let lie outside the input is of windows that are not stored."""
-    window = overlap.window
-    others = [axis for axis in window.over if axis is not overlap.tap]
+@lru_cache(maxsize=256)
+def with_taps_written_out(kernel: Kernel) -> Kernel:
+    """A window whose size is not a literal keeps its loops, and each step takes a vector's worth of taps."""
+
+    def rule(window: Expr) -> Expr:
+        if not isinstance(window, Reduce) or window.how != "window" or window.kind not in ("sum", "max", "min"):
+            return window
+        count = product(axis.extent for axis in window.over)
+        if count.is_constant and count.hint <= MOST_TAPS:
+            return Alias(f"window_{window.kind}", "", _folded(window, list(_terms(window, None, {}))))
+        *others, last = window.over
+        step, terms = Axis("taps", last.extent.ceil_div(VECTOR)), []
+        for tap in (step.poly * VECTOR + place for place in range(VECTOR)):
+            (term,) = _terms(window, step, {axis: axis.poly for axis in others} | {last: tap})
+            terms.append(selected(open_guards([last.extent - 1 - tap]), term, neutral(window.kind, window.dtype)))
+        return Reduce(window.kind, 0, (*others, step), _folded(window, terms), (), "window", window.size)
+
+    done: dict[Expr, Expr] = {}
+    return replace(kernel, stores=tuple(replace(x, value=rewrite(x.value, rule, done)) for x in kernel.stores))
+
+
+def _terms(window: Reduce, step: Axis | None, values: dict[Axis, Poly]) -> Iterator[Expr]:
+    """For the taps that `values` leaves open. A row of a strip that lies outside the input is of no stored window."""
+    others = [axis for axis in window.over if axis not in values]
 
     def bounded(expr: Expr) -> Expr:
         if not isinstance(expr, Load):

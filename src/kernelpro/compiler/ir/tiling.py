@@ -128,7 +128,7 @@ def _arranged(store: Store, rows: list[Axis], cols: list[Axis], width: Poly | No
     values = dict(zip(rows, unflatten(position(row), (axis.extent for axis in rows)), strict=True))
     if col:
         values |= zip(cols, unflatten(col.poly, (axis.extent for axis in cols)), strict=True)
-    return Kernel(row, col, (store.substitute(values),))
+    return Kernel(row, col, (store.substitute(values),), digits=tuple(axis.extent for axis in rows))
 
 
 def _with_loops(store: Store, across: set[tuple[Axis, ...]], col: Axis | None) -> Store:

@@ -8,6 +8,7 @@ from math import gcd
 import torch
 
 from kernelpro.compiler.ir.expr import Dot, Guards, Index, Tensor, constant, in_range, position, taps_for
+from kernelpro.compiler.ir.formula import selected
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, unnamed
 from kernelpro.compiler.ir.traversal import within
 
@@ -67,6 +68,24 @@ def _transposed_tap(window: Window, output: Poly, step: Poly) -> Tap:
     return Tap(source, in_range(source, window.size), first + step * period, count)
 
 
+def _lead(window: Window) -> int | None:
+    """How far past `output // stride` the inputs of a transposed convolution begin, if all phases fit one window."""
+    if window.dilation is not ONE or not (window.taps.is_constant and window.padding.is_constant):
+        return None
+    stride, taps, padding = window.stride.hint, window.taps.hint, window.padding.hint
+    lead = (stride - 1 + padding) // stride
+    return lead if lead + (taps - 1 - padding) // stride < -(-taps // stride) else None
+
+
+def _shared_tap(window: Window, output: Poly, step: Poly) -> Tap:
+    """The same input for every phase. Its weight is out of range for the phases that it does not reach."""
+    lead = _lead(window)
+    assert lead is not None
+    source = output // window.stride + lead - step
+    weight = output % window.stride + window.padding + (step - lead) * window.stride
+    return Tap(source, in_range(source, window.size), weight, window.taps.ceil_div(window.stride))
+
+
 def tap_of_any_phase(window: Window, output: Poly, weight: Poly) -> tuple[Tap, Poly]:
     """For one weight of a transposed convolution: its input, and a guard that holds if it reaches this output."""
     whole = window.span.ceil_div(window.stride.hint)  # so that no negative number is divided
@@ -85,6 +104,11 @@ class Convolution:
     def is_direct(self, groups: Poly) -> bool:
         """Whether it is a plain window, as a depthwise convolution is, and no matmul."""
         return (self.inputs is ONE and groups is not ONE) or self.outputs is ONE
+
+    @property
+    def can_share_window(self) -> bool:
+        has_phases = self.transposed and any(window.stride is not ONE for window in self.windows)
+        return has_phases and all(_lead(window) is not None for window in self.windows)
 
     def steps(self) -> Index:
         if not self.transposed:
@@ -113,14 +137,20 @@ class ImplicitGemm:
     weight: Tensor
     operand_type: torch.dtype
     precision: str
+    shares_window: bool = False  # the phases of a transposed convolution load the same inputs, and each selects its own
 
     def element(self, index: Index, size: int, last: Tap | None = None) -> Dot:
         """With `last`, the sum has only that tap along the last dimension."""
         steps = (*self.conv.steps()[:-1], ONE) if last else self.conv.steps()
         axes, inner = taps_for(steps), Axis("k", self.conv.inputs)
-        taps = self.conv.taps(index, tuple(map(position, axes)))
+        places, is_shared = tuple(map(position, axes)), self.shares_window and self.conv.transposed
+        windows = self.conv.windows
+        taps = list(map(_shared_tap, windows, index[2:], places)) if is_shared else self.conv.taps(index, places)
         taps[-1] = last or taps[-1]
         source, place = self.conv.operands(index, taps, position(inner))
         left = within([guard for tap in taps for guard in tap.guards], self.x[source], constant(0, torch.float32))
-        counts = tuple(tap.count for tap in taps)
-        return Dot(axes, counts, inner, left, self.weight[place], self.operand_type, self.precision, size)
+        right, counts = self.weight[place], tuple(tap.count for tap in taps)
+        reaches = [x for tap, w in zip(taps, windows, strict=True) if is_shared for x in in_range(tap.weight, w.taps)]
+        # A zero weight alone would carry a NaN to outputs that never read it.
+        left, right = selected(tuple(reaches), left), within(reaches, right, constant(0, right.dtype))
+        return Dot(axes, counts, inner, left, right, self.operand_type, self.precision, size)

@@ -138,13 +138,15 @@ class TileLoad(TileExpr):
         return self.address.element
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Descriptor:
-    """A tensor as TMA sees it: a matrix with rows of `width`, copied in tiles of `block`."""
+    """A tensor as TMA sees it, copied in tiles of `block`. Its first dimension is as large as the tensor allows."""
 
     tensor: Tensor
-    width: Poly
-    block: tuple[Expr, Expr]
+    sizes: Index  # of the others
+    strides: Index
+    block: tuple[Expr, ...]
+    remainders: Index = ()  # a call in which one of them is not 0 goes by pointer
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +154,8 @@ class DescriptorLoad(TileLoad):
     """Through TMA. The load by pointer is the fallback, for a call whose matrix is not aligned."""
 
     descriptor: Descriptor
-    origin: tuple[Expr, Expr]
+    origin: tuple[Expr, ...]
+    shape: tuple[Expr, ...]  # of the tile, if the block has more dimensions
     transposed: bool
 
 

@@ -39,6 +39,14 @@ def k_blocks(kernel: Kernel) -> dict[Dot, Builtin]:
     return {dot: blocks[kinds.index(_kind(dot))] for dot in kernel.dots}
 
 
+def takes_one_step(kernel: Kernel, dot: Dot, block_k: int) -> bool:
+    """Whether a convolution that a loop repeats has a sum that is known to fit one step."""
+    is_repeated = not dot.axes.isdisjoint([*kernel.looped_phases, *(x for loop in kernel.windows for x in loop.over)])
+    is_short = dot.inner.extent.is_constant and dot.inner.extent.hint <= k_step(kernel, dot, block_k)
+    is_matrix = bool(kernel.col) and kernel.row in dot.left.axes and kernel.col in dot.right.axes
+    return is_repeated and is_short and is_matrix and not dot.taps and dot.precision in ("tf32", "tf32x3", "ieee")
+
+
 def k_step(kernel: Kernel, dot: Dot, block_k: int) -> int:
     """As many bytes as the main matmul's step, unless the sum is shorter."""
     main = main_dot(kernel)

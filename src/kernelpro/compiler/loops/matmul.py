@@ -10,6 +10,7 @@ import torch
 
 from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Reduce, Within, cast, constant, substitute
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, poly, product, total
+from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.runs import is_dequantised, run_sizes
 from kernelpro.compiler.ir.scaling import BLOCK_SCALED, LONGEST_FP8_SUM, PROMOTED, block_scale, is_fp8
 from kernelpro.compiler.ir.traversal import find, lies_crosswise, matmul_beside, rewrite, uncast, walk
@@ -37,9 +38,11 @@ from kernelpro.compiler.loops.ir import (
     select,
     transpose,
 )
-from kernelpro.compiler.loops.k_steps import k_blocks
+from kernelpro.compiler.loops.k_steps import k_blocks, k_step
 from kernelpro.compiler.loops.padding import is_finite_on_zeros, with_zero_loads
+from kernelpro.compiler.loops.patch_tiles import PatchTile
 from kernelpro.compiler.loops.repeats import Repeat
+from kernelpro.compiler.loops.tma import as_box
 from kernelpro.compiler.loops.values import KernelLowering
 
 Tile = Mapping[Axis, Lanes]  # the lanes of a program's rows and columns
@@ -62,7 +65,14 @@ def dot_operand(c: KernelLowering, value: Expr, summed: Axis, dot: Dot, name: st
     return operand if isinstance(uncast(operand), TileLoad) else named(name, operand)
 
 
-def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Axis, Axis]) -> Expr:
+def lower_matmul(
+    c: KernelLowering,
+    dot: Dot,
+    tile: Tile,
+    transposed: Mapping[Axis, Axis],
+    tma: bool = False,
+    patch: PatchTile | None = None,
+) -> Expr:
     """`transposed` has the rows as columns and the columns as rows, if operands may be loaded that way round."""
     if ZERO in dot.counts or constant(0, torch.float32) is dot.left:  # a phase that no tap of a convolution reaches
         return Full((BLOCK_M, BLOCK_N), constant(0, torch.float32))
@@ -85,6 +95,12 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
             operand = named(name, cast(padded, dot.operand_type))
         else:
             operand = dot_operand(c, substitute(side, places), k, dot, name)
+        if tma and dot.taps and isinstance(operand, TileLoad) and outer.extent is not ONE:
+            along_k = {dot.inner: Lanes(k_start, block, 1)}
+            if not is_left:
+                operand = as_box(c, operand, side, {outer: tile[outer]} | along_k, BLOCK_N)
+            elif patch:
+                operand = as_box(c, operand, substitute(side, {outer: patch.row}), patch.lanes | along_k, BLOCK_M)
         if outer.extent is ONE:
             operand = _as_matrix(operand, is_left)
         operands.append(transpose(operand) if is_transposed else operand)
@@ -103,6 +119,22 @@ def lower_matmul(c: KernelLowering, dot: Dot, tile: Tile, transposed: Mapping[Ax
     result = Final(loop.replace(bindings=(*loop.bindings, *lanes), carries=(carry,)), acc)
     copied = [dim for dim, axis in enumerate((c.kernel.row, c.kernel.col)) if axis and axis.extent is ONE]
     return named("product", TileReduce("max", result, copied[0])) if copied else result
+
+
+def whole_sum(kernel: Kernel, dot: Dot, block_k: int) -> list[Binding]:
+    """The lanes of all of K, across a tile and down one."""
+    block, masked = k_blocks(kernel)[dot], dot.inner.extent.hint < k_step(kernel, dot, block_k)
+    sides = (("k", 1), ("k_down", 0))
+    return [bind(Axis(name, dot.inner.extent), Lanes(None, block, dim), masked) for name, dim in sides]
+
+
+def dot_in_one_step(c: KernelLowering, dot: Dot, across: Axis, down: Axis) -> Expr:
+    """With no loop along K, a load that the taps of a window or the phases share is hoisted out of their loop."""
+    left, right = (
+        dot_operand(c, substitute(side, {dot.inner: k.poly}), k, dot, name)
+        for side, k, name in zip(dot.operands(), (across, down), "ab", strict=True)
+    )
+    return named("product", TileDot(left, right, None, dot.precision))
 
 
 def _needs_no_select(dot: Dot, sides: Sequence[Expr], side: Expr, outer: Axis) -> bool:

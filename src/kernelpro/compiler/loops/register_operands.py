@@ -17,6 +17,7 @@ from kernelpro.compiler.loops.ir import (
     Block,
     Carried,
     Carry,
+    DescriptorLoad,
     Final,
     Full,
     Lanes,
@@ -30,24 +31,34 @@ from kernelpro.compiler.loops.ir import (
     transpose,
 )
 
+WGMMA_ROWS = 64
 
-def through_registers(program: Block, col: Axis) -> Block:
-    """If it is the right operand that lies so, the matmul is done as its transpose."""
+
+def through_registers(program: Block, col: Axis, block_n: int) -> Block:
+    """If it is the right operand that lies so, the matmul is done as its transpose.
+
+    So is one whose left operand is a patch, since Triton leaves a reshaped tile in shared memory only on the right.
+    """
     lanes, col_down = lanes_of(program), Axis("col_down", col.extent)
     transposed: set[Variable] = set()
 
     def changed(carry: Carry, loop: Loop) -> Carry:
         dot = carry.next
-        if type(dot) is not TileDot or dot.precision != "tf32" or dot.left.dtype != torch.float32:
+        if type(dot) is not TileDot:
             return carry
-        if _is_crosswise(dot.left, 1, lanes):
+        is_tf32 = dot.precision == "tf32" and dot.left.dtype == torch.float32
+        if is_tf32 and _is_crosswise(dot.left, 1, lanes):
             return carry.replace(next=dot.replace(left=_in_registers(dot.left)))
-        if not _is_crosswise(dot.right, 0, lanes) or not isinstance(dot.accumulator, Carried):
+        is_crosswise = is_tf32 and _is_crosswise(dot.right, 0, lanes)
+        is_patch = isinstance(dot.left, DescriptorLoad) and len(dot.left.origin) > 3 and block_n >= WGMMA_ROWS
+        if not (is_crosswise or is_patch) or not isinstance(dot.accumulator, Carried):
             return carry
         transposed.add(carry.variable)
         k_down, k = sorted((x.axis for x in loop.bindings if x.axis in lanes), key=lambda axis: lanes[axis].dim or 0)
         # Loaded the other way round: after a tl.trans, Triton would transpose it on its way into shared memory.
-        left = _in_registers(substitute(dot.right, {k_down: k.poly, col: col_down.poly}))
+        left = substitute(dot.right, {k_down: k.poly, col: col_down.poly})
+        left = left.replace(transposed=False) if isinstance(left, DescriptorLoad) else left
+        left = _in_registers(left) if is_crosswise else left
         first = carry.first
         first = first.replace(shape=first.shape[::-1]) if isinstance(first, Full) else transpose(first)
         return Carry(carry.variable, first, dot.replace(left=left, right=transpose(dot.left)))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import reduce
 
 from kernelpro.compiler.ir.chains import Chain
-from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Reduce, Scan
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Guards, Load, Reduce, Scan, substitute
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
+from kernelpro.compiler.ir.patches import patch_of
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence
@@ -28,6 +29,7 @@ from kernelpro.compiler.loops.ir import (
     Final,
     Full,
     Lanes,
+    Mask,
     TileStore,
     bind,
     integer,
@@ -36,8 +38,10 @@ from kernelpro.compiler.loops.ir import (
     new_scope,
     op,
 )
+from kernelpro.compiler.loops.k_steps import takes_one_step
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
-from kernelpro.compiler.loops.matmul import lower_matmul, sum_along_k
+from kernelpro.compiler.loops.matmul import dot_in_one_step, lower_matmul, sum_along_k, whole_sum
+from kernelpro.compiler.loops.patch_tiles import PatchTile, count_patches, place_patch
 from kernelpro.compiler.loops.quantiles import search_quantile
 from kernelpro.compiler.loops.recurrences import dot_of_state, over_chunks, over_steps
 from kernelpro.compiler.loops.reductions import (
@@ -49,34 +53,50 @@ from kernelpro.compiler.loops.reductions import (
     scan_in_loop,
     scan_in_tile,
 )
+from kernelpro.compiler.loops.shifted_loads import from_aligned_loads, slid_over
 from kernelpro.compiler.loops.values import READ_FIRST, KernelLowering
 from kernelpro.compiler.passes.ordering import Steps
 
 GROUP_M = 8  # row tiles that run side by side; in plain row order, a wide matmul's wave would share too little in L2
 
 
-def tile_program(kernel: Kernel, schedule: Schedule, steps: Steps) -> Block:
-    return _TileLowering(kernel, schedule, steps).program()
+def tile_program(kernel: Kernel, schedule: Schedule, steps: Steps, is_wide: bool = False) -> Block:
+    """TMA's indices have 32 bits, so a kernel that `is_wide` goes without it."""
+    return _TileLowering(kernel, schedule, steps, schedule.tma and not is_wide).program()
 
 
 class _TileLowering(KernelLowering):
-    def __init__(self, kernel: Kernel, schedule: Schedule, steps: Steps) -> None:
+    def __init__(self, kernel: Kernel, schedule: Schedule, steps: Steps, uses_tma: bool) -> None:
         super().__init__(kernel, steps)
+        self.uses_tma = uses_tma
         self.schedule, self.is_looped = schedule, bool(kernel.across) and not schedule.resident
         self.bindings: list[Binding] = []
         self.tile: dict[Axis, Lanes] = {}
         self.transposed: dict[Axis, Axis] = {}
+        self.whole_sums: dict[Axis, list[Binding]] = {}  # the lanes along K of matmuls that need no loop
+        self.patch = patch_of(kernel, schedule.block_m) if schedule.tma and schedule.patches else None
+        self.patch_tile: PatchTile | None = None
         if kernel.launched_step:
             self.bindings.append(bind(kernel.launched_step, LAUNCH))
         if kernel.has_weights_on_chip:
             self.channel = Axis("channel", kernel.dots[0].inner.extent)
             self.bindings.append(bind(self.channel, Lanes(None, BLOCK_N, 0), masked=True))
 
+    def load(self, load: Load, guards: Guards = (), other: Expr | None = None) -> Expr:
+        is_shifted = self.schedule.shifted and load.tensor in slid_over(self.kernel)
+        shifted = from_aligned_loads(self, load, load.guards + guards, other) if is_shifted else None
+        return shifted or super().load(load, guards, other)
+
     def lower_loop(self, expr: Expr) -> Expr:
         if isinstance(expr, Dot) and self.kernel.has_weights_on_chip:
             return dot_of_state(self, expr, self.channel)
+        if isinstance(expr, Dot) and takes_one_step(self.kernel, expr, self.schedule.block_k):
+            if expr.inner not in self.whole_sums:
+                self.whole_sums[expr.inner] = bindings = whole_sum(self.kernel, expr, self.schedule.block_k)
+                self.bindings += bindings
+            return dot_in_one_step(self, expr, *(binding.axis for binding in self.whole_sums[expr.inner]))
         if isinstance(expr, Dot):
-            return lower_matmul(self, expr, self.tile, self.transposed)
+            return lower_matmul(self, expr, self.tile, self.transposed, self.uses_tma, self.patch_tile)
         if isinstance(expr, Chain):
             self.bindings += lower_chains(self, self.tile, self.schedule.transposed_loads)
             return self.lowered[expr]
@@ -109,6 +129,11 @@ class _TileLowering(KernelLowering):
             effects = self._stores(list(kernel.stores))
         if (kernel.scatters and kernel.whole_rows) or (not self.is_looped and self.gathers_what_it_overwrites()):
             effects.insert(0, READ_FIRST)
+        for phase in reversed(kernel.looped_phases):
+            effects = [loop_over(phase, 0, phase.extent, effects=effects)]
+        if self.patch:
+            done: dict[Expr, Expr] = {}
+            effects = [substitute(effect, {kernel.row: self.patch.row}, done) for effect in effects]
         if not self.schedule.persistent_programs:
             return Block(new_scope(), tuple(self.bindings), (), tuple(effects))
         loop = loop_over(task, PROGRAM_ID, named("tasks", tasks), NUM_PROGRAMS, bindings=self.bindings, effects=effects)
@@ -118,11 +143,11 @@ class _TileLowering(KernelLowering):
         """Binds the grid's axes, which are the digits of `task`, and the tile's. Returns the number of tasks."""
         kernel = self.kernel
         row, col, block_m = kernel.row, kernel.col, BLOCK_M if kernel.col else BLOCK
-        row_tile, col_tile = kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", ONE), Axis("col_tile", ONE)
+        row_tile, col_tile = kernel.row_tile or Axis("row_tile", ONE), Axis("col_tile", ONE)
         counts = {axis: integer(axis.extent) for axis in kernel.batch}
         if row.extent is not ONE:
             tiles = row_tiles(kernel.groups, row) if kernel.groups else op("cdiv", row.extent, block_m)
-            counts[row_tile] = named("row_tiles", tiles)
+            counts[row_tile] = named("row_tiles", count_patches(self.patch) if self.patch else tiles)
         if col and not kernel.spans_columns:
             counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
         counts |= {axis: integer(axis.extent) for axis in kernel.phases}
@@ -135,7 +160,10 @@ class _TileLowering(KernelLowering):
             self._bind_digits(
                 named("longest_first", op("sub", op("sub", tasks, 1), task)) if is_reversed else task, counts
             )
-        if row_tile in counts:
+        if self.patch:
+            self.patch_tile, bindings = place_patch(self.patch, row_tile)
+            self.bindings += bindings
+        elif row_tile in counts:
             self.tile[row] = Lanes(op("mul", row_tile, block_m), block_m, 0 if col else None)
         if col and not self.is_looped:
             self.tile[col] = Lanes(op("mul", col_tile, BLOCK_N) if col_tile in counts else None, BLOCK_N, 1)
@@ -255,6 +283,17 @@ def _paired(even: TileStore, odd: TileStore) -> TileStore:
     def apply(name: str, *tiles: Expr) -> Expr:
         return Apply(name, tiles, tiles[0].dtype)
 
-    address = apply("add", apply("unsqueeze", named("pairs", even.address)), Lanes(None, integer(2), None))
-    mask = apply("unsqueeze", even.mask) if even.mask is odd.mask else apply("join", even.mask, odd.mask)
+    side = Lanes(None, integer(2), None)
+    address = apply("add", apply("unsqueeze", named("pairs", even.address)), side)
+    assert isinstance(even.mask, Mask) and isinstance(odd.mask, Mask)
+    ends = [guard for guard in even.mask.guards if guard - 1 in odd.mask.guards]
+    shared = [
+        mask.replace(guards=tuple(x for x in mask.guards if not {x, x + 1} & set(ends)))
+        for mask in (even.mask, odd.mask)
+    ]
+    mask = apply("unsqueeze", shared[0]) if shared[0] is shared[1] else apply("join", *shared)
+    for end in ends:  # in this form Triton sees that both are inside or neither, if the width is even
+        size = Poly(tuple(term for term in end.terms if not any(atom.axes for atom in term[0]))) + 1
+        place = apply("add", apply("unsqueeze", named("even", integer(size - 1 - end))), side)
+        mask = op("and", mask, op("lt", place, size))
     return TileStore(address, apply("join", even.value, odd.value), mask, False)

@@ -1,13 +1,16 @@
-"""Move a matmul's operands and results through Hopper's Tensor Memory Accelerator, where they are plain matrices."""
+"""Move a matmul's operands and results through Hopper's Tensor Memory Accelerator."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from kernelpro.compiler.ir.boxes import box_of, plain_load
 from kernelpro.compiler.ir.expr import Expr
-from kernelpro.compiler.ir.index import ZERO, Axis, Poly
+from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly
 from kernelpro.compiler.ir.traversal import find, rewrite
 from kernelpro.compiler.loops.ir import (
+    BLOCK_N,
     Address,
     Block,
     Descriptor,
@@ -20,7 +23,9 @@ from kernelpro.compiler.loops.ir import (
     integer,
     lanes_of,
     op,
+    select,
 )
+from kernelpro.compiler.loops.values import KernelLowering
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +54,7 @@ def use_tma_stores(program: Block) -> Block:
             or address.tensor.numel is not row.extent * col.extent
         ):
             return store
-        descriptor = Descriptor(address.tensor, col.extent, (lanes[row].size, lanes[col].size))
+        descriptor = Descriptor(address.tensor, (col.extent,), (col.extent, ONE), (lanes[row].size, lanes[col].size))
         origin = lanes[row].start or integer(0), lanes[col].start or integer(0)
         return DescriptorStore(address, store.value, store.mask, False, descriptor, origin)
 
@@ -58,12 +63,29 @@ def use_tma_stores(program: Block) -> Block:
     return changed
 
 
+def as_box(c: KernelLowering, load: TileLoad, operand: Expr, tile: Mapping[Axis, Lanes], rows: Expr) -> Expr:
+    """The load of a convolution's operand, through TMA if it is a box. `tile` has its axes, with K last."""
+    if not (found := plain_load(operand)):
+        return load
+    tensor = load.address.tensor
+    if not (box := box_of(tensor, tuple(map(c.index, found[0].index)), tuple(map(c.index, found[1])), list(tile))):
+        return load
+    first = select(c.mask((), box.guards), integer(box.first), integer(-1)) if box.guards else integer(box.first)
+    starts = [lanes.start or integer(0) for lanes in tile.values()]
+    origin = [x if shift is ZERO else op("add", x, shift) for x, shift in zip(starts, box.shifts, strict=True)]
+    block = (integer(1), *(lanes.size for lanes in tile.values()))
+    descriptor = Descriptor(tensor, box.sizes, box.strides, block, box.remainders)
+    return DescriptorLoad(
+        load.address, load.mask, load.other, descriptor, (first, *origin), (rows, block[-1]), rows is BLOCK_N
+    )
+
+
 def use_tma(program: Block) -> Block:
     lanes = lanes_of(program)
     replaced: dict[Expr, Expr] = {}
     for dot in find(TileDot, program):
         for load, summed_dim in ((dot.left, 1), (dot.right, 0)):
-            if isinstance(load, TileLoad) and (described := _described(load, summed_dim, lanes)):
+            if type(load) is TileLoad and (described := _described(load, summed_dim, lanes)):
                 replaced.setdefault(load, described)
     changed = rewrite(program, lambda expr: expr, replaced)
     assert isinstance(changed, Block)
@@ -84,5 +106,5 @@ def _described(load: TileLoad, summed_dim: int, lanes: dict[Axis, Lanes]) -> Exp
         return None
     row, col = (lanes[axis].start or integer(0) for axis in (along, summed))
     origin = row if first is ZERO else op("add", row, first), col
-    descriptor = Descriptor(tensor, width, (lanes[along].size, lanes[summed].size))
-    return DescriptorLoad(load.address, load.mask, load.other, descriptor, origin, summed_dim == 0)
+    descriptor = Descriptor(tensor, (width,), (width, ONE), (lanes[along].size, lanes[summed].size))
+    return DescriptorLoad(load.address, load.mask, load.other, descriptor, origin, (), summed_dim == 0)

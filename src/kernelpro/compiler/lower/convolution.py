@@ -36,6 +36,7 @@ from kernelpro.compiler.lower.windows import over_window, per_dimension, windows
 
 # So many terms of a sum, for each step of the stride, take as long as a store that has its sector to itself.
 TERMS_PER_STORE = 32
+ONE_STEP = 32  # terms
 
 
 @lowers(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
@@ -152,6 +153,13 @@ def _has_scattered_stores(c: Context, conv: Convolution) -> bool:
     return is_fused and has_whole_steps and terms <= TERMS_PER_STORE * last.stride.hint
 
 
+def _shares_window(c: Context, conv: Convolution, x: Tensor) -> bool:
+    """Where one step takes the whole sum, a program can load its input once for all phases."""
+    terms = product((conv.inputs.ceil_div(VECTOR) * VECTOR, *conv.steps()))
+    is_one_step = terms.is_constant and terms.hint <= ONE_STEP and conv.inputs.hint < SMALLEST_STEP
+    return is_one_step and conv.can_share_window and x in c.program.packed and c.program.features.wgmma
+
+
 def _tap_by_tap(c: Context, gemm: ImplicitGemm, shape: Index) -> Tensor:
     """Neighbouring outputs share a tile. It takes a matmul for every tap, and each output keeps those that reach it."""
     window = gemm.conv.windows[-1]
@@ -180,7 +188,7 @@ def _implicit_gemm(c: Context, conv: Convolution, how: MatmulConfig, x: Tensor, 
     offer_prologue(c, x, how, by_default=(product(w.taps for w in conv.windows) * conv.outputs).hint <= ONE_TILE)
     if by_tap or x.order[-1] == 1 or conv.transposed:
         weight = packed(c, weight, how.operand_type, (1, *spatial, 0) if conv.transposed else (0, *spatial, 1))
-    gemm = ImplicitGemm(conv, x, weight, how.operand_type, how.precision)
+    gemm = ImplicitGemm(conv, x, weight, how.operand_type, how.precision, _shares_window(c, conv, x))
     if _has_scattered_stores(c, conv):
         return _tap_by_tap(c, gemm, shape)
     total = c.define(shape, lambda i: gemm.element(i, product(shape).hint), torch.float32, "conv")

@@ -29,6 +29,7 @@ from kernelpro.compiler.passes.split_reductions import (
 )
 
 LARGEST_EXPRESSION = 400
+LEAST_WAVES = 4  # of programs that each take a whole window of matmuls
 WORTH_AN_EPILOGUE = 1 << 16  # elements
 
 
@@ -247,7 +248,9 @@ class _Attempt:
             rows, most = kernel.row.extent.hint, alone.row.extent.hint
             if rows < min(most, 256) or kernel.col.extent.hint < min(alone.col.extent.hint, 128):
                 return False
-            if rows * kernel.points < min(most * alone.points, 128 * self.cores):
+            if rows * kernel.points < min(
+                most * alone.points, 128 * self.cores * (LEAST_WAVES if kernel.windows else 1)
+            ):
                 return False
         return True
 

@@ -26,7 +26,7 @@ from kernelpro.compiler.ir.expr import (
     substitute,
     taps_for,
 )
-from kernelpro.compiler.ir.formula import Number
+from kernelpro.compiler.ir.formula import Number, selected
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, poly, product
 from kernelpro.compiler.ir.program import Program, live_tensors, returned, sources
 from kernelpro.compiler.ir.traversal import element, find, guarded, rewrite, tensors_read
@@ -250,7 +250,8 @@ def _mean_of_transposed(added: NewTensors, gemm: ImplicitGemm, load: Load, over:
     total = added.unpacked(gemm.x[position(batch), position(channel), *map(position, pixels)])
     for window, size, pixel, tap in reversed(list(zip(conv.windows, sizes, pixels, taps, strict=True))):
         inside = in_range(_tap_of_pool(window, True, position(pixel), position(tap)), size)
-        total = added.define("x_total", summed_over([pixel], total, inside), store=True)
+        # As a select: the mask of a load that depends on the tap would break its vectors up.
+        total = added.define("x_total", summed_over([pixel], selected(inside, total)), store=True)
     inner = Axis("k", conv.inputs)
     read, pair = conv.channels(load.index[1], position(inner))
     total = substitute(total, {batch: load.index[0], channel: read})

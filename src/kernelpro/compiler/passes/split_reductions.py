@@ -203,7 +203,7 @@ def epilogue_dims(whole: Reduce, producer: Expr) -> tuple[Load, frozenset[int]] 
         and load.tensor.axes[dim] in rows
         and sum(place.atom in other.axes for other in load.index) == 1
     )
-    return (load, dims) if dims and whole.kind in ("sum", "max", "min", "moments") else None
+    return (load, dims) if dims and whole.kind in ("sum", "max", "min", "moments", "softmax") else None
 
 
 def reduce_in_epilogue(
@@ -211,10 +211,8 @@ def reduce_in_epilogue(
 ) -> tuple[Kernel, Partials]:
     """Reduce each tile down its rows in the epilogue that makes it, which saves reading the tensor back."""
     made = kernel.stores[0]
-    height = kernel.row_tile[1] if kernel.row_tile else Symbol("block_m", 128, "")
-    row_tile = (
-        kernel.row_tile[0] if kernel.row_tile else Axis("row_tile", named(kernel.row.extent.ceil_div(height.poly)))
-    )
+    height = Symbol("block_m", 128, "")  # a guess, until the schedule gives the number of tiles
+    row_tile = kernel.row_tile or Axis("row_tile", named(kernel.row.extent.ceil_div(height.poly)))
     summed = frozenset().union(*(made.index[dim].axes for dim in dims))
     parts = [*(axis for axis in (*kernel.batch, *kernel.phases) if axis in summed), row_tile]
     count = product(axis.extent for axis in parts)
@@ -240,5 +238,5 @@ def reduce_in_epilogue(
         rest = tuple(axis for axis in field.over if not any(read.index[dim] is axis.poly for dim in dims))
         return _finished(field, (*rest, part), [store.tensor[*others(read.index), part.poly] for store in stores])
 
-    extended = replace(kernel, stores=(*kernel.stores, *stores), row_tile=(row_tile, height))
+    extended = replace(kernel, stores=(*kernel.stores, *stores), row_tile=row_tile)
     return extended, Partials([store.tensor for store in stores], finish)

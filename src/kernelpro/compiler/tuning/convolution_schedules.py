@@ -9,14 +9,18 @@ import torch
 
 from kernelpro.compiler.ir.expr import Dot, Load
 from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.patches import patch_of, with_contiguous_steps
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.ir.windows import VECTOR
 from kernelpro.compiler.loops.k_steps import shortest_step
+from kernelpro.compiler.tuning.blocks import power_of_two
 from kernelpro.hardware import Target
 
 SHORT_SUM = 128  # terms. With 72 of them and 64 columns, 128 rows took 0.259 ms on an H200, and 256 rows 0.287.
 LEAST_WAVES = 3
+WORTH_DESCRIPTORS = 1 << 31  # multiply-adds; at the rates of convolutions, 20 µs or more
+MOST_WASTE = 1.1  # rows of all patches, over those of the output
 
 
 def gathers(dot: Dot) -> bool:
@@ -47,3 +51,36 @@ def with_tall_tile(kernel: Kernel, dot: Dot, schedule: Schedule, holds_two: bool
     if holds_two:
         return replace(schedule, block_m=128, num_warps=4)
     return replace(schedule, block_m=256, num_warps=8, num_stages=2 if held == 64 else 3)  # two then share a core
+
+
+def through_tma(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) -> Schedule:
+    """A large convolution loads its weights that way, and its input too if its patches are nearly full."""
+    work = dot.size * prod(axis.extent.hint for axis in dot.bound())
+    is_convolution = dot.taps or (gathers(dot) and len(kernel.digits) > 1)
+    if not (is_convolution and target.features.wgmma and dot.precision == "tf32" and work >= WORTH_DESCRIPTORS):
+        return schedule
+    return _in_patches(kernel, dot, replace(schedule, tma=True), target) or replace(schedule, tma=True)
+
+
+def _in_patches(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) -> Schedule | None:
+    """Its threads then hold no addresses, so its tile can grow."""
+    cut, rows = with_contiguous_steps(kernel), kernel.points * kernel.row.extent.hint
+    depth, step = cut.dots[0].inner.extent.hint, schedule.block_k
+    if gathers(dot):  # by pointer, neighbouring pixels share their sectors, unless a pool spreads them out
+        step = min(power_of_two(depth), 128 // dot.operand_type.itemsize)
+        if not kernel.windows and depth % step:
+            return None
+    schedule = replace(schedule, patches=True, block_k=step)
+    if not schedule.paired and schedule.block_n <= 128 and rows >= 256 * LEAST_WAVES * target.cores:
+        is_wide = schedule.block_n == 128
+        warps = 8 if is_wide or (schedule.block_n == 64 and not kernel.windows) else 4
+        schedule = replace(schedule, block_m=256, num_warps=warps, num_stages=3 if is_wide else 2)
+    patch = patch_of(cut, schedule.block_m)
+    return schedule if patch and patch.waste <= MOST_WASTE else None
+
+
+def shares_loads_among_phases(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
+    """Whether all phases load the same inputs, and there are programs enough if each takes them all."""
+    loaded = {axis for dot in kernel.dots for load in find(Load, dot.left) for axis in load.axes}
+    tiles = prod(axis.extent.hint for axis in (*kernel.batch, kernel.row)) // schedule.block_m
+    return bool(kernel.phases) and loaded.isdisjoint(kernel.phases) and tiles >= LEAST_WAVES * target.cores

@@ -10,6 +10,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule, Structure
 from kernelpro.compiler.loops.accumulators import chained_sum
 from kernelpro.compiler.loops.epilogue import can_slice
+from kernelpro.compiler.tuning.convolution_schedules import gathers
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.schedules import other_forms, programs, shared_bytes
 from kernelpro.hardware import Target
@@ -51,7 +52,8 @@ def _stages(more: int) -> OnSchedule:
 
 
 def _through_tma(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    if target.features.tma and not schedule.resident and any(not dot.taps for dot in kernel.dots):
+    has_matrices = target.features.tma and not schedule.resident and any(not dot.taps for dot in kernel.dots)
+    if has_matrices or (target.features.wgmma and any(dot.taps or gathers(dot) for dot in kernel.dots)):
         yield replace(schedule, tma=not schedule.tma)
 
 
@@ -203,7 +205,7 @@ MOVES = (
         "larger-block-k",
         ("warp-stalls", "barrier-stalls", "at-compute-roof"),
         "take twice as much of a matmul's sum at a time",
-        _scaled({"block_k": 2}),
+        _scaled({"block_k": 2}, {"block_k": 2, "num_stages": 0.7}),
     ),
     Move(
         "smaller-block-k",

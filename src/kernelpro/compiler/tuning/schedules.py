@@ -8,14 +8,16 @@ from dataclasses import replace
 import torch
 
 from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Within, substitute
-from kernelpro.compiler.ir.index import Axis, Poly
+from kernelpro.compiler.ir.index import Axis, Poly, product
 from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.patches import Patch, patch_of, with_contiguous_steps
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.runs import is_dequantised, run_length
 from kernelpro.compiler.ir.scaling import LONGEST_FP8_SUM, block_scale, is_fp8, sums_by_step
-from kernelpro.compiler.ir.strips import in_strips
+from kernelpro.compiler.ir.strips import in_strips, with_taps_written_out
 from kernelpro.compiler.ir.tiling import with_columns, with_paired_phases
 from kernelpro.compiler.ir.traversal import find, lies_crosswise, runs_along
+from kernelpro.compiler.ir.windows import VECTOR
 from kernelpro.compiler.loops.accumulators import chained_sum
 from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.loops.k_steps import k_blocks, k_step, main_dot, shortest_step
@@ -24,7 +26,13 @@ from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
 from kernelpro.compiler.tuning.blocks import fitting, matmul_width, power_of_two
-from kernelpro.compiler.tuning.convolution_schedules import gathers, reads_packed_channels, with_tall_tile
+from kernelpro.compiler.tuning.convolution_schedules import (
+    gathers,
+    reads_packed_channels,
+    shares_loads_among_phases,
+    through_tma,
+    with_tall_tile,
+)
 from kernelpro.compiler.tuning.quantised import dequantises, swapped
 from kernelpro.compiler.tuning.recurrent_schedules import recurrent_schedule, suits_weights_on_chip
 from kernelpro.compiler.tuning.windows import window_schedules
@@ -37,13 +45,27 @@ BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, tw
 
 def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
     """`kernel` with the rows and columns that `schedule` is for."""
+    if schedule.patches and schedule.tma and patch_of(cut := with_contiguous_steps(kernel), schedule.block_m):
+        kernel = cut
     if schedule.paired:
-        return with_paired_phases(kernel) or kernel
+        kernel = with_paired_phases(kernel) or kernel
+    if schedule.loops_over_phases:
+        return replace(kernel, phases=(), looped_phases=kernel.phases)
     if schedule.swapped:
         return swapped(kernel) or kernel
     if schedule.strip:
         return in_strips(kernel, schedule.strip) or kernel
+    kernel = with_taps_written_out(kernel) if schedule.shifted else kernel
     return kernel if kernel.col or kernel.parts or schedule.flat else with_columns(kernel) or kernel
+
+
+def scheduled_patch(kernel: Kernel, schedule: Schedule) -> Patch | None:
+    return patch_of(shaped(kernel, schedule), schedule.block_m) if schedule.tma and schedule.patches else None
+
+
+def row_tiles(kernel: Kernel, schedule: Schedule) -> Poly:
+    patch = scheduled_patch(kernel, schedule)
+    return product(patch.counts) if patch else kernel.row.extent.ceil_div(schedule.block_m)
 
 
 def programs(kernel: Kernel, schedule: Schedule) -> int:
@@ -318,6 +340,8 @@ def _for_matmul(kernel: Kernel, target: Target) -> Schedule:
     has_room = shared_bytes(kernel, deeper, target) <= target.shared_bytes * 0.8  # 128 x 256 did best with 3 stages
     schedule = deeper if depth >= 1024 and has_room else schedule
     schedule = with_tall_tile(kernel, dot, schedule, bool(holds_two), target)
+    schedule = through_tma(kernel, dot, schedule, target)
+    schedule = replace(schedule, loops_over_phases=shares_loads_among_phases(kernel, schedule, target))
     while shared_bytes(kernel, schedule, target) > target.shared_bytes and schedule.block_k > shortest_step(dot):
         schedule = replace(schedule, block_k=schedule.block_k // 2)
     return schedule
@@ -339,6 +363,8 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
         whole = max(least, power_of_two(tiled.col.extent.hint))
         if not (schedule.block_n == whole if schedule.resident else least <= schedule.block_n <= whole):
             return False
+    if schedule.shifted and (not tiled.col or schedule.block_n < VECTOR):
+        return False
     per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
     if kernel.is_chunked_scan and (schedule.block_m < kernel.row.extent.hint or not 16 <= schedule.block_n <= 128):
         return False
@@ -377,11 +403,13 @@ def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[
         yield other_attention_tile(kernel, schedule, target)
     if with_paired_phases(kernel):
         yield replace(schedule, paired=not schedule.paired)
+    if schedule.patches or scheduled_patch(kernel, replace(schedule, patches=True)):
+        yield replace(schedule, patches=not schedule.patches)
     if schedule.peeled:
         yield replace(schedule, peeled=False)
     if kernel.across and not kernel.must_reside:
         yield _for_reduction(kernel, target, resident=not schedule.resident)
-    elif schedule.strip:
+    elif schedule.strip or schedule.shifted:
         yield _for_pointwise(kernel, target)
     elif kernel.col is None and not kernel.parts:
         yield _for_pointwise(kernel, target, flat=not schedule.flat)

@@ -17,6 +17,7 @@ from kernelpro.compiler.loops.offsets import NARROW_LIMIT, has_literal_products,
 from kernelpro.compiler.passes.chunks import ChunkLoop
 from kernelpro.compiler.passes.dependencies import Step, reads, writes
 from kernelpro.compiler.passes.ordering import Steps
+from kernelpro.compiler.tuning.schedules import row_tiles
 from kernelpro.compiler.wrapper.functions import Functions, Printed
 from kernelpro.compiler.wrapper.host import NEEDS_GRADIENTS, ForwardText, variables_of
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf, allocate
@@ -54,8 +55,10 @@ class Forward:
         """`title` is the name for a kernel that is the whole op."""
         self.steps, self.program, self.meaning, self.title = steps, steps.program, meaning, title
         self.functions, self.schedule_of, self.reserved = functions, schedule_of, {*RESERVED, *reserved}
-        self.constants: dict[Atom, str] = {
-            x.row_tile[1]: str(schedule_of(x).block_m) for x in steps.kernels if x.row_tile
+        self.constants = {
+            self.program.sizes.resolve(x.row_tile.extent): row_tiles(x, schedule_of(x))
+            for x in steps.kernels
+            if x.row_tile
         }
         self.text = ForwardText(self.program, self.new_names(variables_of(self.program.graph)), self.constants, meaning)
         self.externals = [x for x in self.program.tensors if x.text and not x.replaces]
@@ -284,4 +287,4 @@ class Forward:
         return is_wide, [] if is_wide else growing
 
     def is_constant(self, atom: Atom) -> bool:
-        return all(x in self.compiled_in or x in self.constants for x in self.program.sizes.needs(atom.poly))
+        return all(x in self.compiled_in or not (x.text or x.dimension_of) for x in self.program.sizes.needs(atom.poly))

@@ -41,11 +41,14 @@ def variables_of(graph: Graph) -> list[str]:
 class FunctionText:
     """The lines of one function. A size is defined the first time that it is needed."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Atom, str]) -> None:
-        """`constants` are the symbols that a schedule decides."""
+    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly]) -> None:
+        """`constants` has the definitions of the sizes that a schedule decides."""
         self.program, self.names, self.constants = program, names, constants
         self.lines: list[str] = []
-        self.defined: dict[Atom, str] = dict(constants)
+        self.defined: dict[Atom, str] = {}
+
+    def definition(self, atom: Named) -> str:
+        return self.size(self.constants.get(self.program.sizes.resolve(atom.poly), atom.definition))
 
     def define(self, atom: Symbol | Named) -> str:
         raise NotImplementedError
@@ -69,7 +72,7 @@ class FunctionText:
 class ModuleText(FunctionText):
     """A function of `self` and the forward's arguments."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Atom, str], meaning: SizeMeanings) -> None:
+    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
         super().__init__(program, names, constants)
         self.meaning = meaning
         self.results: dict[str, str] = {}  # the variable of each library result, by its origin
@@ -107,7 +110,7 @@ class ModuleText(FunctionText):
         return self.names.of(atom, *self.meaning.wishes(atom))
 
     def define(self, atom: Symbol | Named) -> str:
-        text = self.size(atom.definition) if isinstance(atom, Named) else self.reading(atom)
+        text = self.definition(atom) if isinstance(atom, Named) else self.reading(atom)
         if text.isidentifier():
             return text
         is_known_early = not any(symbol.origin for symbol in self.program.sizes.needs(atom.poly))
@@ -133,7 +136,7 @@ class ModuleText(FunctionText):
 class ForwardText(ModuleText):
     """With the tensors of a forward. A variable whose tensor is no longer needed is used again, as people do."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Atom, str], meaning: SizeMeanings) -> None:
+    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
         super().__init__(program, names, constants, meaning)
         self.dense: dict[str, str] = {}  # for each argument or weight that `make_dense` has copied: the copy's variable
         self.variables: dict[Tensor, str] = {}

@@ -30,7 +30,7 @@ def allocate(text: FunctionText, name: str, tensor: Tensor, dtype: torch.dtype, 
 
 class Launcher(FunctionText):
     def __init__(
-        self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Atom, str]
+        self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Poly, Poly]
     ) -> None:
         super().__init__(steps.program, names, constants)
         self.steps, self.name_of = steps, name_of
@@ -67,7 +67,7 @@ class Launcher(FunctionText):
             for sizes, access in ((tensor.shape, "{}.shape"), (tensor.strides or (), "{}.stride()")):
                 if atom.poly in sizes:
                     return self._unpack(sizes, access.format(self.pointer(tensor)), atom)
-        text = self.size(atom.definition) if isinstance(atom, Named) else self._as_factor(atom)
+        text = self.definition(atom) if isinstance(atom, Named) else self._as_factor(atom)
         if text is None:
             return self.parameters.setdefault(atom, self._name(atom))
         self.lines.append(f"{self._name(atom)} = {text}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -9,18 +10,20 @@ import torch
 
 from kernelpro.compiler.backends.triton.ops import HELPERS
 from kernelpro.compiler.backends.triton.printer import TritonPrinter
-from kernelpro.compiler.ir.expr import Expr, Scalar
+from kernelpro.compiler.ir.expr import Constant, Expr, Scalar
 from kernelpro.compiler.ir.index import ONE, Atom, Axis
 from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.patches import Patch
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.quantiles import Quantile
+from kernelpro.compiler.ir.windows import VECTOR
 from kernelpro.compiler.loops.contraction import round_before_subtracting
 from kernelpro.compiler.loops.conversions import cheaper_conversions
 from kernelpro.compiler.loops.divisors import Divisor
 from kernelpro.compiler.loops.epilogue import HALF_BLOCK_N, can_slice, slice_epilogue
 from kernelpro.compiler.loops.hoist import hoist
 from kernelpro.compiler.loops.indices import lower_indices
-from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, LAUNCH, PROGRAM_ID, Builtin
+from kernelpro.compiler.loops.ir import BLOCK, BLOCK_K, BLOCK_M, BLOCK_N, LAUNCH, PROGRAM_ID, Builtin, Descriptor
 from kernelpro.compiler.loops.k_steps import k_blocks, k_step
 from kernelpro.compiler.loops.matmul import K_STEP
 from kernelpro.compiler.loops.merge import merge_loops
@@ -33,7 +36,7 @@ from kernelpro.compiler.loops.tiles import tile_program
 from kernelpro.compiler.loops.tma import use_tma, use_tma_stores
 from kernelpro.compiler.passes.merging import MOST_LOADS
 from kernelpro.compiler.passes.split_reductions import FEW_TOKENS, few_tokens
-from kernelpro.compiler.tuning.schedules import is_read_again, shaped
+from kernelpro.compiler.tuning.schedules import is_read_again, scheduled_patch, shaped
 from kernelpro.compiler.wrapper.docstrings import docstring, formula
 from kernelpro.compiler.wrapper.forward import Forward
 from kernelpro.compiler.wrapper.functions import Printed
@@ -57,7 +60,7 @@ class TritonForward(Forward):
 
     def print_kernel(self, given: Kernel, names: KernelNames) -> Printed:
         schedule = self._unlimited(given, self.schedule_of(given))
-        kernel = shaped(given, schedule)
+        kernel, patch = shaped(given, schedule), scheduled_patch(given, schedule)
         is_wide, growing = self.index_width(kernel, [axis.extent for axis in (*kernel.rows, kernel.col) if axis])
         statements = self._statements(kernel, schedule, names, is_wide)
         numbered = self.printer_type(Numbered(), lambda _: "")  # it learns the parameters, and their order
@@ -110,11 +113,8 @@ class TritonForward(Forward):
             # TMA's indices have 32 bits, and it masks no step that ends before its block does.
             by_pointer = ["wide"] * bool(growing)
             by_pointer += [f"{size} < {sizes[Builtin(x.block)]}" for x, size in divisors.items() if x.name == K_STEP]
-            arguments = list(map(text.pointer, memories))
-            for tiles in numbered.descriptors:
-                block = ", ".join(map(sizes.__getitem__, tiles.block))
-                described = f"tma_descriptor({text.pointer(tiles.tensor)}, {text.size(tiles.width)}, [{block}])"
-                arguments.append(f"None if {' or '.join(by_pointer)} else {described}" if by_pointer else described)
+            arguments, descriptors = list(map(text.pointer, memories)), list[str]()
+            arguments += [_described(text, tiles, sizes, by_pointer, descriptors) for tiles in numbered.descriptors]
             arguments += [LAUNCH.name] * bool(kernel.launched_step)
             for x in self._numbers(numbered, given):
                 is_float = isinstance(x, Scalar) and x.type.is_floating_point
@@ -126,8 +126,9 @@ class TritonForward(Forward):
             arguments += ["WIDE=wide"] * bool(growing)
             arguments += [f"num_warps={warps}", *[f"num_stages={stages}"] * bool(kernel.dots)]
             arguments += ["sanitize_overflow=False"] * kernel.asserts
-            programs, most = _programs(text, kernel, block_m, block_n), schedule.persistent_programs
+            programs, most = _programs(text, kernel, patch, block_m, block_n), schedule.persistent_programs
             text.lines += call_lines("wide = is_wide(", list(map(text.size, growing))) if growing else []
+            text.lines += descriptors
             text.lines.append(f"grid = ({f'min({programs}, {most})' if most else programs},)")
             if step := kernel.launched_step:
                 launches = text.size(step.extent)
@@ -139,7 +140,7 @@ class TritonForward(Forward):
         return Printed(source, write_launch)
 
     def _statements(self, kernel: Kernel, schedule: Schedule, names: KernelNames, is_wide: bool) -> list[Statement]:
-        program = merge_loops(tile_program(kernel, schedule, self.steps))
+        program = merge_loops(tile_program(kernel, schedule, self.steps, is_wide))
         if schedule.sliced and can_slice(kernel):
             program = slice_epilogue(program, kernel)
         if schedule.tma and not is_wide:
@@ -147,7 +148,7 @@ class TritonForward(Forward):
         if schedule.tma_stores and can_slice(kernel) and not is_wide:
             program = use_tma_stores(program)
         if self.program.features.wgmma and kernel.dots and kernel.col and not (kernel.chains or kernel.recurrence):
-            program = through_registers(program, kernel.col)
+            program = through_registers(program, kernel.col, schedule.block_n)
         if schedule.peeled and pays_to_peel(kernel, is_looped=bool(kernel.across) and not schedule.resident):
             program = peel_edges(program, kernel)
         elif schedule.unpacked:
@@ -191,6 +192,7 @@ class TritonForward(Forward):
         if width.is_constant:
             return str(schedule.block_m), str(schedule.block_n)
         whole = f"next_power_of_2({text.size(width)})"
+        whole = f"max({VECTOR}, {whole})" if schedule.shifted else whole
         if kernel.dots:
             return str(schedule.block_m), f"max(16, {whole})"
         elements = schedule.block_m * schedule.block_n
@@ -201,7 +203,20 @@ class TritonForward(Forward):
         return "block_m", "block_n"
 
 
-def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str:
+def _described(
+    text: Launcher, tiles: Descriptor, sizes: Mapping[Expr, str], by_pointer: list[str], lines: list[str]
+) -> str:
+    """The variable that has the descriptor. The lines that make it are added to `lines`."""
+    name = text.names.fresh(f"{text.pointer(tiles.tensor)}_desc")
+    block = [x.text if isinstance(x, Constant) else sizes[x] for x in tiles.block]
+    lists = (["-1", *map(text.size, tiles.sizes)], map(text.size, tiles.strides), block)
+    arguments = [text.pointer(tiles.tensor), *(f"[{', '.join(x)}]" for x in lists)]
+    unless = " or ".join([*by_pointer, *map(text.size, tiles.remainders)])
+    lines += call_lines(f"{name} = {f'None if {unless} else ' * bool(unless)}tma_descriptor(", arguments)
+    return name
+
+
+def _programs(text: Launcher, kernel: Kernel, patch: Patch | None, block_m: str, block_n: str) -> str:
     if kernel.row_group:
         return text.size(kernel.row_group.extent)
 
@@ -212,6 +227,8 @@ def _programs(text: Launcher, kernel: Kernel, block_m: str, block_n: str) -> str
     counts = [tiles(axis, "1") for axis in (*kernel.batch, *kernel.phases)]
     if kernel.groups:
         counts.append(f"({tiles(kernel.row, block_m)} + {text.size(kernel.groups.axis.extent)})")
+    elif patch:
+        counts += [tiles(axis, str(size)) for axis, size in zip(patch.axes, patch.sizes, strict=True)]
     elif not kernel.parts:
         counts.append(tiles(kernel.row, block_m))
     elif not kernel.loops_over_rows:

@@ -100,6 +100,18 @@ def places_in_word(any_ptr, SIZE: tl.constexpr, LENGTH: tl.constexpr):
 def column_half(tile, HALF: tl.constexpr):
     """tile.chunk(2, 1)[HALF]"""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))[HALF]''',
+    "split_vectors": '''@triton.jit
+def split_vectors(tile):
+    """tile[:, 0::4], tile[:, 1::4], tile[:, 2::4], tile[:, 3::4]"""
+    even, odd = tl.split(tile.reshape(tile.shape[0], tile.shape[1] // 4, 2, 2))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth''',
+    "shifted": '''@triton.jit
+def shifted(low, high, BY: tl.constexpr):
+    """The tile BY columns past `low`, given that `high` is the one 4 past it. No value leaves its thread."""
+    parts = split_vectors(low) + split_vectors(high)
+    return tl.join(tl.join(parts[BY], parts[BY + 2]), tl.join(parts[BY + 1], parts[BY + 3])).reshape(low.shape)''',
     "repeat_rows": '''@triton.jit
 def repeat_rows(tile, TIMES: tl.constexpr):
     """tile.repeat_interleave(TIMES, 0)"""

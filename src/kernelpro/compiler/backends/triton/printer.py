@@ -37,6 +37,7 @@ from kernelpro.compiler.loops.ir import (
 )
 from kernelpro.compiler.loops.matmul import PromotedDot
 from kernelpro.compiler.loops.repeats import Places, Repeat
+from kernelpro.compiler.loops.shifted_loads import Shifted
 from kernelpro.compiler.loops.statements import Assign, For, If, Let, Statement
 from kernelpro.compiler.loops.tma import DescriptorStore
 from kernelpro.compiler.wrapper import text as python
@@ -71,9 +72,13 @@ class TritonPrinter(Printer):
         match statement:
             case Let(local, DescriptorLoad() as load):
                 name, tiles = self.text(local), self._descriptor(load.descriptor)
-                by_tma = f"{name} = {tiles}.load([{', '.join(map(self.text, load.origin))}]){'.T' * load.transposed}"
+                origin, shape = (", ".join(map(self.text, x)) for x in (load.origin, load.shape))
+                by_tma = self._wrapped(f"{name} = ", (f"{tiles}.load", [f"[{origin}]"]), depth + 1)
+                if shape:
+                    by_tma.append(f"{name} = {name}.reshape({shape})")
+                by_tma[-1] += ".T" * load.transposed
                 by_pointer = self._wrapped(f"{name} = ", self._load(load), depth + 1)
-                return [f"if {tiles} is None:", *indented(by_pointer), "else:", *indented([by_tma])]
+                return [f"if {tiles} is None:", *indented(by_pointer), "else:", *indented(by_tma)]
             case Let(local, value, "constexpr"):
                 return [f"{self.text(local)}: tl.constexpr = {self.text(value)}"]
             case Assign(local, Apply(name="add", arguments=(first, second))) if first is local:
@@ -144,6 +149,9 @@ class TritonPrinter(Printer):
         if isinstance(expr, Repeat):
             self.called.add(function := ("repeat_rows", "repeat_cols")[expr.dim])
             return function, [self.text(expr.value), self.text(expr.times)]
+        if isinstance(expr, Shifted):
+            self.called |= {"shifted", "split_vectors"}
+            return "shifted", list(map(self.text, expr.operands()))
         if isinstance(expr, ColumnHalf):
             self.called.add("column_half")
             return "column_half", [self.text(expr.value), self.text(expr.half)]
