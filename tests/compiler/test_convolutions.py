@@ -80,7 +80,7 @@ def test_windows_in_strips(compile_op, forward, layer):
 
 def test_a_large_depthwise_convolution_loads_each_row_once(compile_op):
     op = compile_op("self.layer(x)", "torch.empty(16, 64, 64, 64)", "nn.Conv2d(64, 64, 3, groups=64)")
-    assert "open_sum" in op.source() and op.source().partition("def launch")[0].count("x_ptr +") == 3
+    assert "open_sum" in op.source() and op.source().partition("def launch")[0].count("x_ptr +") == 2
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from kernelpro.compiler.passes.packed_weights import round_dequantised, with_who
 from kernelpro.compiler.passes.recompute import recompute_for_statistics
 from kernelpro.compiler.passes.row_scales import move_row_scales
 from kernelpro.compiler.passes.scales import move_scales
+from kernelpro.compiler.passes.stacked_rows import stack_rows
 from kernelpro.compiler.passes.wide_matmuls import prepare_chunks
 from kernelpro.compiler.wrapper.pinning import unproven
 from kernelpro.problem import Problem
@@ -87,6 +88,8 @@ class Builder:
             round_dequantised(program)
         if structure.recomputes and structure.deep_epilogues and self.backend.fusions.deep_epilogues:
             recompute_for_statistics(program)
+        if structure.stacks_rows and structure.deep_epilogues and self.target.features.wgmma:
+            stack_rows(program)
         if structure.late_row_scales:
             move_row_scales(program)
         pad_channels(program)

@@ -31,8 +31,10 @@ class Box:
 def plain_load(operand: Expr) -> tuple[Load, Guards] | None:
     """If the operand is one load, with zeros where the guards fail."""
     guards: Guards = ()
-    while isinstance(operand := uncast(operand), Within) and operand.outside is constant(0, operand.dtype):
-        operand, guards = operand.inside, guards + operand.guards
+    operand = uncast(operand)
+    while isinstance(operand, Within) and operand.outside is constant(0, operand.dtype):
+        guards += operand.guards
+        operand = uncast(operand.inside)
     return (operand, guards) if isinstance(operand, Load) and set(operand.guards) <= set(guards) else None
 
 

@@ -46,6 +46,7 @@ class Structure:
     chunks_from: int = 1 << 27  # elements of a wide matmul that is only reduced; from so many on it runs in chunks
     deep_epilogues: bool = True  # pooling and reductions go into a matmul's kernel, not only pointwise ops
     recomputes: bool = True  # a short convolution runs once for a norm's statistics, and again to apply it
+    stacks_rows: bool = True  # a convolution with few output channels has several rows of the image in its columns
     programs_per_core: int = 4  # long reductions are split until the grid has this many
     cuda_graph: bool = False
     exact_matmuls: bool = False  # fp32 matmuls use no TF32, not even as tf32x3

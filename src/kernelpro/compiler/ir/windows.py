@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import gcd
+from types import MappingProxyType
 
 import torch
 
@@ -139,18 +141,19 @@ class ImplicitGemm:
     precision: str
     shares_window: bool = False  # the phases of a transposed convolution load the same inputs, and each selects its own
 
-    def element(self, index: Index, size: int, last: Tap | None = None) -> Dot:
-        """With `last`, the sum has only that tap along the last dimension."""
-        steps = (*self.conv.steps()[:-1], ONE) if last else self.conv.steps()
+    def element(self, index: Index, size: int, single: Mapping[int, Tap] = MappingProxyType({})) -> Dot:
+        """Along the dimensions in `single`, the sum has only that tap."""
+        windows, is_shared = self.conv.windows, self.shares_window and self.conv.transposed
+        steps = (ONE if dim in single else count for dim, count in enumerate(self.conv.steps()))
         axes, inner = taps_for(steps), Axis("k", self.conv.inputs)
-        places, is_shared = tuple(map(position, axes)), self.shares_window and self.conv.transposed
-        windows = self.conv.windows
+        places = tuple(map(position, axes))
         taps = list(map(_shared_tap, windows, index[2:], places)) if is_shared else self.conv.taps(index, places)
-        taps[-1] = last or taps[-1]
+        taps = [single.get(dim, tap) for dim, tap in enumerate(taps)]
         source, place = self.conv.operands(index, taps, position(inner))
         left = within([guard for tap in taps for guard in tap.guards], self.x[source], constant(0, torch.float32))
-        right, counts = self.weight[place], tuple(tap.count for tap in taps)
-        reaches = [x for tap, w in zip(taps, windows, strict=True) if is_shared for x in in_range(tap.weight, w.taps)]
-        # A zero weight alone would carry a NaN to outputs that never read it.
-        left, right = selected(tuple(reaches), left), within(reaches, right, constant(0, right.dtype))
-        return Dot(axes, counts, inner, left, right, self.operand_type, self.precision, size)
+        dims = range(len(windows)) if is_shared else single
+        reaches = tuple(guard for dim in dims for guard in in_range(taps[dim].weight, windows[dim].taps))
+        right = within(reaches, self.weight[place], constant(0, self.weight[place].dtype))
+        if is_shared:  # a zero weight alone would carry a NaN to outputs that never read it
+            left = selected(reaches, left)
+        return Dot(axes, tuple(tap.count for tap in taps), inner, left, right, self.operand_type, self.precision, size)

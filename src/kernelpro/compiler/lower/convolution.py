@@ -166,7 +166,8 @@ def _tap_by_tap(c: Context, gemm: ImplicitGemm, shape: Index) -> Tensor:
     apart, (tap,) = (window.taps, *shape), taps_for([window.taps])
 
     def term(index: Index) -> Expr:
-        return gemm.element(index[1:], product(apart).hint, tap_of_any_phase(window, index[-1], index[0])[0])
+        single = {len(shape) - 3: tap_of_any_phase(window, index[-1], index[0])[0]}
+        return gemm.element(index[1:], product(apart).hint, single)
 
     def total(index: Index) -> Expr:
         reaches = tap_of_any_phase(window, index[-1], tap.poly)[1]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 from kernelpro.compiler.ir.chains import Attend
 from kernelpro.compiler.ir.expr import Checked, Dot, Expr, Load, Reduce, Tensor
@@ -29,7 +30,7 @@ from kernelpro.compiler.passes.split_reductions import (
 )
 
 LARGEST_EXPRESSION = 400
-LEAST_WAVES = 4  # of programs that each take a whole window of matmuls
+TAPS_PER_WAVE = 16  # the more matmuls a program takes in turn, the more a last wave that is partly empty costs
 WORTH_AN_EPILOGUE = 1 << 16  # elements
 
 
@@ -248,9 +249,8 @@ class _Attempt:
             rows, most = kernel.row.extent.hint, alone.row.extent.hint
             if rows < min(most, 256) or kernel.col.extent.hint < min(alone.col.extent.hint, 128):
                 return False
-            if rows * kernel.points < min(
-                most * alone.points, 128 * self.cores * (LEAST_WAVES if kernel.windows else 1)
-            ):
+            taps = prod(axis.extent.hint for window in kernel.windows for axis in window.over)
+            if rows * kernel.points < min(most * alone.points, 128 * self.cores * (1 + taps // TAPS_PER_WAVE)):
                 return False
         return True
 

@@ -30,7 +30,7 @@ from kernelpro.compiler.ir.formula import Number, selected
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis, Poly, poly, product
 from kernelpro.compiler.ir.program import Program, live_tensors, returned, sources
 from kernelpro.compiler.ir.traversal import element, find, guarded, rewrite, tensors_read
-from kernelpro.compiler.ir.windows import ImplicitGemm, Window
+from kernelpro.compiler.ir.windows import SMALLEST_STEP, ImplicitGemm, Window
 from kernelpro.compiler.passes.algebra import NewTensors, count_of, summed_over, writes_midway
 
 DEEPEST = 12  # pointwise ops between a mean and what it moves to
@@ -228,7 +228,8 @@ def _mean_weights(
     looped = tuple(axis for axis in taps if axis.extent is not ONE) or taps[:1]
     total = Reduce("sum", 0, looped, guarded(term, guards), open_guards(guards), "window", product(shape).hint)
     mean = added.define("weight_mean", (Number(total) / prod(pool.taps for pool in pools)).expr)
-    order = (0, *range(2, len(shape)), 1)
+    is_by_channel = gemm.x.order[-1] != 1 and conv.inputs.hint < SMALLEST_STEP  # the sum follows the weights' order
+    order = tuple(range(len(shape))) if is_by_channel else (0, *range(2, len(shape)), 1)
     weight = Tensor("weight_packed", shape, gemm.operand_type, order, axes, cast(mean, gemm.operand_type), label="pack")
     added.made.append(weight)
     added.stored.append(weight)

@@ -195,14 +195,14 @@ def epilogue_dims(whole: Reduce, producer: Expr) -> tuple[Load, frozenset[int]] 
     if len(read) != 1 or whole.guards or read[0].guards or whole.body.has_loop or find(Position, whole.body):
         return None
     (load,), rows = read, {axis for dot in find(Dot, producer) for axis in dot.left.axes}
-    dims = frozenset(
-        dim
-        for dim, place in enumerate(load.index)
-        if place.atom in whole.over
-        and place.atom.extent is load.tensor.shape[dim]
-        and load.tensor.axes[dim] in rows
-        and sum(place.atom in other.axes for other in load.index) == 1
-    )
+    dims: frozenset[int] = frozenset()
+    for axis in whole.over:  # it may run over several dimensions, as after `flatten(2)`
+        own = [dim for dim, place in enumerate(load.index) if axis in place.axes]
+        shape = [load.tensor.shape[dim] for dim in own]
+        is_whole = product(shape) is axis.extent and tuple(load.index[dim] for dim in own) == unflatten(
+            axis.poly, shape
+        )
+        dims |= set(own) if is_whole and rows.issuperset(load.tensor.axes[dim] for dim in own) else set()
     return (load, dims) if dims and whole.kind in ("sum", "max", "min", "moments", "softmax") else None
 
 
@@ -235,7 +235,7 @@ def reduce_in_epilogue(
 
     def finish(user: Tensor, field: Reduce) -> Expr:
         (read,) = find(Load, field.body)
-        rest = tuple(axis for axis in field.over if not any(read.index[dim] is axis.poly for dim in dims))
+        rest = tuple(axis for axis in field.over if not any(axis in read.index[dim].axes for dim in dims))
         return _finished(field, (*rest, part), [store.tensor[*others(read.index), part.poly] for store in stores])
 
     extended = replace(kernel, stores=(*kernel.stores, *stores), row_tile=row_tile)

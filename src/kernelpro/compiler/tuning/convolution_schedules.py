@@ -7,12 +7,13 @@ from math import prod
 
 import torch
 
-from kernelpro.compiler.ir.expr import Dot, Load
+from kernelpro.compiler.ir.expr import Apply, Dot, Load
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.patches import patch_of, with_contiguous_steps
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.ir.windows import VECTOR
+from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.loops.k_steps import shortest_step
 from kernelpro.compiler.tuning.blocks import power_of_two
 from kernelpro.hardware import Target
@@ -20,6 +21,7 @@ from kernelpro.hardware import Target
 SHORT_SUM = 128  # terms. With 72 of them and 64 columns, 128 rows took 0.259 ms on an H200, and 256 rows 0.287.
 LEAST_WAVES = 3
 WORTH_DESCRIPTORS = 1 << 31  # multiply-adds; at the rates of convolutions, 20 µs or more
+LONG_FUNCTIONS = ("exp", "fast_exp", "log", "log1p", "tanh", "erf", "sigmoid")
 MOST_WASTE = 1.1  # rows of all patches, over those of the output
 
 
@@ -59,7 +61,16 @@ def through_tma(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) ->
     is_convolution = dot.taps or (gathers(dot) and len(kernel.digits) > 1)
     if not (is_convolution and target.features.wgmma and dot.precision == "tf32" and work >= WORTH_DESCRIPTORS):
         return schedule
-    return _in_patches(kernel, dot, replace(schedule, tma=True), target) or replace(schedule, tma=True)
+    schedule = replace(schedule, tma=True)
+    return _in_patches(kernel, dot, schedule, target) or _with_room_for_epilogue(kernel, schedule)
+
+
+def _with_room_for_epilogue(kernel: Kernel, schedule: Schedule) -> Schedule:
+    """Beside a 256 x 128 accumulator, Mish spills 400 bytes."""
+    is_heavy = any(isinstance(x, Apply) and x.name in LONG_FUNCTIONS for x in kernel.exprs)
+    if not is_heavy or (schedule.block_m, schedule.block_n) != (256, 128) or kernel.windows:
+        return schedule
+    return replace(schedule, sliced=True) if can_slice(kernel) else replace(schedule, block_m=128)
 
 
 def _in_patches(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) -> Schedule | None:
@@ -75,6 +86,7 @@ def _in_patches(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) ->
         is_wide = schedule.block_n == 128
         warps = 8 if is_wide or (schedule.block_n == 64 and not kernel.windows) else 4
         schedule = replace(schedule, block_m=256, num_warps=warps, num_stages=3 if is_wide else 2)
+    schedule = _with_room_for_epilogue(kernel, schedule)
     patch = patch_of(cut, schedule.block_m)
     return schedule if patch and patch.waste <= MOST_WASTE else None
 

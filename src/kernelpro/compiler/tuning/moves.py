@@ -261,6 +261,12 @@ MOVES = (
         on_structure=_toggle("recomputes"),
     ),
     Move(
+        "stack-rows",
+        ("register-spills", "redundant-traffic"),
+        "switch between one row of a convolution's output in a tile's columns and several",
+        on_structure=_toggle("stacks_rows"),
+    ),
+    Move(
         "rewrite",
         ("precision", "wrong-values", "cancellation", "nan-handling", "range"),
         "switch the algebraic rewrites",

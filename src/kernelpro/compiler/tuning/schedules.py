@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Within, substitute
-from kernelpro.compiler.ir.index import Axis, Poly, product
+from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.patches import Patch, patch_of, with_contiguous_steps
 from kernelpro.compiler.ir.plan import Schedule
@@ -61,11 +61,6 @@ def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
 
 def scheduled_patch(kernel: Kernel, schedule: Schedule) -> Patch | None:
     return patch_of(shaped(kernel, schedule), schedule.block_m) if schedule.tma and schedule.patches else None
-
-
-def row_tiles(kernel: Kernel, schedule: Schedule) -> Poly:
-    patch = scheduled_patch(kernel, schedule)
-    return product(patch.counts) if patch else kernel.row.extent.ceil_div(schedule.block_m)
 
 
 def programs(kernel: Kernel, schedule: Schedule) -> int:

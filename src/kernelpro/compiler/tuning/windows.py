@@ -39,10 +39,12 @@ def _in_strips(kernel: Kernel, target: Target) -> Schedule | None:
     # A window that moves along the threads is not aligned, and wide loads would meet narrow ones in shared memory.
     shifts = any(last in place.axes and place is not last.poly for x in moving for place in x.index)
     is_shifted = _has_aligned_rows(in_strips(kernel, LONGEST_STRIP))
-    each = 1 if spacing > 1 else VECTOR if is_shifted else max(1, (8 if shifts else 16) // moving[0].dtype.itemsize)
+    each = 1 if spacing > 1 else max(1, (8 if shifts else 16) // moving[0].dtype.itemsize)
+    each = max(1, VECTOR // spacing) if is_shifted else each
     while each > 1 and each * held > HELD_WEIGHTS:
         each //= 2
-    longest = min(LONGEST_STRIP, kernel.row.extent.hint // (each * THREADS_PER_CORE * target.cores))
+    in_flight = 2 if is_shifted else 1  # times the bytes, so half the threads hide as much waiting
+    longest = min(LONGEST_STRIP, in_flight * kernel.row.extent.hint // (each * THREADS_PER_CORE * target.cores))
     cols = prod(axis.extent.hint for axis in overlap.axes[overlap.axes.index(overlap.down) + 1 :])
     strip = -(-height // -(-height // max(1, longest)))
     if strip < 2 * overlap.ahead(0) or cols < 16 or spacing > WIDEST_STRIDE:

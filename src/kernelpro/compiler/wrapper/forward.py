@@ -17,7 +17,6 @@ from kernelpro.compiler.loops.offsets import NARROW_LIMIT, has_literal_products,
 from kernelpro.compiler.passes.chunks import ChunkLoop
 from kernelpro.compiler.passes.dependencies import Step, reads, writes
 from kernelpro.compiler.passes.ordering import Steps
-from kernelpro.compiler.tuning.schedules import row_tiles
 from kernelpro.compiler.wrapper.functions import Functions, Printed
 from kernelpro.compiler.wrapper.host import NEEDS_GRADIENTS, ForwardText, variables_of
 from kernelpro.compiler.wrapper.launcher import Launcher, NameOf, allocate
@@ -56,9 +55,7 @@ class Forward:
         self.steps, self.program, self.meaning, self.title = steps, steps.program, meaning, title
         self.functions, self.schedule_of, self.reserved = functions, schedule_of, {*RESERVED, *reserved}
         self.constants = {
-            self.program.sizes.resolve(x.row_tile.extent): row_tiles(x, schedule_of(x))
-            for x in steps.kernels
-            if x.row_tile
+            self.program.sizes.resolve(x.row_tile.extent): self.row_tiles(x) for x in steps.kernels if x.row_tile
         }
         self.text = ForwardText(self.program, self.new_names(variables_of(self.program.graph)), self.constants, meaning)
         self.externals = [x for x in self.program.tensors if x.text and not x.replaces]
@@ -72,6 +69,9 @@ class Forward:
 
     def print_kernel(self, kernel: Kernel, names: KernelNames) -> Printed:
         raise NotImplementedError
+
+    def row_tiles(self, kernel: Kernel) -> Poly:
+        return kernel.row.extent.ceil_div(self.schedule_of(kernel).block_m)
 
     def new_names(self, parameters: Collection[str]) -> Names:
         """For the variables of a function."""

@@ -11,7 +11,7 @@ import torch
 from kernelpro.compiler.backends.triton.ops import HELPERS
 from kernelpro.compiler.backends.triton.printer import TritonPrinter
 from kernelpro.compiler.ir.expr import Constant, Expr, Scalar
-from kernelpro.compiler.ir.index import ONE, Atom, Axis
+from kernelpro.compiler.ir.index import ONE, Atom, Axis, Poly, product
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.patches import Patch
 from kernelpro.compiler.ir.plan import Schedule
@@ -138,6 +138,10 @@ class TritonForward(Forward):
                 text.lines += call_lines(f"{function}[grid](", arguments)
 
         return Printed(source, write_launch)
+
+    def row_tiles(self, kernel: Kernel) -> Poly:
+        patch = scheduled_patch(kernel, self.schedule_of(kernel))
+        return product(patch.counts) if patch else super().row_tiles(kernel)
 
     def _statements(self, kernel: Kernel, schedule: Schedule, names: KernelNames, is_wide: bool) -> list[Statement]:
         program = merge_loops(tile_program(kernel, schedule, self.steps, is_wide))

@@ -112,6 +112,11 @@ def shifted(low, high, BY: tl.constexpr):
     """The tile BY columns past `low`, given that `high` is the one 4 past it. No value leaves its thread."""
     parts = split_vectors(low) + split_vectors(high)
     return tl.join(tl.join(parts[BY], parts[BY + 2]), tl.join(parts[BY + 1], parts[BY + 3])).reshape(low.shape)''',
+    "every_other": '''@triton.jit
+def every_other(low, high, BY: tl.constexpr):
+    """low[:, BY::2], going on into `high`, which is the tile 4 columns past it. No value leaves its thread."""
+    parts = split_vectors(low) + split_vectors(high)
+    return tl.join(parts[BY], parts[BY + 2]).reshape(low.shape[0], low.shape[1] // 2)''',
     "repeat_rows": '''@triton.jit
 def repeat_rows(tile, TIMES: tl.constexpr):
     """tile.repeat_interleave(TIMES, 0)"""

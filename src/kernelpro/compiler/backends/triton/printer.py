@@ -150,8 +150,8 @@ class TritonPrinter(Printer):
             self.called.add(function := ("repeat_rows", "repeat_cols")[expr.dim])
             return function, [self.text(expr.value), self.text(expr.times)]
         if isinstance(expr, Shifted):
-            self.called |= {"shifted", "split_vectors"}
-            return "shifted", list(map(self.text, expr.operands()))
+            self.called |= {function := "shifted" if expr.stride == 1 else "every_other", "split_vectors"}
+            return function, list(map(self.text, expr.operands()))
         if isinstance(expr, ColumnHalf):
             self.called.add("column_half")
             return "column_half", [self.text(expr.value), self.text(expr.half)]
