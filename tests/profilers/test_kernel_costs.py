@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelpro import tools
 from kernelpro.hardware import load_target
+from kernelpro.profilers.estimate import kernel_cost
 from kernelpro.profilers.estimate.call_cost import estimate
 from kernelpro.profilers.estimate.dry_run import Recording, dry_run, record
 from kernelpro.profilers.estimate.footprint import footprint, overflowing_lines
@@ -386,3 +387,17 @@ def test_a_box_fetches_only_what_lies_inside_the_tensor():
     x, y = empty(65536, 2, 2, 2, 24), empty(65536, 256)
     step = step_of(lambda: copy_boxes[(65536,)](TensorDescriptor.from_tensor(x, [1, 2, 2, 2, 32]), y))
     assert step.bytes_moved == pytest.approx(x.nbytes + y.nbytes, rel=0.02)
+
+
+@triton.jit
+def fill_rows(values, y, BLOCK: tl.constexpr):
+    tl.store(y + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.load(values + tl.program_id(0)))
+
+
+def test_a_narrow_load_does_not_make_the_stores_narrow():
+    values, y = empty(65536), empty(65536, 4096)
+    (launch,) = record(lambda: fill_rows[(65536,)](values, y, 4096), H200).launches
+    code = sass.read_cubin(launch.cubin)
+    assert (set(sass.load_widths(code.opcodes)), set(sass.store_widths(code.opcodes))) == ({4}, {16})
+    lines = 4096 * 4 / 128
+    assert kernel_cost._l1_clocks(footprint(launch), code, 4) < 1.1 * lines * kernel_cost.LINE_CLOCKS["store"]

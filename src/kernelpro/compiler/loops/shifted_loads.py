@@ -8,15 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 
 from kernelpro.compiler.ir.expr import Expr, Guards, Load, Tensor, cast, open_guards
-from kernelpro.compiler.ir.index import Axis, poly
+from kernelpro.compiler.ir.index import Axis, Poly, poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.windows import VECTOR
-from kernelpro.compiler.loops.ir import Binding, Lanes, TileExpr, TileLoad, bind, integer, named, op
+from kernelpro.compiler.loops.ir import Lanes, TileExpr, TileLoad, bind, integer, named, op
 from kernelpro.compiler.loops.values import KernelLowering
 
 
@@ -45,7 +44,6 @@ def _slide(load: Load, col: Axis) -> tuple[int, int] | None:
     return (stride, shift) if is_plain and stride in (1, 2) else None
 
 
-@lru_cache(maxsize=256)
 def slid_over(kernel: Kernel) -> frozenset[Tensor]:
     """The tensors that a kernel with its taps written out loads at three or more places along the columns."""
     slides: dict[Tensor, set[tuple[int, int] | None]] = defaultdict(set)
@@ -54,30 +52,35 @@ def slid_over(kernel: Kernel) -> frozenset[Tensor]:
     return frozenset(tensor for tensor, found in slides.items() if len(found - {None}) >= 3)
 
 
-def doubled_columns(col: Axis, lanes: Lanes) -> Binding:
-    """Twice as many lanes, for the inputs of a window of stride 2."""
-    start = lanes.start and op("mul", lanes.start, 2)
-    return bind(Axis("input_col", col.extent * 2), Lanes(start, op("mul", lanes.size, 2), 1))
+class ShiftedLoads:
+    """For one kernel, whose columns are `lanes`."""
 
+    def __init__(self, c: KernelLowering, col: Axis, lanes: Lanes) -> None:
+        self.c, self.col, self.tensors = c, col, slid_over(c.kernel)
+        start = lanes.start and op("mul", lanes.start, 2)
+        self.doubled = bind(Axis("input_col", col.extent * 2), Lanes(start, op("mul", lanes.size, 2), 1))  # at stride 2
+        self.padding: dict[Tensor, Expr] = {}  # a tap that needs none takes another's, so that they share their loads
 
-def from_aligned_loads(c: KernelLowering, load: Load, guards: Guards, other: Expr | None, doubled: Axis) -> Expr | None:
-    """None if a guard that moves with the column does more than keep the load inside its row."""
-    col = c.kernel.col
-    if not col or not (slide := _slide(load, col)):
-        return None
-    (stride, shift), dim = slide, load.tensor.order[-1]
-    size, kept = load.tensor.shape[dim], tuple(guard for guard in guards if col not in guard.axes)
-    if not set(guards) <= {*kept, load.index[dim], size - 1 - load.index[dim]}:
-        return None
+    def tap(self, load: Load, guards: Guards, other: Expr | None) -> Expr | None:
+        """None if a guard that moves with the column does more than keep the load inside its row."""
+        c, col = self.c, self.col
+        if load.tensor not in self.tensors or not (slide := _slide(load, col)):
+            return None
+        (stride, shift), dim = slide, load.tensor.order[-1]
+        size, kept = load.tensor.shape[dim], tuple(guard for guard in guards if col not in guard.axes)
+        if not set(guards) <= {*kept, load.index[dim], size - 1 - load.index[dim]}:
+            return None
+        self.padding |= {load.tensor: other} if other else {}
+        start = load.index[dim] - col.poly * stride - shift + (col if stride == 1 else self.doubled.axis).poly
 
-    def aligned(first: int) -> Expr:
-        place = load.index[dim] - col.poly * stride - shift + (col if stride == 1 else doubled).poly + first
-        index = tuple(place if at == dim else x for at, x in enumerate(load.index))
-        # The lanes past the last column are needed too, so the row's end is tested even where the columns imply it.
-        inside = dict.fromkeys((*kept, *open_guards([place]), size - 1 - place))
-        mask = c.mask(load.axes.union(*(guard.axes for guard in kept)) - {col}, tuple(inside))
-        return cast(TileLoad(c.address(load.tensor, index), mask, other), load.dtype)
+        def aligned(place: Poly) -> Expr:
+            index = tuple(place if at == dim else x for at, x in enumerate(load.index))
+            # Lanes past the last column are needed too, so the row's end is tested even where the columns imply it.
+            inside = dict.fromkeys((*kept, *open_guards([place]), size - 1 - place))
+            mask = c.mask(load.axes.union(*(guard.axes for guard in kept)) - {col}, tuple(inside))
+            return cast(TileLoad(c.address(load.tensor, index), mask, self.padding.get(load.tensor)), load.dtype)
 
-    low, by = aligned(shift - shift % VECTOR), shift % VECTOR
-    high = aligned(shift - by + VECTOR) if by >= stride else low
-    return named("tap", Shifted(low, high, integer(by), stride)) if by or stride > 1 else low
+        by = shift % VECTOR
+        low = aligned(start + shift - by)
+        high = aligned(start + shift - by + VECTOR) if by >= stride else low
+        return named("tap", Shifted(low, high, integer(by), stride)) if by or stride > 1 else low

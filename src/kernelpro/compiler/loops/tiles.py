@@ -53,7 +53,7 @@ from kernelpro.compiler.loops.reductions import (
     scan_in_loop,
     scan_in_tile,
 )
-from kernelpro.compiler.loops.shifted_loads import doubled_columns, from_aligned_loads, slid_over
+from kernelpro.compiler.loops.shifted_loads import ShiftedLoads
 from kernelpro.compiler.loops.values import READ_FIRST, KernelLowering
 from kernelpro.compiler.passes.ordering import Steps
 
@@ -75,7 +75,7 @@ class _TileLowering(KernelLowering):
         self.transposed: dict[Axis, Axis] = {}
         self.whole_sums: dict[Axis, list[Binding]] = {}  # the lanes along K of matmuls that need no loop
         self.patch = patch_of(kernel, schedule.block_m) if schedule.tma and schedule.patches else None
-        self.doubled: Axis | None = None  # if windows slide over aligned vectors: the inputs of one of stride 2
+        self.shifted_loads: ShiftedLoads | None = None
         self.patch_tile: PatchTile | None = None
         if kernel.launched_step:
             self.bindings.append(bind(kernel.launched_step, LAUNCH))
@@ -84,8 +84,7 @@ class _TileLowering(KernelLowering):
             self.bindings.append(bind(self.channel, Lanes(None, BLOCK_N, 0), masked=True))
 
     def load(self, load: Load, guards: Guards = (), other: Expr | None = None) -> Expr:
-        doubled = self.doubled if load.tensor in slid_over(self.kernel) else None
-        shifted = doubled and from_aligned_loads(self, load, load.guards + guards, other, doubled)
+        shifted = self.shifted_loads and self.shifted_loads.tap(load, load.guards + guards, other)
         return shifted or super().load(load, guards, other)
 
     def lower_loop(self, expr: Expr) -> Expr:
@@ -174,8 +173,8 @@ class _TileLowering(KernelLowering):
             self.bindings += bindings
         self.bindings += [Binding(axis.poly, lanes, op("lt", axis, ends[axis])) for axis, lanes in self.tile.items()]
         if col and self.schedule.shifted:
-            self.bindings.append(doubled_columns(col, self.tile[col]))
-            self.doubled = self.bindings[-1].axis
+            self.shifted_loads = ShiftedLoads(self, col, self.tile[col])
+            self.bindings.append(self.shifted_loads.doubled)
         for axis, lanes in self.tile.items() if self.schedule.transposed_loads and kernel.dots else ():
             self.transposed[axis] = Axis("row_across" if axis is row else "col_down", axis.extent)
             self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))
