@@ -57,6 +57,7 @@ class Body:
     # By variable: its value before the loop, its stand-in during the body, and its value after the body.
     tensors: dict[str, tuple[Tensor, Value, Any]] = field(default_factory=dict)
     numbers: dict[str, tuple[Any, Term, Any]] = field(default_factory=dict)
+    has_layer_lists: bool = False  # its counter indexes a list of layers
     lists: list[Collected] = field(default_factory=list)
 
     @property

@@ -32,6 +32,7 @@ def loop_site(frame: FrameType) -> Site | None:
         return None
     stored = {name for x in body if "STORE_FAST" in x.opname or x.opname == "STORE_DEREF" for name in _stored_by(x)}
     words = {x for instruction in body for x in _names(instruction) if isinstance(x, str)}
+    words |= {"is" for x in body if x.opname == "IS_OP"}
     return Site((frame.f_code.co_qualname, frame.f_lineno), frozenset(stored), frozenset(words))
 
 

@@ -271,7 +271,7 @@ class _Formulas(TorchFunctionMode):
             return rolling.selections.replayed(recorded, result)
 
     def _in_rolled_loop(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name not in ("stack", "cat", "concat", "concatenate", "nonzero", "item", "__bool__"):
+        if name not in ("stack", "cat", "concat", "concatenate", "nonzero", "item", "__bool__", "__getitem__"):
             return NotImplemented
         with self:
             return self.recorder.rolling.called(name, args, kwargs)

@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from kernelpro.problem.effects import ObjectSnapshot
+from kernelpro.problem.expert_lists import at_counter
 from kernelpro.problem.graph import SMALLEST_SIZE, Op, Uncapturable
 from kernelpro.problem.loop_body import Body, CannotRoll, Collected, changes_by_iteration, need, values_used
 from kernelpro.problem.loop_sites import Site, is_for_a_loop, loop_site, set_variables
@@ -29,6 +31,7 @@ from kernelpro.problem.selections import Selections
 
 Key = tuple[str, int]
 SELECTS_ROWS = {"==", "where", "nonzero", "item", "<int>", "index_add_"}  # a body with none has no groups of rows
+LAYER_LISTS = torch.nn.ModuleList, torch.nn.ParameterList
 TO_LIST = "tolist", 0  # it counts as a loop, since only a rolled loop can use its result
 LONG_LOOP, MOST_UNROLLED = 64, 2000  # steps and ops; the 4,352 ops of 256 steps of a scan took minutes to compile
 ROWS = 1009  # made up, for a selection whose size depends on values
@@ -50,6 +53,7 @@ class Rolling:
         self.items: dict[Any, Term] = {}
         self.hidden: set[int] = set()  # the values of bodies, which nothing later may use
         self.inside: list[Op | Term] = []
+        self._first_op, self._compares_objects = 0, False  # of the body
         self.is_known = False  # an earlier capture has said which loops roll
 
     def conversions(self) -> dict[str, Any]:
@@ -62,10 +66,38 @@ class Rolling:
             return items.reversed() if isinstance(items, _Range) else reversed(items)
 
         def numbered(items: Any, *start: Any, **named: Any) -> Any:
-            is_plain = isinstance(items, Listed) and not (start or named) and is_for_a_loop(sys._getframe(1))
-            return Listed(self, items.tensor, is_numbered=True) if is_plain else enumerate(items, *start, **named)
+            if start or named or not is_for_a_loop(sys._getframe(1)):
+                return enumerate(items, *start, **named)
+            if isinstance(items, Listed):
+                return Listed(self, items.tensor, is_numbered=True)
+            return _NumberedLayers(self, items) if type(items) in LAYER_LISTS else enumerate(items)
 
         return {"<range>": steps, "<reversed>": backwards, "<enumerate>": numbered}
+
+    def has_picked_rows(self) -> bool:
+        """Whether the body that is running has picked a group's rows so far."""
+        return self.body is not None and self._has_groups(self.recorder.ops[self._first_op :])
+
+    @contextmanager
+    def indexing_lists(self) -> Iterator[None]:
+        """Lists of layers and of weights then take a rolled loop's counter as an index."""
+        originals: dict[type, Any] = {kind: kind.__getitem__ for kind in LAYER_LISTS}
+
+        def item(kind: type, layers: Any, index: Any) -> Any:
+            counter = index[0] if isinstance(index, _Hit) else index
+            if not (isinstance(counter, Traced) and changes_by_iteration(counter.term)):
+                return originals[kind](layers, index)
+            need(self.body and counter.term == self.body.step and type(layers) is kind and not self._compares_objects)
+            assert self.body
+            self.body.has_layer_lists = True
+            return at_counter(self.recorder, list(layers), counter)
+
+        with ExitStack() as stack:
+            for kind in LAYER_LISTS:
+                stack.enter_context(
+                    patch.object(kind, "__getitem__", lambda layers, i, kind=kind: item(kind, layers, i))
+                )
+            yield
 
     def site(self, frame: FrameType, trips: Any) -> Site | None:
         """The loop that the frame enters, if it is to be rolled."""
@@ -86,6 +118,7 @@ class Rolling:
     ) -> Iterator[Any]:
         """Yields `item(counter)` for the one iteration."""
         self.tried.append(site.key)
+        self._compares_objects = not site.words.isdisjoint(("is", "type", "<type>", "id"))
         holds(">", term_of(trips), 0)
         # A loop over hits may skip its last iteration, which then stands for "no expert".
         step = Term("counter", (len(self.tried),), value_of(term_of(trips)) - 1 - (hits is not None))
@@ -104,7 +137,7 @@ class Rolling:
             self.is_empty = False
             return other
 
-        if not self._has_groups(body):
+        if not self._has_groups(body.ops):
             need(self.may_scan and hits is None)
             results, kept = as_scan(self.recorder, body)
             self.inside += kept
@@ -115,6 +148,8 @@ class Rolling:
                 skipped.append((yield from without_rows(traced(replace(step, value=value_of(end))))))
             if body.tests or any(changes_by_iteration(x) or self._is_ragged(x, body) for x in body.branches):
                 skipped.append((yield from without_rows(counter)))
+            # A layer that is skipped gets no gradient at all, which an optimiser tells from one of zeros.
+            need(self.may_scan or not (body.has_layer_lists and (skipped or hits is not None)))
             results = as_groups(self.recorder, body, skipped)
         for collected in body.lists:
             collected.is_open = False
@@ -123,9 +158,9 @@ class Rolling:
     def _is_ragged(self, branch: Term, body: Body) -> bool:
         return any(ROWS in x.shape for x in body.makers if x.id in values_used(branch))
 
-    def _has_groups(self, body: Body) -> bool:
+    def _has_groups(self, ops: list[Op]) -> bool:
         return bool(self.items) or any(
-            op.name in ("where", "nonzero", "nonzero_numpy", "index") and ROWS in op.results[0].shape for op in body.ops
+            op.name in ("where", "nonzero", "nonzero_numpy", "index") and ROWS in op.results[0].shape for op in ops
         )
 
     def _stand_ins(self, frame: FrameType, site: Site, body: Body) -> dict[str, Any]:
@@ -158,7 +193,7 @@ class Rolling:
         ops, branches, assigned = len(recorder.ops), len(self.branches), dict(self.assigned)
         stand_ins = {id(recorder.tensors[own]) for _, own, _ in body.tensors.values()}
         outside = {key: known for key, known in recorder.values.items() if key not in stand_ins}
-        self.body, self.items = body, {}
+        self.body, self.items, self._first_op = body, {}, ops
         yield
         self.body, after = None, dict(frame.f_locals)
         body.ops, body.branches = recorder.ops[ops:], self.branches[branches:]
@@ -200,6 +235,8 @@ class Rolling:
         is_mask = name == "nonzero" and len(args) == 1 and not kwargs and first.dtype == torch.bool and first.ndim == 1
         if is_mask and self._may_list():
             return _Hits(self, first.clone())
+        if name == "__getitem__" and isinstance(args[1], _Hit):
+            return first[args[1][0]].unsqueeze(0)
         if self.body and name == "item" and is_integers and first.ndim == 0:
             return self.item(first)
         if self.body and name == "__bool__":
@@ -317,6 +354,23 @@ class Listed:
     __hash__ = None  # type: ignore[assignment]
 
 
+class _NumberedLayers:
+    """In place of `enumerate(self.experts)`."""
+
+    def __init__(self, rolling: Rolling, layers: Any) -> None:
+        self.rolling, self.layers = rolling, layers
+
+    def __iter__(self) -> Iterator[Any]:
+        frame, count = sys._getframe(1), len(self.layers)
+        if not (site := self.rolling.site(frame, count)):
+            return enumerate(self.layers)
+        return self.rolling.run(frame, site, count, lambda x: x, lambda i: (i, self.layers[i]))
+
+
+class _Hit(list[Any]):
+    """A row of a mask's `nonzero()`."""
+
+
 class _Hits(Listed):
     """In place of a mask's `nonzero()`, as of the experts that have tokens. Each item is a row of one index."""
 
@@ -324,4 +378,4 @@ class _Hits(Listed):
         raise CannotRoll
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rolled(sys._getframe(1), lambda i: [i], self.tensor)
+        return self._rolled(sys._getframe(1), lambda i: _Hit([i]), self.tensor)

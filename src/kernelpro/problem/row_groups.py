@@ -67,6 +67,12 @@ class RowGroups:
         is_in_group = (self.ids < self.ends.shape[0])[(..., *[None] * (rows.ndim - 1))]
         return torch.where(is_in_group, rows[self.order.argsort().reshape_as(self.ids)], otherwise)
 
+    def is_last_of_its_id(self, dim: int) -> Tensor:
+        """Along that dimension of `ids`. Of two writes to one place, `out[rows] += y` keeps only the last."""
+        assert self.ids is not None
+        ids, slots = self.ids.transpose(dim, 1), torch.arange(self.ids.shape[dim], device=self.ids.device)
+        return ~((ids[:, :, None] == ids[:, None]) & (slots[:, None] < slots)).any(2).transpose(dim, 1)
+
 
 def sorted_groups(ids: Tensor, count: Any, hits: Tensor | None) -> RowGroups:
     """An id that no iteration asks for sorts behind all groups."""

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.graph import Op, Value
 from kernelpro.problem.loop_body import Body, CannotRoll, changes_by_iteration, need, terms_in
+from kernelpro.problem.loop_idioms import ADD_ONCE, plain_ops
 from kernelpro.problem.recorder import Recorder
 from kernelpro.problem.row_groups import RowGroups, grouped_matmul, sliced_groups, sorted_groups
 from kernelpro.problem.row_ops import Kind, RowOps, Whole, where_rows
@@ -28,7 +29,7 @@ def as_groups(recorder: Recorder, body: Body, skipped: list[Body]) -> dict[str, 
     """`skipped` has the body as it runs for iterations with no rows. Returns the variables after the loop."""
     need(body.counter == body.step)
     replay = _Replay(recorder, body, skips=bool(skipped))
-    for op in body.ops:
+    for op in plain_ops(body):
         replay.run(op)
     need(body.hits is None or (not replay.fills_slots and isinstance(replay.source, Tensor) and not body.lists))
     need(replay.groups and replay.written.isdisjoint(replay.read))
@@ -215,6 +216,16 @@ class _Replay(RowOps):
                 out.copy_(new)
             else:
                 out.copy_(where_rows(groups.has_rows() if kinds[0] == "each" else groups.is_in_group(), new, out))
+        elif op.name == ADD_ONCE:
+            index, rows = others
+            picks = 0 if index.kind == "match" and index.tensor is self.source else index.picks
+            need(kinds[::2] == ["shared", "rows"] and picks is not None and rows.tensor.ndim == out.ndim)
+            assert picks is not None
+            need(self.source.ndim <= 1 + (index.kind == "rows") and out.shape[0] == self.source.shape[picks])
+            terms = groups.unsorted(rows.tensor, 0)
+            if self.source.ndim == 2:
+                terms = where_rows(groups.is_last_of_its_id(1 - picks), terms, 0).sum(1 - picks)
+            out.add_(terms)
         elif op.name == "index_add_" and kinds == ["shared", "rows", "rows"] and op.arguments["dim"] == 0:
             need(op.arguments["alpha"] == 1)
             index, rows = others

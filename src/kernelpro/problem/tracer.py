@@ -11,6 +11,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
+from functools import partial
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -25,20 +26,19 @@ from kernelpro.problem.clauses import clauses_and_branches
 from kernelpro.problem.early_slices import with_early_slices
 from kernelpro.problem.effects import ObjectSnapshot
 from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
-from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Op, Uncapturable, Value, variable_for
+from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Uncapturable, Value, variable_for
 from kernelpro.problem.joint import with_gradients
 from kernelpro.problem.matching import part_of
 from kernelpro.problem.model_settings import BOOKKEEPING, DEFERRED, Describer, Reads
 from kernelpro.problem.opfile import Problem
 from kernelpro.problem.recorder import Recorder, recording
+from kernelpro.problem.recurrent_layers import record_recurrent_layer
 from kernelpro.problem.rolling import Key, Rolling
 from kernelpro.problem.scalars import Term, Traced, following, own_functions, term_of, traced
 
 GLOBAL_HOOKS = [
     name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and name.endswith("hooks")
 ]
-
-STOCK_RECURRENT = (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)
 
 
 class _Namespace(SimpleNamespace):
@@ -406,7 +406,8 @@ class Tracer:
                 self.failures.append(f"{self.recorder.line()}: {where} has a hook, which must run in every call")
                 return layer.forward(*args, **kwargs)
             if reads and reads.path and isinstance(layer, torch.nn.RNNBase):
-                return self._recurrent(reads, *args, **kwargs)
+                text, read = attribute_text(self.module, reads.path), partial(self._attribute, reads)
+                return record_recurrent_layer(self.recorder, reads, text, read, *args, **kwargs)
             if not (reads and reads.path):
                 return call(layer, *args, **kwargs)
             return self.recorder.in_layer(
@@ -424,7 +425,7 @@ class Tracer:
         def to_list(tensor: torch.Tensor, original: Any = FakeTensor.tolist) -> Any:
             return original(tensor) if (listed := self.rolling.as_list(tensor)) is None else listed
 
-        with self._patches:
+        with self._patches, self.rolling.indexing_lists():
             self._patches.enter_context(patch.object(FakeTensor, "tolist", to_list))
             self._watch_class(module_class)
             self._patches.enter_context(patch.object(FakeTensor, "__getattr__", missing, create=True))
@@ -432,44 +433,6 @@ class Tracer:
             for name in GLOBAL_HOOKS:
                 self._patches.enter_context(patch.object(torch.nn.modules.module, name, {}))
             yield
-
-    def _recurrent(self, reads: Reads, input: torch.Tensor, hx: Any = None) -> Any:
-        """Recurrent layers stay whole: shape propagation would walk every time step."""
-        text, state = (
-            attribute_text(self.module, reads.path),
-            SimpleNamespace(**object.__getattribute__(reads.owner, "__dict__")),
-        )
-        if torch.is_autocast_enabled(input.device.type):
-            raise Uncapturable(f"{self.recorder.line()}: autocast may change what {text} does inside")
-        reads.attributes |= dict.fromkeys(("mode", "bidirectional", "batch_first"), DEFERRED)
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), self.recorder.fake_mode:
-            directions, width = 1 + state.bidirectional, state.proj_size or state.hidden_size
-            batch = input.shape[:1] if state.batch_first else input.shape[1:2]
-            lead = (directions * state.num_layers, *batch[: input.ndim - 2])
-            shapes = [(*input.shape[:-1], directions * width), (*lead, width)]
-            shapes += [(*lead, state.hidden_size)] if state.mode == "LSTM" else []
-            given = [leaf for leaf in tree_leaves(hx) if leaf is not None]
-            if input.shape[-1] != state.input_size or any(
-                x.shape != s for x, s in zip(given, shapes[1:], strict=False)
-            ):
-                raise RuntimeError(f"{text} was given inputs or states of the wrong size")
-            output, *last = (input.new_empty(shape) for shape in shapes)
-            if state.batch_first and input.ndim == 3:  # PyTorch transposes it
-                output = torch.empty_like(output.transpose(0, 1), memory_format=torch.contiguous_format).transpose(0, 1)
-            hidden = tuple(map(self.recorder.value, given))
-            arguments = {"layer": text, "input": self.recorder.value(input), "hx": hidden}
-            results = tuple(map(self.recorder.declare, (output, *last)))
-            weights = {name: self._attribute(reads, name, weight) for name, weight in state._parameters.items()}
-            reads.attributes["_parameters"] = DEFERRED
-            drops = state.num_layers > 1 and state.dropout
-            is_plain = type(reads.owner) in STOCK_RECURRENT and list(weights) == state._flat_weights_names
-            is_plain = is_plain and not state.proj_size and not (drops and state.training)
-            reads.attributes |= dict.fromkeys(("dropout", "training")[: is_plain * (1 + bool(drops))], DEFERRED)
-            arguments |= {"mode": state.mode, "batch_first": state.batch_first, "directions": directions}
-            arguments["weights"] = tuple(map(self.recorder.value, weights.values())) if is_plain else ()
-            arguments["has_biases"] = state.bias
-        self.recorder.ops.append(Op("module", arguments, results, line=self.recorder.line()))
-        return output, tuple(last) if state.mode == "LSTM" else last[0]
 
 
 def is_configuration(value: Any) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import reduce
 
 from kernelpro.compiler.ir.chains import Chain
-from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Guards, Load, Reduce, Scan, substitute
+from kernelpro.compiler.ir.expr import Dot, Expr, Guards, Load, Reduce, Scan, substitute
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import ONE, Axis, Poly, flatten, product
+from kernelpro.compiler.ir.index import ONE, Axis, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.patches import patch_of
 from kernelpro.compiler.ir.plan import Schedule
@@ -29,7 +29,6 @@ from kernelpro.compiler.loops.ir import (
     Final,
     Full,
     Lanes,
-    Mask,
     TileStore,
     bind,
     integer,
@@ -41,6 +40,7 @@ from kernelpro.compiler.loops.ir import (
 from kernelpro.compiler.loops.k_steps import takes_one_step
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import dot_in_one_step, lower_matmul, sum_along_k, whole_sum
+from kernelpro.compiler.loops.paired_stores import lower_stores
 from kernelpro.compiler.loops.patch_tiles import PatchTile, count_patches, place_patch
 from kernelpro.compiler.loops.quantiles import search_quantile
 from kernelpro.compiler.loops.recurrences import dot_of_state, over_chunks, over_steps
@@ -126,7 +126,7 @@ class _TileLowering(KernelLowering):
         elif self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True)
         else:
-            effects = self._stores(list(kernel.stores))
+            effects = lower_stores(self, list(kernel.stores))
         if (kernel.scatters and kernel.whole_rows) or (not self.is_looped and self.gathers_what_it_overwrites()):
             effects.insert(0, READ_FIRST)
         for phase in reversed(kernel.looped_phases):
@@ -253,7 +253,7 @@ class _TileLowering(KernelLowering):
         start, step = op("mul", group, BLOCK_M), op("mul", group.extent, BLOCK_M)
         loop = loop_over(first_row, start, kernel.row.extent, step, bindings=[rows])
         carries = {total: carries_of(self, total, loop.scope)[0] for total in sums.values()}
-        effects = self._stores([store for store in kernel.stores if store not in sums])
+        effects = lower_stores(self, [store for store in kernel.stores if store not in sums])
         loop = loop.replace(carries=tuple(carries.values()), effects=tuple(effects))
         for total, carry in carries.items():
             self.lowered[total] = named("col_sum", reducing(0)("sum", Number(Final(loop, carry.variable))).expr)
@@ -266,37 +266,3 @@ class _TileLowering(KernelLowering):
             return lowered
         address = self.address(store.tensor, store.index)  # only one, for a value that is a tile of 1 x 1
         return lowered.replace(address=address.replace(terms=(*address.terms, Full((integer(1),) * 2, integer(0)))))
-
-    def _stores(self, stores: list[Store]) -> list[Expr]:
-        effects: list[Expr] = []
-        while stores:
-            first = stores.pop(0)
-            is_pair = stores and self._are_neighbours(first, stores[0])
-            effects.append(_paired(self.store(first), self.store(stores.pop(0))) if is_pair else self.store(first))
-        return effects
-
-    def _are_neighbours(self, first: Store, second: Store) -> bool:
-        tensor, is_tile = first.tensor, self.kernel.row in first.axes
-        return tensor is second.tensor and is_tile and tensor.offset(second.index) - tensor.offset(first.index) is ONE
-
-
-def _paired(even: TileStore, odd: TileStore) -> TileStore:
-    """One store for two tiles whose elements alternate in memory."""
-
-    def apply(name: str, *tiles: Expr) -> Expr:
-        return Apply(name, tiles, tiles[0].dtype)
-
-    side = Lanes(None, integer(2), None)
-    address = apply("add", apply("unsqueeze", named("pairs", even.address)), side)
-    assert isinstance(even.mask, Mask) and isinstance(odd.mask, Mask)
-    ends = [guard for guard in even.mask.guards if guard - 1 in odd.mask.guards]
-    shared = [
-        mask.replace(guards=tuple(x for x in mask.guards if not {x, x + 1} & set(ends)))
-        for mask in (even.mask, odd.mask)
-    ]
-    mask = apply("unsqueeze", shared[0]) if shared[0] is shared[1] else apply("join", *shared)
-    for end in ends:  # in this form Triton sees that both are inside or neither, if the width is even
-        size = Poly(tuple(term for term in end.terms if not any(atom.axes for atom in term[0]))) + 1
-        place = apply("add", apply("unsqueeze", named("even", integer(size - 1 - end))), side)
-        mask = op("and", mask, op("lt", place, size))
-    return TileStore(address, apply("join", even.value, odd.value), mask, False)
