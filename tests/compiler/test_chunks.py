@@ -1,5 +1,7 @@
 """A wide matmul that is only reduced runs in chunks of rows, in both passes."""
 
+import re
+
 import pytest
 import torch
 
@@ -78,3 +80,9 @@ def test_logits_that_are_returned_stay_whole(compile_op):
     op = compile_op("s = self.layer(x); F.cross_entropy(s, y), s", FLAT, HEAD, backward=True)
     assert not op.builder.steps(CHUNKED)[0].loops
     op.check(Plan(CHUNKED))
+
+
+def test_a_chunk_is_not_compiled_for_its_own_start_or_size(compile_op):
+    source = compile_op(*LOSSES["cross-entropy"]).source(Plan(CHUNKED))
+    assert re.search(r"^def \w+_kernel\([^)]*\bstart\b", source, re.MULTILINE)
+    assert not re.search(r"\b(start|chunk): tl.constexpr", source)

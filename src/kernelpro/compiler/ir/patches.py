@@ -11,6 +11,7 @@ from kernelpro.compiler.ir.boxes import Box, box_of, plain_load
 from kernelpro.compiler.ir.expr import Dot, Expr, Load, Within, substitute
 from kernelpro.compiler.ir.index import ONE, Axis, Div, Mod, Poly, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import rewrite, walk
 
 MOST_SIDES = 3  # TMA has five dimensions, of which the channels take one and the rest of the offset another
@@ -50,11 +51,17 @@ class Patch:
         return found and box_of(found[0].tensor, found[0].index, found[1], [*self.sides, dot.inner])
 
 
+def patch_of(kernel: Kernel, schedule: Schedule) -> Patch | None:
+    """None unless the schedule asks for patches of one size, and every input is then a box."""
+    is_wanted = schedule.tma and schedule.patches and not schedule.for_many_tokens
+    is_convolution = kernel.dots and all(dot.taps for dot in kernel.dots) and not kernel.groups
+    has_digits = product(kernel.digits) is kernel.row.extent
+    return _best_patch(kernel, schedule.block_m) if is_wanted and is_convolution and has_digits else None
+
+
 @lru_cache(maxsize=256)
-def patch_of(kernel: Kernel, block_m: int) -> Patch | None:
-    """The widest of those that leave about the fewest rows empty. None unless every input is then a box."""
-    if not kernel.dots or not all(dot.taps for dot in kernel.dots) or product(kernel.digits) is not kernel.row.extent:
-        return None
+def _best_patch(kernel: Kernel, block_m: int) -> Patch | None:
+    """The widest of those that leave about the fewest rows empty."""
     axes = tuple(Axis(Axis.UNNAMED, extent) for extent in kernel.digits)
     powers = [1 << bits for bits in range(block_m.bit_length())]
     shapes = (x for x in itertools.product(powers, repeat=min(MOST_SIDES, len(axes))) if prod(x) == block_m)

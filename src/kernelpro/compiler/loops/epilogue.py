@@ -29,7 +29,8 @@ class ColumnHalf(TileExpr):
 
 def can_slice(kernel: Kernel) -> bool:
     """Whether it has a pointwise epilogue with one store for each output."""
-    is_pointwise = not (kernel.chains or kernel.spans_columns or kernel.windows or kernel.row_tile or kernel.phases)
+    has_phases = kernel.phases or kernel.looped_phases
+    is_pointwise = not (kernel.chains or kernel.spans_columns or kernel.windows or kernel.row_tile or has_phases)
     spans = [store.axes for store in kernel.stores] + [dot.axes for dot in kernel.dots]
     is_matrix = all({kernel.row, kernel.col} <= axes for axes in spans)
     return bool(kernel.dots) and is_pointwise and is_matrix and not (kernel.groups or kernel.along_k)

@@ -6,6 +6,7 @@ from math import prod
 
 from kernelpro.compiler.ir.expr import Dot
 from kernelpro.compiler.ir.kernel import Kernel
+from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.loops.ir import BLOCK_K, Builtin
 
 LONGEST_STEP = 256
@@ -39,12 +40,13 @@ def k_blocks(kernel: Kernel) -> dict[Dot, Builtin]:
     return {dot: blocks[kinds.index(_kind(dot))] for dot in kernel.dots}
 
 
-def takes_one_step(kernel: Kernel, dot: Dot, block_k: int) -> bool:
+def takes_one_step(kernel: Kernel, dot: Dot, schedule: Schedule) -> bool:
     """Whether a convolution that a loop repeats has a sum that is known to fit one step."""
     is_repeated = not dot.axes.isdisjoint([*kernel.looped_phases, *(x for loop in kernel.windows for x in loop.over)])
-    is_short = dot.inner.extent.is_constant and dot.inner.extent.hint <= k_step(kernel, dot, block_k)
+    is_short = dot.inner.extent.is_constant and dot.inner.extent.hint <= k_step(kernel, dot, schedule.block_k)
+    needs_loop = dot.taps or kernel.along_k or schedule.chained or schedule.for_many_tokens
     is_matrix = bool(kernel.col) and kernel.row in dot.left.axes and kernel.col in dot.right.axes
-    return is_repeated and is_short and is_matrix and not dot.taps and dot.precision in ("tf32", "tf32x3", "ieee")
+    return is_repeated and is_short and is_matrix and not needs_loop and dot.precision in ("tf32", "tf32x3", "ieee")
 
 
 def k_step(kernel: Kernel, dot: Dot, block_k: int) -> int:

@@ -1,4 +1,4 @@
-"""TF32 operands that are not contiguous along K.
+"""Which operands wgmma takes from registers: in the main, TF32 ones that are not contiguous along K.
 
 wgmma reads those from shared memory only along K, and copying them in that way round measured four times slower. But it
 takes its left operand from registers too, and threads can fill those from a tile that lies either way.

@@ -74,7 +74,7 @@ class _TileLowering(KernelLowering):
         self.tile: dict[Axis, Lanes] = {}
         self.transposed: dict[Axis, Axis] = {}
         self.whole_sums: dict[Axis, list[Binding]] = {}  # the lanes along K of matmuls that need no loop
-        self.patch = patch_of(kernel, schedule.block_m) if schedule.tma and schedule.patches else None
+        self.patch = patch_of(kernel, schedule)
         self.shifted_loads: ShiftedLoads | None = None
         self.patch_tile: PatchTile | None = None
         if kernel.launched_step:
@@ -90,7 +90,7 @@ class _TileLowering(KernelLowering):
     def lower_loop(self, expr: Expr) -> Expr:
         if isinstance(expr, Dot) and self.kernel.has_weights_on_chip:
             return dot_of_state(self, expr, self.channel)
-        if isinstance(expr, Dot) and takes_one_step(self.kernel, expr, self.schedule.block_k):
+        if isinstance(expr, Dot) and takes_one_step(self.kernel, expr, self.schedule):
             if expr.inner not in self.whole_sums:
                 self.whole_sums[expr.inner] = bindings = whole_sum(self.kernel, expr, self.schedule.block_k)
                 self.bindings += bindings

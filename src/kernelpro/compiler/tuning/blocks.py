@@ -1,6 +1,7 @@
 """Block sizes that suit an extent."""
 
 RELOAD_COLUMNS = 48  # of a matmul's tile that take as long as its left operand
+WORTH_DESCRIPTORS = 1 << 34  # multiply-adds; they take 40 µs or more, which hides the host's making of the descriptors
 
 
 def power_of_two(size: int) -> int:

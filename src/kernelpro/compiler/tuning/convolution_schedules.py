@@ -1,4 +1,4 @@
-"""The tile of a large convolution on Hopper. Each tile loads all weights again, so it is as tall as registers allow."""
+"""Schedules for large convolutions on Hopper. Each tile loads all weights again, so it is as tall as it can be."""
 
 from __future__ import annotations
 
@@ -15,12 +15,11 @@ from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.ir.windows import VECTOR
 from kernelpro.compiler.loops.epilogue import can_slice
 from kernelpro.compiler.loops.k_steps import shortest_step
-from kernelpro.compiler.tuning.blocks import power_of_two
+from kernelpro.compiler.tuning.blocks import WORTH_DESCRIPTORS, power_of_two
 from kernelpro.hardware import Target
 
 SHORT_SUM = 128  # terms. With 72 of them and 64 columns, 128 rows took 0.259 ms on an H200, and 256 rows 0.287.
 LEAST_WAVES = 3
-WORTH_DESCRIPTORS = 1 << 31  # multiply-adds; at the rates of convolutions, 20 µs or more
 LONG_FUNCTIONS = ("exp", "fast_exp", "log", "log1p", "tanh", "erf", "sigmoid")
 MOST_WASTE = 1.1  # rows of all patches, over those of the output
 
@@ -57,7 +56,9 @@ def with_tall_tile(kernel: Kernel, dot: Dot, schedule: Schedule, holds_two: bool
 
 def through_tma(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) -> Schedule:
     """A large convolution loads its weights that way, and its input too if its patches are nearly full."""
-    work = dot.size * prod(axis.extent.hint for axis in dot.bound())
+    assert kernel.col
+    # A narrow tile waits for its input as long as one of 128 columns would.
+    work = dot.size * prod(axis.extent.hint for axis in dot.bound()) * max(1, 128 / kernel.col.extent.hint)
     is_convolution = dot.taps or (gathers(dot) and len(kernel.digits) > 1)
     if not (is_convolution and target.features.wgmma and dot.precision == "tf32" and work >= WORTH_DESCRIPTORS):
         return schedule
@@ -66,7 +67,7 @@ def through_tma(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) ->
 
 
 def _with_room_for_epilogue(kernel: Kernel, schedule: Schedule) -> Schedule:
-    """Beside a 256 x 128 accumulator, Mish spills 400 bytes."""
+    """Beside a 256 x 128 accumulator, Mish spills 360 bytes."""
     is_heavy = any(isinstance(x, Apply) and x.name in LONG_FUNCTIONS for x in kernel.exprs)
     if not is_heavy or (schedule.block_m, schedule.block_n) != (256, 128) or kernel.windows:
         return schedule
@@ -87,7 +88,7 @@ def _in_patches(kernel: Kernel, dot: Dot, schedule: Schedule, target: Target) ->
         warps = 8 if is_wide or (schedule.block_n == 64 and not kernel.windows) else 4
         schedule = replace(schedule, block_m=256, num_warps=warps, num_stages=3 if is_wide else 2)
     schedule = _with_room_for_epilogue(kernel, schedule)
-    patch = patch_of(cut, schedule.block_m)
+    patch = patch_of(cut, schedule)
     return schedule if patch and patch.waste <= MOST_WASTE else None
 
 

@@ -25,7 +25,7 @@ from kernelpro.compiler.loops.peel import pays_to_peel
 from kernelpro.compiler.passes.horizontal import TILE
 from kernelpro.compiler.passes.split_reductions import few_tokens
 from kernelpro.compiler.tuning.attention_schedules import attention_fits, attention_schedule, other_attention_tile
-from kernelpro.compiler.tuning.blocks import fitting, matmul_width, power_of_two
+from kernelpro.compiler.tuning.blocks import WORTH_DESCRIPTORS, fitting, matmul_width, power_of_two
 from kernelpro.compiler.tuning.convolution_schedules import (
     gathers,
     reads_packed_channels,
@@ -39,13 +39,12 @@ from kernelpro.compiler.tuning.windows import window_schedules
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
-WORTH_DESCRIPTORS = 1 << 34  # multiply-adds; they take 40 µs or more, which hides the host's making of the descriptors
 BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
 
 
 def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
     """`kernel` with the rows and columns that `schedule` is for."""
-    if schedule.patches and schedule.tma and patch_of(cut := with_contiguous_steps(kernel), schedule.block_m):
+    if schedule.patches and patch_of(cut := with_contiguous_steps(kernel), schedule):
         kernel = cut
     if schedule.paired:
         kernel = with_paired_phases(kernel) or kernel
@@ -60,7 +59,7 @@ def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
 
 
 def scheduled_patch(kernel: Kernel, schedule: Schedule) -> Patch | None:
-    return patch_of(shaped(kernel, schedule), schedule.block_m) if schedule.tma and schedule.patches else None
+    return patch_of(shaped(kernel, schedule), schedule)
 
 
 def programs(kernel: Kernel, schedule: Schedule) -> int:

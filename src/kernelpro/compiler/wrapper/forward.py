@@ -54,10 +54,12 @@ class Forward:
         """`title` is the name for a kernel that is the whole op."""
         self.steps, self.program, self.meaning, self.title = steps, steps.program, meaning, title
         self.functions, self.schedule_of, self.reserved = functions, schedule_of, {*RESERVED, *reserved}
-        self.constants = {
+        self.tile_counts = {
             self.program.sizes.resolve(x.row_tile.extent): self.row_tiles(x) for x in steps.kernels if x.row_tile
         }
-        self.text = ForwardText(self.program, self.new_names(variables_of(self.program.graph)), self.constants, meaning)
+        self.text = ForwardText(
+            self.program, self.new_names(variables_of(self.program.graph)), self.tile_counts, meaning
+        )
         self.externals = [x for x in self.program.tensors if x.text and not x.replaces]
         self.written = list({x.text: x for x in self.program.tensors if x.replaces and x.text}.values())
         self.launched: dict[Kernel, str] = {}
@@ -254,7 +256,7 @@ class Forward:
         )
 
         def launcher(scope: Names, name_of: NameOf) -> Launcher:
-            written = Launcher(kernel, self.steps, scope, name_of, self.constants)
+            written = Launcher(kernel, self.steps, scope, name_of, self.tile_counts)
             printed.write_launch(written, function)
             return written
 
@@ -287,4 +289,8 @@ class Forward:
         return is_wide, [] if is_wide else growing
 
     def is_constant(self, atom: Atom) -> bool:
-        return all(x in self.compiled_in or not (x.text or x.dimension_of) for x in self.program.sizes.needs(atom.poly))
+        sizes = self.program.sizes
+        needed = sizes.needs(
+            sizes.resolve(atom.poly).substitute({x.atom: count for x, count in self.tile_counts.items()})
+        )
+        return self.compiled_in.issuperset(needed)

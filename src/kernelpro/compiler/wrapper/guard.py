@@ -36,7 +36,7 @@ def write_guard(forward: Forward, pins: dict[Any, Any], table: str) -> Guard:
     """For a forward whose body has been written. `pins` are numbers that may have one value only."""
     graph = forward.program.graph
     text = ModuleText(
-        forward.program, forward.new_names(variables_of(forward.program.graph)), forward.constants, forward.meaning
+        forward.program, forward.new_names(variables_of(forward.program.graph)), forward.tile_counts, forward.meaning
     )
     shapes, clauses = _shapes(forward, text)
     more, conditions = _about_symbols(text)

@@ -41,14 +41,14 @@ def variables_of(graph: Graph) -> list[str]:
 class FunctionText:
     """The lines of one function. A size is defined the first time that it is needed."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly]) -> None:
-        """`constants` has the definitions of the sizes that a schedule decides."""
-        self.program, self.names, self.constants = program, names, constants
+    def __init__(self, program: Program, names: Names, tile_counts: Mapping[Poly, Poly]) -> None:
+        """`tile_counts` has the definitions of the numbers of row tiles, which the schedules decide."""
+        self.program, self.names, self.tile_counts = program, names, tile_counts
         self.lines: list[str] = []
         self.defined: dict[Atom, str] = {}
 
     def definition(self, atom: Named) -> str:
-        return self.size(self.constants.get(self.program.sizes.resolve(atom.poly), atom.definition))
+        return self.size(self.tile_counts.get(self.program.sizes.resolve(atom.poly), atom.definition))
 
     def define(self, atom: Symbol | Named) -> str:
         raise NotImplementedError
@@ -72,8 +72,8 @@ class FunctionText:
 class ModuleText(FunctionText):
     """A function of `self` and the forward's arguments."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
-        super().__init__(program, names, constants)
+    def __init__(self, program: Program, names: Names, tile_counts: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
+        super().__init__(program, names, tile_counts)
         self.meaning = meaning
         self.results: dict[str, str] = {}  # the variable of each library result, by its origin
         self.earlier: list[str] | None = None  # the lines of a function before it, which passes sizes on
@@ -136,8 +136,8 @@ class ModuleText(FunctionText):
 class ForwardText(ModuleText):
     """With the tensors of a forward. A variable whose tensor is no longer needed is used again, as people do."""
 
-    def __init__(self, program: Program, names: Names, constants: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
-        super().__init__(program, names, constants, meaning)
+    def __init__(self, program: Program, names: Names, tile_counts: Mapping[Poly, Poly], meaning: SizeMeanings) -> None:
+        super().__init__(program, names, tile_counts, meaning)
         self.dense: dict[str, str] = {}  # for each argument or weight that `make_dense` has copied: the copy's variable
         self.variables: dict[Tensor, str] = {}
         self.expects_sizes = False

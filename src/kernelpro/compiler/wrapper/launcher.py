@@ -30,9 +30,9 @@ def allocate(text: FunctionText, name: str, tensor: Tensor, dtype: torch.dtype, 
 
 class Launcher(FunctionText):
     def __init__(
-        self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, constants: Mapping[Poly, Poly]
+        self, kernel: Kernel, steps: Steps, names: Names, name_of: NameOf, tile_counts: Mapping[Poly, Poly]
     ) -> None:
-        super().__init__(steps.program, names, constants)
+        super().__init__(steps.program, names, tile_counts)
         self.steps, self.name_of = steps, name_of
         allocated = loop.whole if (loop := steps.loop_of(kernel)) else ()
         self.outputs = [tensor for tensor in kernel.outputs if tensor not in steps.in_place and tensor not in allocated]

@@ -52,7 +52,7 @@ class LayerText(ForwardText):
     """It reads the layer's own weights and settings from the layer, and is passed everything else."""
 
     def __init__(self, outer: ForwardText, names: Names, layer: str, run: list[Step]) -> None:
-        super().__init__(outer.program, names, outer.constants, outer.meaning)
+        super().__init__(outer.program, names, outer.tile_counts, outer.meaning)
         self.layer, self.made = layer, [tensor for step in run for tensor in writes(step)]
         self.passed: dict[str | Tensor | Atom, str] = {layer: names.fresh("layer")}
         self.parameters = {layer: self.passed[layer]}
