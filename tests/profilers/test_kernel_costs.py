@@ -401,3 +401,17 @@ def test_a_narrow_load_does_not_make_the_stores_narrow():
     assert (set(sass.load_widths(code.opcodes)), set(sass.store_widths(code.opcodes))) == ({4}, {16})
     lines = 4096 * 4 / 128
     assert kernel_cost._l1_clocks(footprint(launch), code, 4) < 1.1 * lines * kernel_cost.LINE_CLOCKS["store"]
+
+
+@triton.jit
+def product_of_boxes(a, b, c, n):
+    total = tl.zeros((128, 128), tl.float32)
+    for start in range(0, n, 32):
+        total = tl.dot(a.load([tl.program_id(0) * 128, start]), b.load([tl.program_id(1) * 128, start]).T, total)
+    c.store([tl.program_id(0) * 128, tl.program_id(1) * 128], total)
+
+
+def test_with_one_stage_each_tma_load_is_waited_for():
+    a, b, c = (TensorDescriptor.from_tensor(empty(1024, 1024), [128, width]) for width in (32, 32, 128))
+    one, three = (step_of(lambda n=n: product_of_boxes[(8, 8)](a, b, c, 1024, num_stages=n)) for n in (1, 3))
+    assert one.time_ms > 1.2 * three.time_ms

@@ -84,7 +84,7 @@ def kernel_cost(launch: Launch, target: Target, disassemble: bool = True) -> Cos
     busiest = rounds if shares is None else busiest_load(shares, launch.programs, target.cores, resident)
 
     def longest_clocks(trip_clocks: float) -> float:
-        waiting = stalls + _waiting_clocks(work, threads, trip_clocks, from_dram=once * 2 > fetched * launch.programs)
+        waiting = stalls + _waiting_clocks(work, launch, trip_clocks, from_dram=once * 2 > fetched * launch.programs)
         clocks = max(START_CLOCKS, (busy + overlapped(busy * (resident - 1), waiting, order=1.5)) / resident)
         return max(clocks * busiest, 0 if shares is None else (busy + waiting) * float(shares.max()))
 
@@ -263,16 +263,18 @@ def _enters_transposed(access: Access, dots: tuple[DotWork, ...], code: sass.Cod
     )
 
 
-def _waiting_clocks(work: Footprint, threads: int, trip_clocks: float, from_dram: bool) -> float:
+def _waiting_clocks(work: Footprint, launch: Launch, trip_clocks: float, from_dram: bool) -> float:
     """Loads in one loop body wait together, once an iteration, unless they were prefetched or hit L1.
 
     A pipeline is filled anew each time that its loop is entered, as for each tile of a persistent kernel.
     """
     trips: dict[tuple[ttir.TtirOp, ...], float] = defaultdict(float)
+    threads = launch.warps * 32
     for access in work.accesses:
         if access.kind == "load":
-            waits = access.request.misses if access.request and not access.request.prefetched else 0
-            fills = 1.0 if access.request and not access.request.prefetched else _entries(access, work)
+            is_prefetched = access.request.prefetched if access.request else launch.stages > 1
+            waits = 0 if is_prefetched else access.request.misses if access.request else 1
+            fills = _entries(access, work) if is_prefetched else 1.0
             trips[access.place.loops] = max(
                 trips[access.place.loops], access.executions * waits, min(fills, access.executions)
             )
