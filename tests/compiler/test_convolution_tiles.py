@@ -69,7 +69,7 @@ def test_a_softmax_over_the_flattened_image_begins_in_the_epilogue(compile_op):
 
 @pytest.mark.parametrize("layer", ["nn.Conv2d(64, 64, 3, padding=1)", "nn.ConvTranspose2d(64, 64, 4, 2, 1)"])
 def test_a_large_convolution_on_hopper_loads_nothing_by_pointer_in_its_loop(compile_op, monkeypatch, layer):
-    op = compile_op("self.layer(x.abs())", "torch.empty(32, 64, 64, 64)", layer)
+    op = compile_op("self.layer(x.abs())", "torch.empty(64, 64, 64, 64)", layer)
     (_, new), target, launches = op.models(), op.builder.target, []
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     with torch.no_grad(), fake_gpu(target), compiling_only(target, True, launches.append, len):

@@ -374,8 +374,10 @@ def _request(addresses: Integers, tile: ttir.Type, layout: ttir.Layout | None) -
     along = numpy.moveaxis(addresses, axis + 1, -1)
     while vector > 1 and not _in_vectors(along, vector, size):
         vector //= 2
-    lines, sectors, distinct = (float(_distinct(starts // unit).mean()) for unit in (128, SECTOR, 1))
-    use = min(1, distinct * layout.per_thread[axis] * size / (sectors * SECTOR)) if distinct > 1 else 1
+    # A thread's other elements may use the rest of a sector, though with instructions of their own.
+    held = numpy.sort(addresses[:, *(slice(0, lane.stop) for lane in lanes)].reshape(len(addresses), -1), axis=1)
+    lines, sectors, distinct = (float(_distinct(x).mean()) for x in (starts // 128, held // SECTOR, held))
+    use = min(1, distinct * size / (sectors * SECTOR)) if _distinct(starts).mean() > 1 else 1
     return MemoryRequest(axis, vector, max(1, lines), use, layout.prefetched)
 
 
