@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from torch.utils._pytree import tree_map_only
 
@@ -39,7 +40,7 @@ class _Idioms:
         return op if op and op.arguments["dim"] == 0 else None
 
     def visit(self, op: Op) -> None:
-        source = op.arguments.get("self")
+        source: Any = op.arguments.get("self")
         if op.name == "squeeze" and op.arguments.get("dim") == 0 and (added := self._under_leading_one(source)):
             self.dropped |= {id(op), id(added)}
             self.same[op.results[0]] = added.arguments["self"]
