@@ -119,3 +119,8 @@ def test_stacked_rows_are_right_and_spread_no_nan(compile_op, monkeypatch, forwa
 def test_rows_are_not_stacked_past_a_short_image_or_before_a_reduction(compile_op, height, after):
     op = compile_op(f"self.layer(x).relu(){after}", f"torch.empty(512, 32, {height}, 128)", "nn.Conv2d(32, 3, 3, 1, 1)")
     assert [kernel.col.extent.hint <= 6 for kernel in op.kernels() if kernel.dots] == [True]
+
+
+def test_a_patch_stays_within_one_image(compile_op):
+    op = compile_op("self.layer(x.abs())", "torch.empty(1024, 256, 13, 13)", "nn.Conv2d(256, 128, 3, padding=1)")
+    assert "weight_packed_desc.load" in op.source() and "first_z" not in op.source()

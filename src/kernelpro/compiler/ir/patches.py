@@ -12,7 +12,7 @@ from kernelpro.compiler.ir.expr import Dot, Expr, Load, Within, substitute
 from kernelpro.compiler.ir.index import ONE, Axis, Div, Mod, Poly, flatten, product
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
-from kernelpro.compiler.ir.traversal import rewrite, walk
+from kernelpro.compiler.ir.traversal import find, rewrite, walk
 
 MOST_SIDES = 3  # TMA has five dimensions, of which the channels take one and the rest of the offset another
 WIDEST = 64  # pixels; a wider patch would be mostly empty in a call with smaller images
@@ -69,6 +69,9 @@ def _best_patch(kernel: Kernel, block_m: int) -> Patch | None:
     narrowest = min(NARROWEST_STORE, axes[-1].extent.hint) if runs_along_rows else 1
     widest = WIDEST if len(axes) > 1 and axes[-2].extent.hint * WIDEST >= 4 * block_m else MOST_IN_BOX
     patches = [Patch(axes, (1,) * (len(axes) - len(x)) + x) for x in shapes if narrowest <= x[-1] <= widest]
+    # One that spanned images would be mostly empty in a call with a smaller batch.
+    if any(load.tensor.shape[0] is axes[0].extent for load in find(Load, kernel.dots[0].left)):
+        patches = [patch for patch in patches if patch.sizes[0] == 1]
     if not patches:
         return None
     least = min(patch.waste for patch in patches)
