@@ -186,6 +186,29 @@ def test_a_program_reads_its_own_short_row_back_from_l2():
 
 
 @triton.jit
+def divide_by_sum(x, y, rows, cols, HELD: tl.constexpr, BLOCK: tl.constexpr):
+    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
+        first = tl.load(x + row * cols + tl.arange(0, HELD))
+        total = tl.sum(first)
+        for start in range(HELD, cols, BLOCK):
+            total += tl.sum(tl.load(x + row * cols + start + tl.arange(0, BLOCK)))
+        for start in range(HELD, cols, BLOCK):
+            at = row * cols + start + tl.arange(0, BLOCK)
+            tl.store(y + at, tl.load(x + at) / total)
+        tl.store(y + row * cols + tl.arange(0, HELD), first / total)
+
+
+@pytest.mark.parametrize(
+    ("programs", "cols", "held", "passes"),
+    [(132, 1 << 18, 1024, 2), (1024, 1 << 18, 1024, 2), (132, 1 << 13, 1024, 1), (1024, 1 << 18, 1 << 14, 1.94)],
+)
+def test_what_a_second_loop_reads_of_a_long_row_comes_from_dram_again(programs, cols, held, passes):
+    x, y = empty(1 << 28), empty(1 << 28)
+    step = step_of(lambda: divide_by_sum[(programs,)](x, y, (1 << 28) // cols, cols, held, 1024, num_warps=16))
+    assert step.bytes_moved / GIB == pytest.approx(passes + 1, abs=0.02)
+
+
+@triton.jit
 def gather_rows(table, ids, y):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     tl.store(y + at, tl.load(table + tl.load(ids + at // 512) * 512 + at % 512))

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy
 
@@ -171,18 +172,28 @@ def _dram_bytes(work: Footprint, launch: Launch, together: int, target: Target) 
         if size > SAMPLED_SHARE * extent and any(x.is_ragged and not x.depends_on_memory for x in widest):
             size = extent
         once += size
-        if size > cache:
-            loops = max(
-                len({access.place.loops[0] for access in same if access.place.loops}) for same in passes.values()
-            )
-            between_passes = size / launch.programs * together
-            again += size * max(0, loops - 1) * min(1, max(0, between_passes / cache - 0.25))
+        if size > cache and fetched:
+            repeats = [_repeated_passes(same, work) for same in passes.values()]
+            repeated, between_passes = (size / fetched * sum(amounts) for amounts in zip(*repeats, strict=True))
+            again += repeated * launch.programs * min(1, max(0, between_passes * together / cache - 0.25))
         if size > cache and fetched > 1.5 * size:
             near, overall = sharing(
                 max(widest, key=lambda access: access.sector_bytes), launch, work.function, together
             )
             again += size * max(0, min(overall / near, fetched / size) - 1)
     return once, again
+
+
+def _repeated_passes(same: list[Access], work: Footprint) -> tuple[float, float]:
+    """The bytes that a program's later loops fetch again, and those that it fetches before it comes back to one.
+
+    A persistent program makes all of its passes over one row before it takes the next.
+    """
+    fetched = sum(access.sector_bytes for access in _widest_pass(same))
+    for level in zip_longest(*(access.place.loops for access in same)):
+        if len(loops := set(filter(None, level))) > 1:
+            return fetched * (len(loops) - 1), fetched / max(1, *(work.executions[loop] for loop in loops))
+    return 0, 0
 
 
 def _widest_pass(same: list[Access]) -> list[Access]:
