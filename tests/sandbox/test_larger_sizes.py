@@ -122,3 +122,28 @@ def test_a_tile_index_that_is_wrong_only_with_several_tiles_both_ways(case):
     op = case("return x[:, None] + y", "torch.rand(M), torch.rand(N)", arguments="x, y", top="M, N = 8192, 16384")
     assert op.outcome("return apply(x, y)", TILED.format("pid % across")) == "accept"
     assert op.outcome("return apply(x, y)", TILED.format("pid // down")) == "reject: other-sizes"
+
+
+HELD_START = """
+@triton.jit
+def row_sums(x_ptr, out_ptr, cols, HELD: tl.constexpr, BLOCK: tl.constexpr):
+    row = x_ptr + tl.program_id(0) * cols
+    total = tl.sum(tl.load(row + tl.arange(0, HELD), tl.arange(0, HELD) < cols, 0.0))
+    for start in range(HELD, cols + 63, BLOCK):
+        col = start + tl.arange(0, BLOCK)
+        total += {} * tl.sum(tl.load(row + col, col < cols, 0.0))
+    tl.store(out_ptr + tl.program_id(0), total)
+
+def apply(x, most):
+    x, held = x.contiguous(), min(most, triton.next_power_of_2(x.shape[1]))
+    out = x.new_empty(len(x))
+    row_sums[(len(x),)](x, out, x.shape[1], held, max(1, held // 8))
+    return out
+"""
+
+
+def test_steps_that_are_masked_off_check_nothing(case):
+    op = case("return x.sum(1)", "torch.rand(ROWS, COLS)", top="ROWS, COLS = 256, 2**20")
+    assert op.outcome("return apply(x, 2**15)", HELD_START.format("1.0")) == "accept"
+    assert op.outcome("return apply(x, 2**15)", HELD_START.format("1.01")) == "reject: other-sizes"
+    assert op.outcome("return apply(x, 2**18)", HELD_START.format("1.01")) == "undecided: unverified-variant"

@@ -26,6 +26,7 @@ LONGEST_COST = 6_000_000
 LARGE_COSTS = (4_000_000, 32_000_000)  # at the second, a matmul has more tiles of 128 x 256 than an H100 has cores
 STEP_COST = 1000  # of one step of a scan, in one program
 LONG_SIZES = (16411, 4133, 1061, 277, 67)  # primes just past the tile sizes in use
+LONGEST_SIZE = 65537  # past the longest row that a program can hold
 MOST_LONG_PROBLEMS = 4
 MOST_TRIED_COST = 1 << 27  # an op that asserts its sizes may keep tens of gigabytes of inputs, which are not drawn
 MOST_CAPTURED_OPS = 6_000  # bounds the search for a deep model, each of whose captures takes a second
@@ -329,8 +330,8 @@ class _Search:
         return sizes
 
     def lengthened(self, least: Sizes, small: Sizes, size: _Size, most_cost: int = LONG_COST) -> Sizes | None:
-        most = min(size.value, LONG_SIZES[0])
-        for long in (length for length in (size.value, *LONG_SIZES) if small[size] < length <= most):
+        most = min(size.value, LONG_SIZES[0] if most_cost <= LONG_COST else LONGEST_SIZE)
+        for long in (length for length in (size.value, LONGEST_SIZE, *LONG_SIZES) if small[size] < length <= most):
             for value in (long, long // least[size] * least[size]):
                 sizes = {**least, size: value}
                 if cost := self.cost(sizes):

@@ -17,18 +17,24 @@ class CodeRun:
     switches: set[str] = field(default_factory=set)
     working_lines: set[int] = field(default_factory=set)
     branches: dict[tuple[int, int], bool] = field(default_factory=dict)  # by the lines under an `if`: whether they ran
-    repeated_loops: set[str] = field(default_factory=set)
+    loop_steps: dict[str, int] = field(default_factory=dict)  # the most that each has taken
 
     def add(self, seen: Observation) -> None:
         self.switches.update(seen.switches)
         self.working_lines.update(seen.working_lines)
         for first, last, was_run in seen.interpreted.branches:
             self.branches[first, last] = was_run or self.branches.get((first, last), False)
-        self.repeated_loops.update(seen.cuda_loops, (f"line {line}" for line in seen.interpreted.repeated_loops))
+        self.loop_steps |= dict.fromkeys(seen.cuda_loops, 2)
+        for line, steps in seen.interpreted.loop_steps:
+            self.loop_steps[f"line {line}"] = max(steps, self.loop_steps.get(f"line {line}", 0))
+
+    @property
+    def skipped_loops(self) -> list[str]:
+        return [loop for loop, steps in self.loop_steps.items() if not steps]
 
     def unrepeated_loops(self, dry: DryRun) -> list[str]:
         """What passes from one of their steps to the next has not been checked."""
-        return [] if self.is_built_in else [x for x in dry.repeated_loops if x not in self.repeated_loops]
+        return [] if self.is_built_in else [x for x in dry.repeated_loops if self.loop_steps.get(x, 0) < 2]
 
     def unverified(self, dry: DryRun) -> str | None:
         """The first thing that only the full size does."""

@@ -315,9 +315,11 @@ class _Verification:
             too_dear = is_slow or not self._is_affordable(size)
             if size not in self.tried and not (size == self.full if self.pool.on_gpu else too_dear):
                 self._probe_size(size)
-        # The built-in coder's tiles are within the reach of those sizes. Anyone else's may be as long as the op's own.
-        if not (candidate.plan or self.pool.on_gpu or self.full in self.launched_at) and self.launched_at:
+        # The built-in coder's tiles are mostly within their reach. Anyone else's may be as long as the op's own sizes.
+        needs_longer = self.launched_at and not (self.pool.on_gpu or self.full in self.launched_at)
+        if needs_longer and (self.code.skipped_loops or not candidate.plan):
             self._probe_longest(None)
+        if needs_longer and not candidate.plan:
             if main >= 0 and self.tried - self.launched_at:  # it needs some size of `main`, so those stay
                 self._probe_longest(main)
             for size in self._large_sizes(main, tier=0):
@@ -384,6 +386,9 @@ class _Verification:
             for size in self._large_sizes(main, tier=1):
                 if self.code.unrepeated_loops(dry):
                     self._probe_size(size, with_rows=False)
+        for loop in (loop for loop in self.code.skipped_loops if dry and loop in dry.repeated_loops):
+            message = f"At full size the loop in {loop} runs, which it does at no size that can be run here."
+            self.session.note(finding("check-not-done", message, "warning"))
         if not (doubt := self._doubt_at_full_size(dry)):
             return
         if not self._is_affordable(self.full):

@@ -64,7 +64,7 @@ class Report:
     steps: int = 0
     conflict: str | None = None  # two programs of a launch touched one element, and not both only to read it
     branches: tuple[tuple[int, int, bool], ...] = ()  # the lines under each run-time `if`, and whether they were run
-    repeated_loops: tuple[int, ...] = ()  # the lines of those that took a second step
+    loop_steps: tuple[tuple[int, int], ...] = ()  # the line of each loop that was reached, and its most steps
 
 
 def install(compile_only: Callable[..., object] | None = None, in_batches: bool = False) -> ExitStack:
@@ -112,14 +112,14 @@ def interpreting(order: Order = "forwards", exact_matmuls: bool = False, steps: 
     """The report is filled in at the end. With `exact_matmuls`, tl.dot keeps the bits that tensor cores drop."""
     report, before = Report(), BUILDER.steps
     BUILDER.order, BUILDER.exact_matmuls, BUILDER.step_limit = order, exact_matmuls, before + steps
-    BUILDER.conflict, BUILDER.branches, BUILDER.repeated_loops = None, {}, set()
+    BUILDER.conflict, BUILDER.branches, BUILDER.loop_steps = None, {}, {}
     try:
         yield report
     finally:
         BUILDER.order, BUILDER.exact_matmuls, BUILDER.step_limit = "forwards", False, math.inf
         report.steps, report.conflict = BUILDER.steps - before, BUILDER.conflict
         report.branches = tuple((*lines, was_run) for lines, was_run in BUILDER.branches.items())
-        report.repeated_loops = tuple(BUILDER.repeated_loops)
+        report.loop_steps = tuple(BUILDER.loop_steps.items())
 
 
 def steps_taken() -> int:

@@ -101,7 +101,8 @@ class NumpyBuilder(stock.InterpreterBuilder):
         self.accesses: Accesses | None = None
         self.conflict: str | None = None
         self.branches: dict[tuple[int, int], bool] = {}  # by the lines under a run-time `if`: whether they were run
-        self.repeated_loops: set[int] = set()  # the lines of those that took a second step
+        self.loop_steps: dict[int, int] = {}  # by the line of each loop that was reached: the most steps that it took
+        self.real_accesses = self.masked_accesses = 0  # with some lane switched on, and with none
         self._starts: list[int] = []
         self._ends: list[int] = []
 
@@ -123,7 +124,9 @@ class NumpyBuilder(stock.InterpreterBuilder):
         used = pointers.data if active.all() else pointers.data[active]
         self.spend(pointers.data.size // LANES_PER_STEP)
         if not used.size:
+            self.masked_accesses += 1
             return None
+        self.real_accesses += 1
         span = int(used.min()), int(used.max())
         owner = bisect.bisect_right(self._starts, span[0]) - 1
         if span[1] < self._ends[owner]:

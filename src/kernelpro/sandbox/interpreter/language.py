@@ -6,13 +6,13 @@ import ast
 import builtins
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial, reduce
 from itertools import repeat
 from traceback import walk_stack
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import triton.language as tl
 from triton.language import core
@@ -26,6 +26,7 @@ from kernelpro.sandbox.interpreter import blocks
 from kernelpro.sandbox.interpreter.builder import BUILDER, SEMANTIC, NotInterpretable, scalar_of
 from kernelpro.sandbox.interpreter.replay import replaying
 
+Index = TypeVar("Index")
 RUNTIME = "_kernelpro"  # the name under which a rewritten kernel sees this module
 
 
@@ -140,10 +141,19 @@ def truth(value: Any, if_true: Any, if_false: Any) -> bool:
 
 
 def steps() -> Iterator[None]:
-    """A `while` loop has taken two steps when its test is reached for the third time."""
-    yield from (None, None)
-    BUILDER.repeated_loops.add(_line_in_kernel())
-    yield from repeat(None)
+    """One for each test of a `while` loop."""
+    yield from _counted(repeat(None), _line_in_kernel())
+
+
+def _counted(indices: Iterable[Index], line: int) -> Iterator[Index]:
+    """A step whose accesses are all masked off has checked nothing, and does not count."""
+    taken, most = 0, BUILDER.loop_steps
+    most.setdefault(line, 0)
+    for index in indices:
+        real, masked = BUILDER.real_accesses, BUILDER.masked_accesses
+        yield index
+        taken += BUILDER.real_accesses > real or BUILDER.masked_accesses == masked
+        most[line] = max(most[line], taken)
 
 
 def negated(value: Any) -> Any:
@@ -175,9 +185,8 @@ def _static_range(arg1: Any, arg2: Any = None, step: Any = None, **hints: Any) -
 def _range(arg1: Any, arg2: Any = None, step: Any = None, **hints: Any) -> Iterator[tl.tensor]:
     bounds = [SEMANTIC.to_tensor(bound).dtype for bound in (arg1, arg2, step) if bound is not None]
     dtype = reduce(SEMANTIC.integer_promote_impl, bounds, tl.int32)
-    if len(steps := _static_range(arg1, arg2, step)) > 1:
-        BUILDER.repeated_loops.add(_line_in_kernel())
-    return (SEMANTIC.scalar_constant(index, dtype) for index in steps)
+    indices = _counted(_static_range(arg1, arg2, step), _line_in_kernel())
+    return (SEMANTIC.scalar_constant(index, dtype) for index in indices)
 
 
 def _line_in_kernel() -> int:
