@@ -109,3 +109,12 @@ def test_the_support_code_is_left_out_for_a_language_model_and_put_back(compile_
     assert with_support(shown.rpartition("# The rest")[0], source) == source
     own = "import torch\n\n\ndef cdiv(a, b):\n    return -(-a // b)\n\n\nModelNew = cdiv(3, 2)\n"
     assert with_support(own, source) == own
+
+
+@pytest.mark.parametrize(
+    "view", ["y[:1].expand_as(z)", "y.flatten().view_as(z)", "y.T.reshape_as(z)", "y.type_as(z)", "y.to(z)"]
+)
+def test_pytorch_gets_a_view_that_is_shaped_like_a_tensor_which_is_never_stored(compile_op, view):
+    op = compile_op(f"z = x.sin(); torch.linalg.pinv({view}).T + z", "R(9, 12), R(9, 12)")
+    op.check()
+    op.check(inputs=[torch.randn(10, 14), torch.randn(10, 14)])

@@ -17,10 +17,10 @@ from kernelpro.problem.scalars import Term, value_of
 SPELLINGS = {
     "view": "reshape",
     "_unsafe_view": "reshape",
-    "view_as": "reshape_as",
     "numpy_T": "T",
     "matrix_H": "H",
 }
+SHAPED_AS = {"expand_as": "expand", "view_as": "reshape", "reshape_as": "reshape"}  # the other may never be stored
 PROPERTIES = {"T", "H", "mT", "mH"}
 
 
@@ -40,8 +40,8 @@ def library_call(c: Context, arguments: dict[str, Any]) -> Call:
     def show(argument: Any) -> str:
         if isinstance(argument, tuple):
             return f"[{', '.join(map(show, argument))}]"
-        if isinstance(argument, Tensor | Term):
-            operands.append(argument if isinstance(argument, Tensor) else c.host(argument))
+        if isinstance(argument, Tensor | Poly | Term):
+            operands.append(c.host(argument) if isinstance(argument, Term) else argument)
             return "{}"
         return literal(argument).replace("{", "{{").replace("}", "}}")
 
@@ -54,6 +54,9 @@ def library_call(c: Context, arguments: dict[str, Any]) -> Call:
         return Call(name, f"{arguments['layer']}({first}{given})", tuple(operands), targets=targets)
     if c.op.name == "tensor":
         return Call("tensor", f"torch.tensor({show(arguments['data'])}, dtype={arguments['dtype']}, device=device)", ())
+    if c.op.name in SHAPED_AS:
+        template = f"{show(arguments['self'])}.{SHAPED_AS[c.op.name]}({show(arguments['other'].shape)})"
+        return Call(c.op.name, template, tuple(operands))
     if c.op.name == "slice":
         tensor, dim = show(arguments["self"]), arguments["dim"] % len(arguments["self"].shape)
         ends = ("" if arguments[end] is None else show(arguments[end]) for end in ("start", "end"))
