@@ -80,11 +80,11 @@ class Compiled:
                 torch.testing.assert_close(mine, right, atol=0, rtol=0)
         return got
 
-    def check_wide(self, plan=None):
+    def check_wide(self, plan=None, **options):
         """With the 64-bit offsets that larger sizes would get, in the interpreter and through Triton's front end."""
         source, target, launches = self.source(plan).replace("WIDE=wide", "WIDE=True"), self.builder.target, []
         with patch.object(self, "source", lambda plan: source):
-            self.check(plan)
+            self.check(plan, **options)
             _, new = self.models(plan)
         on_gpu = patch.object(torch.Tensor, "is_cuda", True)
         with torch.no_grad(), on_gpu, fake_gpu(target), compiling_only(target, False, launches.append, len):

@@ -70,3 +70,12 @@ def test_gradients_keep_their_range_where_the_forward_may_use_fp16(compile_op):
             return torch.autograd.grad(model(x).sum(), [x, model.layer.weight])
 
     torch.testing.assert_close(op.run(lambda: gradients(new)), gradients(reference), atol=2e-10, rtol=1e-2)
+
+
+def test_two_of_cudnns_gradients_that_are_added(compile_op):
+    """The sizes of each are checked against those of the other, which must then have run."""
+    layers = 'nn.ModuleList(nn.Conv2d(16, 24, n, padding="same") for n in (3, 1))'
+    op = compile_op("self.layer[0](x).tanh() + self.layer[1](x).mean()", "R(3, 16, 32, 30)", layers, backward=True)
+    op.check(
+        Plan(Structure(library=frozenset(key for key in op.builder.matmuls() if "backward" in key))), tolerance=5e-3
+    )

@@ -1,5 +1,7 @@
 """What saves launches and passes over memory between the layers of a network."""
 
+import re
+
 import pytest
 import torch
 
@@ -49,3 +51,62 @@ def test_one_matmul_can_lose_its_epilogue_or_gain_a_prologue(compile_op):
     assert len({op.source(Plan(x)) for x in structures}) == 3
     for structure in structures:
         op.check(Plan(structure), tolerance=1e-4)
+
+
+class TestStatisticsInTheKernelThatAppliesThem:
+    BLOCK = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.convs = nn.ModuleList(nn.Conv2d(16, {channels}, n, padding="same") for n in (3, 1))
+                self.norms = nn.ModuleList(nn.BatchNorm2d({channels}) for _ in range(2))
+                self.last = nn.Conv2d({channels}, 16, 5, padding=2)
+
+            def forward(self, x):
+                a, b = (conv(x) for conv in self.convs)
+                return {result}
+
+        def get_inputs():
+            return [torch.randn({shape})]
+    """
+
+    def block(self, compile_text, result, shape="3, 16, 32, 30", channels=24, **options):
+        return compile_text(self.BLOCK.format(result=result, shape=shape, channels=channels), **options)
+
+    @staticmethod
+    def finishing(op):
+        return [kernel for kernel in op.kernels() if kernel.across]
+
+    @pytest.mark.parametrize(("shape", "channels"), [("3, 16, 32, 30", 24), ("2, 16, 5, 6", 40)])
+    def test_two_norms_and_their_running_statistics_take_one_launch(self, compile_text, shape, channels):
+        op = self.block(compile_text, "self.last((self.norms[0](a) + self.norms[1](b)).relu())", shape, channels)
+        assert not self.finishing(op)
+        for x in (*op.problem.inputs(), torch.randn(2, 16, 3, 3), 5 + torch.randn(5, 16, 45, 41)):
+            op.check(inputs=[x], tolerance=TF32)
+        op.check_wide(tolerance=TF32)
+
+    def test_the_programs_of_a_channel_do_not_grow_with_the_batch(self, compile_text):
+        op = self.block(compile_text, "self.last(self.norms[0](a).relu())")
+        assert re.search(r"row_groups\w* = min\(cdiv\(.*, 64\), \d\d?\)", op.source())
+
+    def test_a_norm_that_is_used_twice_updates_twice(self, compile_text):
+        op = self.block(compile_text, "self.last(self.norms[0](a).relu() * self.norms[0](b))")
+        op.check(tolerance=TF32)
+
+    def test_statistics_that_others_need_are_stored_too(self, compile_text):
+        result = "self.last((a - (mean := a.mean((0, 2, 3), keepdim=True))).relu()), b * mean, mean"
+        self.block(compile_text, result).check(tolerance=TF32)
+
+    def test_a_result_that_reads_a_running_statistic(self, compile_text):
+        old, new = "self.norms[0].running_mean.clone()[:, None, None]", "self.norms[0].running_var[:, None, None]"
+        op = self.block(compile_text, f"self.last(({old} + self.norms[0](a) * {new}).relu())")
+        op.check(tolerance=TF32)
+
+    def test_with_gradients(self, compile_op):
+        op = compile_op("self.layer(x).tanh()", "R(200, 48)", "nn.BatchNorm1d(48)", backward=True)
+        assert any(kernel.loops_over_rows for kernel in op.kernels())
+        op.check()
+        op.check(inputs=[torch.randn(333, 48)])
+
+    def test_a_large_tensor_has_a_kernel_for_them(self, compile_text):
+        assert self.finishing(self.block(compile_text, "self.last(self.norms[0](a).relu())", "64, 16, 128, 128"))

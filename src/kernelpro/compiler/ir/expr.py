@@ -304,6 +304,12 @@ class Reduce(Expr):
     def with_field(self, number: int) -> Reduce:
         return Reduce(self.kind, number, self.over, self.body, self.guards, self.how, self.size)
 
+    def along(self, axis: Axis, how: Literal["across", "down"] = "across") -> Reduce:
+        """With `axis` in place of its one axis."""
+        values = dict.fromkeys(self.over, axis.poly)
+        guards = tuple(guard.substitute(values) for guard in self.guards)
+        return Reduce(self.kind, self.field, (axis,), substitute(self.body, values), guards, how, self.size)
+
 
 @dataclass(frozen=True, eq=False)
 class Scan(Expr):

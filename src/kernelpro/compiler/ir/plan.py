@@ -13,6 +13,7 @@ class Schedule:
     block_n: int  # 0 if the kernel has no columns
     num_warps: int
     resident: bool = False  # the tile spans whole rows, however long, instead of `block_n` of them at a time
+    held_steps: int = 0  # of a loop along the rows, whose columns stay in registers instead, and so are read once
     block_k: int = 0  # of a matmul's step along the sum
     num_stages: int = 0  # of its pipeline
     flat: bool = False  # a pointwise kernel ignores the rows and columns of its broadcasts

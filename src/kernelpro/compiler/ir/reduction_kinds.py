@@ -96,12 +96,12 @@ def accumulated(
 def combined(kind: Kind, parts: Sequence[Number], over: Over) -> list[Number]:
     """The fields of the whole from those of its parts. An argmax's indices must count from the whole's start."""
     if kind == "softmax":
-        largest = over("max", parts[0])
+        largest = over("max", parts[0]).named("row_max")
         return [largest, over("sum", parts[1] * rescaling(parts[0], largest))]
     if kind == "moments":  # Chan's formula, which does not cancel
         means, m2s, counts = parts
         count = over("sum", counts)
-        mean = over("sum", means * counts) / count.apply("fmax", 1)
+        mean = (over("sum", means * counts) / count.apply("fmax", 1)).named("mean")
         return [mean, over("sum", m2s + counts * (means - mean) * (means - mean)), count]
     if kind in ("argmax", "argmin"):
         best = over("max" if kind == "argmax" else "min", parts[0])

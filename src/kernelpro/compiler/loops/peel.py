@@ -62,8 +62,9 @@ def peel_edges(program: Block, kernel: Kernel) -> Block:
         assert isinstance(lanes, Lanes) and lanes.start
         is_at_edge = op("gt", op("add", lanes.start, lanes.size), axis.extent)
         if isinstance(block, Loop) and kernel.col:
+            second_line = integer(LINE) if block.start is integer(0) else op("add", block.start, LINE)
+            is_at_edge = op("or", op("lt", lanes.start, second_line), is_at_edge)
             block, binding = _from_aligned_address(block, binding, kernel)
-            is_at_edge = op("or", op("lt", lanes.start, LINE), is_at_edge)
         assert binding.mask
         inside = binding.replace(mask=op("or", binding.mask, op("eq", at_edge, 0)))
         twice = loop_over(at_edge, 0, 2, unroll=True, comment=COMMENT)
@@ -89,4 +90,4 @@ def _from_aligned_address(loop: Loop, binding: Binding, kernel: Kernel) -> tuple
 
     longer = rewrite(loop.replace(stop=integer(col.extent + LINE - 1)), align)
     assert isinstance(longer, Block)
-    return longer, binding.replace(value=op("sub", lane, skew), mask=op("and", op("ge", col, 0), binding.mask))
+    return longer, binding.replace(value=op("sub", lane, skew), mask=op("and", op("ge", col, loop.start), binding.mask))

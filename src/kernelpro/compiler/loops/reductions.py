@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from kernelpro.compiler.ir.expr import Apply, Expr, Position, Reduce, Scan, cast, constant
+from kernelpro.compiler.ir.expr import Apply, Expr, Kind, Position, Reduce, Scan, cast, constant
 from kernelpro.compiler.ir.formula import Number
-from kernelpro.compiler.ir.index import Axis, Poly, product
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, product
 from kernelpro.compiler.ir.kernel import Store
-from kernelpro.compiler.ir.reduction_kinds import FIELDS, Over, accumulated, combined, initial, lowest, neutral
-from kernelpro.compiler.ir.traversal import walk
+from kernelpro.compiler.ir.reduction_kinds import FIELDS, FOLDS, Over, accumulated, combined, initial, lowest, neutral
+from kernelpro.compiler.ir.traversal import rewrite, walk
 from kernelpro.compiler.loops.ir import (
+    BLOCK_M,
     BLOCK_N,
+    Binding,
     Carried,
     Carry,
     Final,
@@ -45,29 +47,36 @@ def _filled(c: KernelLowering, reduce: Reduce) -> Number:
     return Number(c.filled(reduce.body, reduce.over, reduce.guards, neutral(reduce.kind, reduce.body.dtype)))
 
 
+def _named(side: str, reduce: Reduce, fields: Iterable[Number]) -> list[Number]:
+    return [field.named(f"{side}_{name}") for name, field in zip(FIELDS[reduce.kind], fields, strict=True)]
+
+
 def _learn(c: KernelLowering, reduce: Reduce, fields: Iterable[Number]) -> Expr:
-    side = "row" if reduce.how == "across" else "col"
-    for number, (name, field) in enumerate(zip(FIELDS[reduce.kind], fields, strict=True)):
-        c.lowered[reduce.with_field(number)] = named(f"{side}_{name}", field.expr)
+    for number, field in enumerate(_named("row" if reduce.how == "across" else "col", reduce, fields)):
+        c.lowered[reduce.with_field(number)] = field.expr
     return c.lowered[reduce]
 
 
 def reduce_in_tile(c: KernelLowering, reduce: Reduce) -> Expr:
+    return _learn(c, reduce, _of_tile(c, reduce))
+
+
+def _of_tile(c: KernelLowering, reduce: Reduce, side: str = "row") -> list[Number]:
     """All of its values are in registers, so softmax and the variance can go over them twice."""
     kind, dtype, over = reduce.kind, reduce.body.dtype, reducing(int(reduce.how == "across"))
     if kind not in ("softmax", "moments"):
         values = _filled(c, reduce)
         parts = [values.named("values"), _place(reduce)] if kind in ("argmax", "argmin") else [values]
-        return _learn(c, reduce, combined(kind, parts, over))
+        return combined(kind, parts, over)
     mask, x = c.mask(reduce.over, reduce.guards), Number(c.value(reduce.body))
 
     def masked(value: Number, fill: Expr | None = None) -> Number:
         return Number(select(mask, value.expr, fill or constant(0, dtype)))
 
     if kind == "softmax":
-        largest = over("fmax", masked(x, neutral(kind, dtype))).apply("fmax", lowest(dtype)).named("row_max")
-        return _learn(c, reduce, [largest, over("sum", masked((x - largest).apply("fast_exp")))])
-    if reduce.how == "across" and not reduce.guards:
+        largest = over("fmax", masked(x, neutral(kind, dtype))).apply("fmax", lowest(dtype)).named(f"{side}_max")
+        return [largest, over("sum", masked((x - largest).apply("fast_exp")))]
+    if reduce.over == (c.kernel.col,) and not reduce.guards:
         length = Position(reduce.over[0].extent)
         count, divisor = Number(Full((), cast(length, dtype))), Number(length)
     else:
@@ -75,12 +84,24 @@ def reduce_in_tile(c: KernelLowering, reduce: Reduce) -> Expr:
         divisor = count.apply("fmax", 1)
     mean = (over("sum", masked(x)) / divisor).named("mean")
     centered = masked(x - mean).named("centered")
-    return _learn(c, reduce, [mean, over("sum", centered * centered), count])
+    return [mean, over("sum", centered * centered), count]
+
+
+def _of_both(kind: Kind, first: Sequence[Number], second: Sequence[Number]) -> list[Number]:
+    """The fields of a row from those of its two parts."""
+    marks: list[Expr] = [Carried(Variable("part", field.expr.dtype), ONE) for field in first]
+
+    def over(fold: Kind, value: Number) -> Number:
+        sides = ({mark: field.expr for mark, field in zip(marks, side, strict=True)} for side in (first, second))
+        left, right = (Number(rewrite(value.expr, lambda expr: expr, side)) for side in sides)
+        return left.apply(FOLDS[fold], right)
+
+    return combined(kind, list(map(Number, marks)), over)
 
 
 def carries_of(c: KernelLowering, reduce: Reduce, scope: Poly, shares_max: bool = True) -> list[Carry]:
     """Each lane reduces the values that pass through it. With `shares_max`, a softmax has one maximum for a row."""
-    kind, lanes = reduce.kind, reduce.axes | set(reduce.over)
+    kind, lanes = reduce.kind, reduce.axes | set([c.kernel.row] if reduce.how == "down" else reduce.over)
     firsts = initial(kind, reduce.body.dtype)
     is_shared = [kind == "softmax" and shares_max and not number for number in range(len(firsts))]
     prefix = "window" if reduce.how == "window" else "running"
@@ -93,6 +114,17 @@ def carries_of(c: KernelLowering, reduce: Reduce, scope: Poly, shares_max: bool 
         Carry(variable, c.full(reduce.axes if shared else lanes, first), following.expr)
         for variable, first, following, shared in zip(variables, firsts, nexts, is_shared, strict=True)
     ]
+
+
+def reduce_down_own_rows(c: KernelLowering, reduce: Reduce) -> Expr:
+    """Over rows that are not the kernel's, in a loop that takes a tile of them at a time."""
+    (axis,) = reduce.over
+    counter = Axis(f"{axis.name}_start", axis.extent)
+    rows = bind(axis, Lanes(Position(counter.poly), BLOCK_M, 0), masked=True)
+    loop = loop_over(counter, 0, axis.extent, BLOCK_M, bindings=[rows])
+    loop = loop.replace(carries=tuple(carries_of(c, reduce, loop.scope, shares_max=False)))
+    parts = [Number(Final(loop, carry.variable)) for carry in loop.carries]
+    return _learn(c, reduce, combined(reduce.kind, parts, reducing(0)))
 
 
 def reduce_window(c: KernelLowering, reduce: Reduce) -> Expr:
@@ -126,38 +158,48 @@ def scan_in_loop(c: KernelLowering, scan: Scan) -> Expr:
     return named(f"cum{scan.kind}", before.apply(name, TileScan(scan.kind, values.expr)).expr)
 
 
-def row_loops(c: KernelLowering, stores: list[Store], shares_max: bool) -> list[Expr]:
+def row_loops(c: KernelLowering, stores: list[Store], shares_max: bool, held: Binding | None = None) -> list[Expr]:
     """A loop along the rows for each reduction and each store, and then the stores of one value a row.
 
-    `merge_loops` joins them into as few passes over the rows as their dependencies allow.
+    `merge_loops` joins them into as few passes over the rows as their dependencies allow. They leave out the first
+    columns if those are `held` in one tile.
     """
     col = c.kernel.col
     assert col
     counter = Axis("col_start", col.extent)
     lanes = bind(col, Lanes(Position(counter.poly), BLOCK_N, 1), masked=True)
+    start = held.value.size if held and isinstance(held.value, Lanes) else 0
 
     def row_loop(carries: Iterable[Carry] = (), effects: Iterable[Expr] = ()) -> Loop:
         own, work = tuple(carries), tuple(effects)
         used = set(_carried_in(c.row_scope, (*own, *work), set()))
         scans = (carry for carry in c.scans.values() if carry.variable in used)
-        loop = loop_over(counter, 0, col.extent, BLOCK_N, scope=c.row_scope, bindings=[lanes])
+        loop = loop_over(counter, start, col.extent, BLOCK_N, scope=c.row_scope, bindings=[lanes])
         return loop.replace(carries=(*own, *scans), effects=work)
 
-    loops = []
+    loops: list[Expr] = []
     for reduce in dict.fromkeys(x.with_field(0) for x in c.kernel.across if isinstance(x, Reduce)):
         carries = carries_of(c, reduce, c.row_scope, shares_max)
-        loops.append(row_loop(carries))
-        parts = [Number(Final(loops[-1], carry.variable)) for carry in carries]
+        loop = row_loop(carries)
+        loops += [] if held else [loop]  # else it runs where it is needed, after the held columns have been read
+        parts = [Number(Final(loop, carry.variable)) for carry in carries]
         if reduce.kind == "softmax" and shares_max:
-            _learn(c, reduce, [parts[0], reducing(1)("sum", parts[1])])
+            fields = [parts[0], reducing(1)("sum", parts[1])]
         else:
-            _learn(c, reduce, combined(reduce.kind, parts, reducing(1)))
+            fields = combined(reduce.kind, parts, reducing(1))
+        if held:
+            first = _named("held", reduce, _of_tile(c, reduce.along(held.axis), "held"))
+            fields = _of_both(reduce.kind, first, _named("rest", reduce, fields))
+        _learn(c, reduce, fields)
     wide = [store for store in stores if col in store.axes]
     in_place = [store for store in wide if store.tensor in c.steps.in_place]
     loops += [row_loop(effects=[c.store(store)]) for store in wide if store not in in_place]
-    last = [row_loop(effects=map(c.store, in_place))] if in_place else []  # when nothing else needs the old values
+    last: list[Expr] = (
+        [row_loop(effects=map(c.store, in_place))] if in_place else []
+    )  # nothing else needs the old values
+    last += [c.store(store.substitute({col: held.target})) for store in wide] if held else []
     narrow = [c.store(store) for store in stores if store not in wide]
-    return [*loops, *narrow, READ_FIRST, *last] if c.gathers_what_it_overwrites() else [*loops, *last, *narrow]
+    return [*loops, *narrow, *[READ_FIRST] * c.gathers_what_it_overwrites(), *last]
 
 
 def _carried_in(scope: Poly, exprs: Iterable[Expr], seen: set[Expr]) -> Iterator[Variable]:

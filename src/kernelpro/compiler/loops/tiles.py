@@ -26,6 +26,7 @@ from kernelpro.compiler.loops.ir import (
     Binding,
     Block,
     Branch,
+    Constexpr,
     Final,
     Full,
     Lanes,
@@ -46,6 +47,7 @@ from kernelpro.compiler.loops.quantiles import search_quantile
 from kernelpro.compiler.loops.recurrences import dot_of_state, over_chunks, over_steps
 from kernelpro.compiler.loops.reductions import (
     carries_of,
+    reduce_down_own_rows,
     reduce_in_tile,
     reduce_window,
     reducing,
@@ -107,6 +109,8 @@ class _TileLowering(KernelLowering):
         assert isinstance(expr, Reduce)
         if expr.how == "along_k":
             return sum_along_k(self, expr)
+        if expr.how == "down" and expr.over != (self.kernel.row,):
+            return reduce_down_own_rows(self, expr)
         return (reduce_window if expr.how == "window" else reduce_in_tile)(self, expr)
 
     def program(self) -> Block:
@@ -124,7 +128,7 @@ class _TileLowering(KernelLowering):
         elif isinstance(kernel.recurrence, Recurrence):
             effects = over_steps(self, kernel.recurrence)
         elif self.is_looped:
-            effects = row_loops(self, list(kernel.stores), shares_max=True)
+            effects = row_loops(self, list(kernel.stores), shares_max=True, held=self._bind_held_columns())
         else:
             effects = lower_stores(self, list(kernel.stores))
         if (kernel.scatters and kernel.whole_rows) or (not self.is_looped and self.gathers_what_it_overwrites()):
@@ -180,6 +184,13 @@ class _TileLowering(KernelLowering):
             self.bindings.append(bind(self.transposed[axis], lanes.replace(dim=int(axis is row)), masked=True))
         return tasks
 
+    def _bind_held_columns(self) -> Binding | None:
+        if not (self.kernel.col and self.schedule.held_steps):
+            return None
+        count = Constexpr("HELD_N", op("mul", self.schedule.held_steps, BLOCK_N))
+        self.bindings.append(bind(Axis("held_col", self.kernel.col.extent), Lanes(None, count, 1), masked=True))
+        return self.bindings[-1]
+
     def _bind_digits(self, number: Expr, counts: dict[Axis, Expr]) -> None:
         for place, (axis, count) in reversed(list(enumerate(counts.items()))):
             self.bindings.append(bind(axis, op("rem", number, count) if place else number))
@@ -213,7 +224,8 @@ class _TileLowering(KernelLowering):
         self._bind_digits(PROGRAM_ID, counts)
         if kernel.col:
             self.bindings.append(bind(kernel.col, Lanes(op("mul", col_tile, BLOCK_N), BLOCK_N, 1), masked=True))
-        return Block(new_scope(), tuple(self.bindings), (), tuple(blocks))
+        apart = [store for store in kernel.stores if not any(store in part.stores for part in kernel.parts)]
+        return Block(new_scope(), tuple(self.bindings), (), (*map(self.store, apart), *blocks))
 
     def _loop_over_rows(self, part: Kernel) -> Block:
         """The programs of one point of the batch take its row tiles in turn. All do, if the part has no batch."""

@@ -13,7 +13,14 @@ from kernelpro.compiler.ir.expr import Call, Load, Scalar, Tensor
 from kernelpro.compiler.ir.index import Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.program import CannotLower, Program, returned
+from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.passes.channel_statistics import (
+    as_rows_of_channels,
+    finished_in,
+    makes_statistics_of,
+    may_overwrite_once,
+)
 from kernelpro.compiler.passes.concatenations import copies_large_results
 from kernelpro.compiler.passes.horizontal import can_be_part
 from kernelpro.compiler.passes.merging import MOST_LOADS, MOST_STORES, in_one_pass, is_counter
@@ -38,6 +45,7 @@ def numbers(step: Step) -> Iterator[Poly | Scalar]:
                 yield from numbers(operand.call) if operand.call and operand.is_view else ()
             else:
                 yield operand
+        yield from (size for result in step.results if result.origin for size in result.shape)  # which are checked
         return
     for tensor in (*step.inputs, *step.outputs):
         yield from tensor.shape
@@ -181,6 +189,18 @@ class Dependencies:
                 self._replace([other, kernel], merged)
                 return merged
         return None
+
+    def finish_statistics(self, sizes: Sizes, in_place: dict[Tensor, Tensor]) -> None:
+        for step in [step for step in self.ordered() if isinstance(step, Kernel) and step not in self.in_loop]:
+            if step not in self.edges or not (user := as_rows_of_channels(step)):
+                continue
+            before = [x for x in self.edges.predecessors(step) if isinstance(x, Kernel) and self._runs_with(x, step)]
+            found = [x for x in before if makes_statistics_of(x, user) and not self._has_detour(x, step)]
+            if not found or not may_overwrite_once(user, found, in_place):
+                continue
+            made = [tensor for kernel in found for tensor in kernel.outputs]
+            needed = {x for x in made if any(s in self.edges and s is not step for s in self.readers[x])} | self.kept
+            self._replace([*found, step], finished_in(user, found, needed, sizes))
 
     def fuse_horizontally(
         self, join: Callable[[Sequence[Kernel]], Kernel | None], in_place: dict[Tensor, Tensor]

@@ -69,8 +69,10 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
             kernel = merged
     graph.prune()
     in_place = graph.write_in_place()
-    for join in (in_loops, in_branches) if program.fusions.horizontal else ():
-        graph.fuse_horizontally(join, in_place)
+    if program.fusions.horizontal:
+        graph.finish_statistics(program.sizes, in_place)
+        for join in (in_loops, in_branches):
+            graph.fuse_horizontally(join, in_place)
     order, backward, loops = graph.ordered(), list[Step](), list[ChunkLoop]()
     for group in graph.groups():
         if loop := in_chunks(group, program.wide):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Within, substitute
+from kernelpro.compiler.ir.expr import Dot, Expr, Load, Lookup, Reduce, Within, substitute
 from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.patches import Patch, patch_of, with_contiguous_steps
@@ -39,6 +39,7 @@ from kernelpro.compiler.tuning.windows import window_schedules
 from kernelpro.hardware import Target
 
 RESIDENT_VALUES = 32768  # 64 fp32 values a thread at 16 warps; 256 a thread spill
+HELD_STEPS = 4  # so that a step of the loop over the rest of a row fits in the remaining registers
 BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
 
 
@@ -80,9 +81,10 @@ def first_schedule(kernel: Kernel, target: Target) -> Schedule:
     if kernel.recurrence:
         return _for_scan(kernel, target)
     if kernel.loops_over_rows:
-        return _for_row_loops(kernel, target)
+        return (_for_row_loops if any(part.batch for part in kernel.parts) else _for_channels)(kernel, target)
     if kernel.spans_columns:
-        return _for_reduction(kernel, target)
+        looped = _for_reduction(kernel, target)
+        return held if (held := _with_held_start(kernel, looped)) and _pays_to_hold(kernel, held) else looped
     return next(window_schedules(kernel, target), None) or _for_pointwise(kernel, target)
 
 
@@ -140,6 +142,17 @@ def _for_row_loops(kernel: Kernel, target: Target) -> Schedule:
     return Schedule(height, width, num_warps=max(1, height * width // 512))
 
 
+def _for_channels(kernel: Kernel, target: Target) -> Schedule:
+    """Each program finishes the statistics of its columns first, so it takes few of them and many rows."""
+    assert kernel.col
+    rows, cols = -(-kernel.row.extent.hint // kernel.points), kernel.col.extent.hint
+    width = min(power_of_two(cols), 32)
+    while width > 8 and kernel.points * -(-cols // width) < target.cores:
+        width //= 2
+    height = min(power_of_two(rows), 2048 // width)
+    return Schedule(height, width, num_warps=8 if height * width >= 1024 else 4)
+
+
 def is_read_again(kernel: Kernel) -> bool:
     has_full_store = any(kernel.col in store.value.axes for store in kernel.stores)
     return has_full_store or any(loop.body.has_loop for loop in kernel.across)
@@ -168,6 +181,27 @@ def _for_reduction(kernel: Kernel, target: Target, resident: bool | None = None)
     warps = min(16, max(4, height * width // 512))
     peeled = pays_to_peel(kernel, not resident)
     return Schedule(height, width, warps, resident=resident, peeled=peeled, unpacked=dequantises(kernel))
+
+
+def _with_held_start(kernel: Kernel, looped: Schedule) -> Schedule | None:
+    """For rows that are too long to be resident, and are read twice.
+
+    With all of a multiprocessor's registers taken, so few rows are under way that L2 keeps the rest of each. A softmax
+    with 17 MB between its passes took 1.16 times as long as a resident one, and with more programs 1.5 times.
+    """
+    assert kernel.col
+    is_long = RESIDENT_VALUES < kernel.col.extent.hint <= 4 * RESIDENT_VALUES and looped.block_m == 1
+    is_plain = all(isinstance(loop, Reduce) for loop in kernel.across) and not (kernel.windows or kernel.scatters)
+    if not (is_long and is_plain and is_read_again(kernel)) or kernel.must_reside or looped.unpacked:
+        return None
+    return replace(looped, block_n=RESIDENT_VALUES // HELD_STEPS, num_warps=16, held_steps=HELD_STEPS)
+
+
+def _pays_to_hold(kernel: Kernel, held: Schedule) -> bool:
+    """At an odd size the held columns and the others have different layouts, and a softmax of them spills."""
+    assert kernel.col
+    spills = held.peeled and any(isinstance(loop, Reduce) and loop.kind != "sum" for loop in kernel.across)
+    return kernel.col.extent.hint <= 2 * RESIDENT_VALUES and not spills
 
 
 def shared_bytes(kernel: Kernel, schedule: Schedule, target: Target) -> int:
@@ -359,7 +393,7 @@ def is_valid(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
             return False
     if schedule.shifted and (not tiled.col or schedule.block_n < VECTOR):
         return False
-    per_thread = schedule.block_m * max(1, schedule.block_n) / (32 * schedule.num_warps)
+    per_thread = schedule.block_m * max(1, schedule.block_n) * (1 + schedule.held_steps) / (32 * schedule.num_warps)
     if kernel.is_chunked_scan and (schedule.block_m < kernel.row.extent.hint or not 16 <= schedule.block_n <= 128):
         return False
     if kernel.recurrence and not 1 <= schedule.num_stages <= 8:
@@ -399,6 +433,10 @@ def other_forms(kernel: Kernel, schedule: Schedule, target: Target) -> Iterator[
         yield replace(schedule, paired=not schedule.paired)
     if schedule.patches or scheduled_patch(kernel, replace(schedule, patches=True)):
         yield replace(schedule, patches=not schedule.patches)
+    if schedule.held_steps:
+        yield _for_reduction(kernel, target)
+    elif kernel.across and (held := _with_held_start(kernel, schedule)):
+        yield held
     if schedule.peeled:
         yield replace(schedule, peeled=False)
     if kernel.across and not kernel.must_reside:

@@ -195,7 +195,8 @@ class TritonForward(Forward):
             self.limits[width] = min(self.limits.get(width, most), most)
         if width.is_constant:
             return str(schedule.block_m), str(schedule.block_n)
-        whole = f"next_power_of_2({text.size(width)})"
+        whole = text.size(width)
+        whole = f"next_power_of_2({f'cdiv({whole}, {schedule.held_steps})' if schedule.held_steps else whole})"
         whole = f"max({VECTOR}, {whole})" if schedule.shifted else whole
         if kernel.dots:
             return str(schedule.block_m), f"max(16, {whole})"
