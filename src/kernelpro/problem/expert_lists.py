@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
@@ -44,34 +44,16 @@ class _Layers:
         return at_counter(self._kernelpro_recorder, items, self._kernelpro_counter)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recorder, rolling = self._kernelpro_recorder, self._kernelpro_recorder.rolling
-        need(rolling.has_picked_rows())
-        runs, count, asked = [], len(recorder.ops), len(recorder.asked)
-        branches, skipped = len(rolling.branches), len(recorder.skipped)
-        for layer in self._kernelpro_layers:
-            result = layer(*args, **kwargs)
-            need(isinstance(result, Tensor))
-            runs.append((recorder.ops[count:], rolling.branches[branches:], result))
-            del recorder.ops[count:], rolling.branches[branches:], recorder.skipped[skipped:]
-        need(len(recorder.asked) == asked)
-        (ops, conditions, result), made = runs[0], {value.id for op in runs[0][0] for value in op.results}
-        need(all(made.issuperset(op.writes) and (not op.writes or _root(op, ops) in made) for op in ops))
-        matches = [_Match(ops, conditions, recorder.value(result)) for _ in runs]
-        for match, (other_ops, other_conditions, other) in zip(matches, runs, strict=True):
-            match.require_alike(other_ops, other_conditions, recorder.value(other))
-        picked, temporaries = {}, {value for run in runs for op in run[0] for value in op.results}
-        for own in (value for value in matches[0].twins if value.id not in made):
-            if len(set(twins := [match.twins[own] for match in matches])) > 1:
-                need(temporaries.isdisjoint(twins))
-                weights = [recorder.tensors[twin] for twin in twins]
-                picked[own] = recorder.value(at_counter(recorder, weights, self._kernelpro_counter))
-        need(recorder.value(result) not in picked)
+        recorder = self._kernelpro_recorder
+        need(recorder.rolling.has_picked_rows())
+        runs = [_run(recorder, layer, args, kwargs) for layer in self._kernelpro_layers]
+        picked = _picked_weights(recorder, runs, self._kernelpro_counter)
         ids = {old.id: new.id for old, new in picked.items()}
-        for op in ops:
+        for op in runs[0].ops:
             arguments = tree_map_only(Value, lambda value: picked.get(value, value), op.arguments)
             recorder.ops.append(replace(op, arguments=arguments, shares=ids.get(op.shares, op.shares)))  # type: ignore[arg-type]
-        rolling.branches += conditions
-        return result
+        recorder.rolling.branches += runs[0].conditions
+        return runs[0].returned
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise CannotRoll
@@ -85,27 +67,52 @@ class _Layers:
     __bool__ = __eq__ = __hash__ = __repr__ = __setitem__ = __getitem__ = __iter__ = _refuse
 
 
-def _root(op: Op, ops: list[Op]) -> int:
-    """The id of the value whose memory an op writes to."""
-    shares, found = {value.id: x.shares for x in ops for value in x.results}, op.writes[0]
-    while (shared := shares.get(found)) is not None:
-        found = shared
-    return found
+@dataclass(frozen=True)
+class _Run:
+    """One layer's call."""
+
+    ops: list[Op]
+    conditions: list[Term]
+    returned: Tensor
+    result: Value
+
+
+def _run(recorder: Recorder, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Run:
+    """It leaves no trace in the recorder, and may write only to what it has made."""
+    branches = recorder.rolling.branches
+    ops, asked, conditions, skipped = len(recorder.ops), len(recorder.asked), len(branches), len(recorder.skipped)
+    returned = layer(*args, **kwargs)
+    need(isinstance(returned, Tensor) and len(recorder.asked) == asked)
+    run = _Run(recorder.ops[ops:], branches[conditions:], returned, recorder.value(returned))
+    del recorder.ops[ops:], branches[conditions:], recorder.skipped[skipped:]
+    own: set[int] = set()  # the values whose memory it has made
+    for op in run.ops:
+        need(own.issuperset(op.writes))
+        own.update(value.id for value in op.results if op.shares is None or op.shares in own)
+    return run
+
+
+def _picked_weights(recorder: Recorder, runs: list[_Run], counter: Any) -> dict[Value, Value]:
+    """For each tensor that the first layer reads and another does not: that of the counter's layer."""
+    matches = [_Match(runs[0], other) for other in runs[1:]]
+    temporaries, picked = {value for run in runs for op in run.ops for value in op.results}, {}
+    for own in (value for match in matches[:1] for value in match.twins if value not in temporaries):
+        if len(set(twins := [own, *(match.twins[own] for match in matches)])) > 1:
+            need(temporaries.isdisjoint(twins) and own != runs[0].result)
+            picked[own] = recorder.value(at_counter(recorder, [recorder.tensors[twin] for twin in twins], counter))
+    return picked
 
 
 class _Match:
-    """Pairs the values of the first layer's call with those of another's."""
+    """Pairs the values of the first layer's call with those of another's, which must have run the same ops."""
 
-    def __init__(self, ops: list[Op], conditions: list[Term], result: Value) -> None:
-        self.ops, self.conditions, self.result = ops, conditions, result
+    def __init__(self, first: _Run, other: _Run) -> None:
         self.twins: dict[Value, Value] = {}
-
-    def require_alike(self, ops: list[Op], conditions: list[Term], result: Value) -> None:
-        need(len(ops) == len(self.ops) and len(conditions) == len(self.conditions))
-        for ours, theirs in zip(self.ops, ops, strict=True):
+        need(len(first.ops) == len(other.ops) and len(first.conditions) == len(other.conditions))
+        for ours, theirs in zip(first.ops, other.ops, strict=True):
             need(all(getattr(ours, key) == getattr(theirs, key) for key in ("name", "overload", "facts", "is_tracked")))
             self._pair((ours.arguments, ours.results), (theirs.arguments, theirs.results))
-        self._pair((self.conditions, self.result), (conditions, result))
+        self._pair((first.conditions, first.result), (other.conditions, other.result))
 
     def _pair(self, first: Any, second: Any) -> None:
         (our_leaves, shape), (their_leaves, other_shape) = tree_flatten(first), tree_flatten(second)
