@@ -115,6 +115,28 @@ def test_stacked_rows_are_right_and_spread_no_nan(compile_op, monkeypatch, forwa
     op.check(with_matmuls(op, **PATCHES), [x[:, :, :-3].contiguous(), weight], tolerance=0)
 
 
+@pytest.mark.parametrize(
+    ("forward", "image", "weight"),
+    [
+        ("F.max_pool2d(F.conv2d(x, y, padding=1).relu(), 2)", (2, 32, 14, 11), (5, 32, 3, 3)),
+        ("F.max_pool2d(F.conv2d(x, y), (2, 3), (2, 3), (0, 1)) - 1", (2, 32, 22, 12), (16, 32, 3, 3)),
+        ("F.avg_pool2d(F.conv_transpose2d(x, y).abs(), 2)", (2, 32, 12, 9), (32, 3, 3, 3)),
+        ("F.max_pool3d(F.conv3d(x, y) / 2, 2).sum((2, 3, 4))", (2, 8, 6, 8, 9), (12, 8, 3, 3, 3)),
+        ("F.max_pool3d(F.conv3d(x, y), 2).amax(1)", (2, 8, 6, 8, 9), (12, 8, 3, 3, 3)),
+    ],
+)
+def test_two_positions_of_a_pool_are_neighbouring_columns(compile_op, monkeypatch, forward, image, weight):
+    monkeypatch.setattr(stacked_rows, "LEAST_ROWS", 1)
+    monkeypatch.setattr(fusion, "WORTH_AN_EPILOGUE", 1)
+    monkeypatch.setattr(fusion._Attempt, "_suits_matmuls", lambda *_: True)
+    op = compile_op(forward, integers(image, weight))
+    assert "swap_pairs" in op.source()
+    op.check(inputs=with_a_nan(op), tolerance=0)
+    x, weight = op.problem.inputs()
+    op.check(inputs=[x.index_fill(2, torch.tensor(0), -torch.inf), weight.abs() + 1], tolerance=0)
+    op.check(with_matmuls(op, **PATCHES), [x[:, :, :-1].contiguous(), weight], tolerance=0)
+
+
 @pytest.mark.parametrize(("height", "after"), [(9, ""), (64, ".mean((2, 3))")])
 def test_rows_are_not_stacked_past_a_short_image_or_before_a_reduction(compile_op, height, after):
     op = compile_op(f"self.layer(x).relu(){after}", f"torch.empty(512, 32, {height}, 128)", "nn.Conv2d(32, 3, 3, 1, 1)")

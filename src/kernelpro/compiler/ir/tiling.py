@@ -13,6 +13,7 @@ from math import prod
 
 from kernelpro.compiler.ir.chains import Attend, Chain
 from kernelpro.compiler.ir.expr import (
+    Apply,
     Dot,
     Expr,
     Guards,
@@ -42,7 +43,9 @@ from kernelpro.compiler.ir.index import (
 )
 from kernelpro.compiler.ir.kernel import Kernel, Store, TileAxis
 from kernelpro.compiler.ir.quantiles import Quantile
+from kernelpro.compiler.ir.reduction_kinds import FOLDS
 from kernelpro.compiler.ir.traversal import aliased, find, guarded, matmul_beside, rewrite, runs_along, walk
+from kernelpro.compiler.ir.windows import PoolPosition
 
 WIDEST_MATMUL = 256  # columns of a matmul's tile, so also the longest reduction its epilogue can do
 LONGEST_WINDOW = 64  # taps of a loop around a matmul
@@ -187,6 +190,10 @@ def _around_matmuls(
     cols = [axis for axis in axes if axis in right - left - counted]
     rows = [axis for axis in axes if axis not in right and (not down or axis in down)]
     rows = rows[1:] if not down and _has_values_by_image(store.value, dots, rows) else rows
+    for pool in (x for x in find(Reduce, store.value) if isinstance(x.over[0], PoolPosition)):
+        if not cols or isinstance(cols[-1], PoolPosition) or pool.over[0] not in right - left:
+            return None
+        cols, store = [*cols, pool.over[0]], _with_pairs_pooled(store, pool)
     width = _width(cols) if cols else None
     across = set()
     store = store if down or find(Within, store.value) else _with_sums_along_k(store, dots, rows)
@@ -207,6 +214,13 @@ def _around_matmuls(
     others = [axis for axis in axes if axis not in (*rows, *cols)]
     batch, phases = (tuple(axis for axis in others if (axis in minor) == wanted) for wanted in (False, True))
     return replace(kernel, batch=batch, phases=phases)
+
+
+def _with_pairs_pooled(store: Store, pool: Reduce) -> Store:
+    """Both columns of a pair get the result, and the first stores it."""
+    pooled = Apply(FOLDS[pool.kind], (pool.body, Apply("swap_pairs", (pool.body,), pool.dtype)), pool.dtype)
+    value = rewrite(store.value, lambda expr: expr, {pool: pooled})
+    return replace(store, value=value, guards=(*store.guards, pool.over[0].poly * -1))
 
 
 def _has_values_by_image(value: Expr, dots: list[Dot], rows: list[Axis]) -> bool:

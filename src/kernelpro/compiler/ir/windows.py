@@ -18,6 +18,11 @@ SMALLEST_STEP = 16  # of a tensor-core matmul; fewer channels than this share a 
 VECTOR = 4  # packed channels are padded to a multiple of this, so that one copy takes 16 bytes of fp32
 
 
+@dataclass(frozen=True, eq=False)
+class PoolPosition(Axis):
+    """One of the two rows of a pool's window. In a matmul's tile they are neighbouring columns."""
+
+
 @dataclass(frozen=True)
 class Window:
     """Along one dimension."""

@@ -6,7 +6,7 @@ has no place in the graph. It depends on the axes that blocks bind, and `hoist` 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
@@ -322,6 +322,16 @@ def integer(value: Integer) -> Expr:
 def op(name: str, *arguments: Integer) -> Expr:
     """Arithmetic on indices, which have 32 or 64 bits as their operands do."""
     return Apply(name, tuple(map(integer, arguments)), torch.bool if name in (*PREDICATES, "and", "or") else INDEX)
+
+
+def digits_of(number: Expr, counts: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
+    """The value of each axis, innermost first, where `number` counts through all of them."""
+    digits = {}
+    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+        digits[axis] = op("rem", number, count) if place else number
+        number = op("quot", number, count)
+        number = named("rest", number) if place > 1 else number
+    return digits
 
 
 def named(name: str, value: Expr) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from itertools import starmap
 
 from kernelpro.compiler.ir.chains import Chain
 from kernelpro.compiler.ir.expr import Dot, Expr, Guards, Load, Reduce, Scan, substitute
@@ -32,6 +33,7 @@ from kernelpro.compiler.loops.ir import (
     Lanes,
     TileStore,
     bind,
+    digits_of,
     integer,
     loop_over,
     named,
@@ -42,7 +44,7 @@ from kernelpro.compiler.loops.k_steps import takes_one_step
 from kernelpro.compiler.loops.key_blocks import has_longer_last_rows
 from kernelpro.compiler.loops.matmul import dot_in_one_step, lower_matmul, sum_along_k, whole_sum
 from kernelpro.compiler.loops.paired_stores import lower_stores
-from kernelpro.compiler.loops.patch_tiles import PatchTile, count_patches, place_patch
+from kernelpro.compiler.loops.patch_tiles import PatchTile, place_patch
 from kernelpro.compiler.loops.quantiles import search_quantile
 from kernelpro.compiler.loops.recurrences import dot_of_state, over_chunks, over_steps
 from kernelpro.compiler.loops.reductions import (
@@ -151,7 +153,7 @@ class _TileLowering(KernelLowering):
         counts = {axis: integer(axis.extent) for axis in kernel.batch}
         if row.extent is not ONE:
             tiles = row_tiles(kernel.groups, row) if kernel.groups else op("cdiv", row.extent, block_m)
-            counts[row_tile] = named("row_tiles", count_patches(self.patch) if self.patch else tiles)
+            counts[row_tile] = named("row_tiles", integer(product(self.patch.counts)) if self.patch else tiles)
         if col and not kernel.spans_columns:
             counts[col_tile] = named("col_tiles", op("cdiv", col.extent, BLOCK_N))
         counts |= {axis: integer(axis.extent) for axis in kernel.phases}
@@ -192,10 +194,7 @@ class _TileLowering(KernelLowering):
         return self.bindings[-1]
 
     def _bind_digits(self, number: Expr, counts: dict[Axis, Expr]) -> None:
-        for place, (axis, count) in reversed(list(enumerate(counts.items()))):
-            self.bindings.append(bind(axis, op("rem", number, count) if place else number))
-            number = op("quot", number, count)
-            number = named("rest", number) if place > 1 else number
+        self.bindings += starmap(bind, digits_of(number, counts).items())
 
     def _bind_grouped(self, task: Expr, counts: dict[Axis, Expr], row_tile: Axis, col_tile: Axis) -> None:
         """The order of Triton's matmul tutorial: down `GROUP_M` row tiles, and then on to the next column."""

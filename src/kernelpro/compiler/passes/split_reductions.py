@@ -227,10 +227,11 @@ def reduce_in_epilogue(
     # Side by side, a tile's results take one store. But few programs would be left to finish those of a batch norm.
     is_by_image = len(columns) < len(shape) and whole.size >= MANY_RESULTS
     order = tuple(sorted(range(len(shape) + 1), key=lambda dim: is_by_image and dim in columns))
+    of_columns = tuple(guard for guard in made.guards if guard.axes == {kernel.col})
     for number, name in enumerate(FIELDS[whole.kind]):
         value = Reduce(whole.kind, number, (kernel.row,), body, made.guards, "down", 0)
         partial = replace(_partial(tensor, name, axes_for((*shape, count)), value), body=None, order=order)
-        stores.append(Store(partial, (*index, place), value))
+        stores.append(Store(partial, (*index, place), value, of_columns))
     part = Axis("r", count)
 
     def finish(user: Tensor, field: Reduce) -> Expr:

@@ -2,16 +2,18 @@
 
 Such a convolution spends its time loading each input once for every tap. Here a row of the input is loaded once for
 all the output rows that it reaches. Each output row then selects the products that are its own, so no NaN spreads.
+Before a pool, the rows are the two of its window, and neighbouring columns are then pooled.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from kernelpro.compiler.ir.expr import Dot, Index, Reduce, Tensor, axes_for, in_range, position, taps_for
-from kernelpro.compiler.ir.index import ONE, Poly, product
+from kernelpro.compiler.ir.expr import Dot, Index, Load, Reduce, Tensor, axes_for, in_range, position, substitute
+from kernelpro.compiler.ir.index import ONE, Axis, Poly, poly, product
 from kernelpro.compiler.ir.program import Program, live_tensors, sources
-from kernelpro.compiler.ir.windows import SMALLEST_STEP, ImplicitGemm, Tap, Window
+from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.ir.windows import SMALLEST_STEP, Convolution, ImplicitGemm, PoolPosition, Tap, Window
 
 MOST_COLUMNS = 64  # of a tile that has two accumulators
 LEAST_SAVING = 1.45  # times fewer loads of the input
@@ -24,17 +26,25 @@ def stack_rows(program: Program) -> None:
         return
     live = live_tensors(program)
     for tensor in (x for x in live if x in program.convolutions and isinstance(x.body, Dot)):
-        gemm = program.convolutions[tensor]
-        if (found := _best_stack(gemm, tensor)) and not _is_pooled(tensor, live):
-            _stack(program, tensor, gemm, *found)
+        gemm, users = program.convolutions[tensor], _users_with_loops(tensor, live)
+        if gemm.precision != "tf32" or any(window.stride is not ONE for window in gemm.conv.windows):
+            continue
+        stacks = _stacks(gemm, tensor)
+        if not any(isinstance(user.body, Reduce) for user in users):  # it could no longer go into the epilogue
+            if stacks and gemm.conv.inputs.hint >= SMALLEST_STEP:
+                _stack(program, tensor, gemm, *stacks[0])
+        elif len(users) == 1 and _is_long_and_narrow(gemm.conv):
+            (pool,) = users
+            for dim in (dim for dim, count in stacks if count == 2):
+                if body := _over_pairs(pool, tensor, 2 + dim):
+                    pool.body = body
+                    _stack(program, tensor, gemm, dim, 2)
+                    break
 
 
-def _best_stack(gemm: ImplicitGemm, tensor: Tensor) -> tuple[int, int] | None:
-    """A dimension of the window other than the last, and how many outputs to take along it."""
-    conv = gemm.conv
-    if conv.inputs.hint < SMALLEST_STEP or gemm.precision != "tf32" or any(w.stride is not ONE for w in conv.windows):
-        return None
-    savings = {}
+def _stacks(gemm: ImplicitGemm, tensor: Tensor) -> list[tuple[int, int]]:
+    """A dimension of the window other than the last, and how many outputs to take along it. The best is first."""
+    conv, savings = gemm.conv, {}
     for dim, window in enumerate(conv.windows[:-1]):
         taps, size = window.taps.hint, tensor.shape[2 + dim].hint
         for count in (2, 4, 8) if window.dilation is ONE else ():
@@ -42,18 +52,39 @@ def _best_stack(gemm: ImplicitGemm, tensor: Tensor) -> tuple[int, int] | None:
             stacks = -(-size // count)
             if has_rows and stacks * count <= MOST_OVERHANG * size and count * conv.outputs.hint <= MOST_COLUMNS:
                 savings[dim, count] = taps * size / ((count + taps - 1) * stacks)
-    best = max(savings, key=savings.__getitem__, default=None)
-    return best if best and savings[best] >= LEAST_SAVING else None
+    return sorted((x for x in savings if savings[x] >= LEAST_SAVING), key=savings.__getitem__, reverse=True)
 
 
-def _is_pooled(tensor: Tensor, live: list[Tensor]) -> bool:
-    """Or reduced: a tile's reductions run down its rows or across all its columns, and could no longer be fused."""
-    reached = {tensor}
-    for user in (x for x in live if x.body is not None and not reached.isdisjoint(sources(x))):
-        if isinstance(user.body, Reduce):
-            return True
-        reached.update([] if user.body is None or user.body.has_loop else [user])
-    return False
+def _is_long_and_narrow(conv: Convolution) -> bool:
+    """A pool takes a third accumulator, for which a wider tile has no room, and which a shorter sum does not repay."""
+    return conv.outputs.hint <= 16 and conv.inputs.hint >= (8 if len(conv.windows) == 3 else 32)
+
+
+def _users_with_loops(tensor: Tensor, live: list[Tensor]) -> list[Tensor]:
+    """Those that read it, or something that is made of it element by element."""
+    reached, found = {tensor}, []
+    for user in (x for x in live if not reached.isdisjoint(sources(x))):
+        if user.body is None or user.body.has_loop:
+            found.append(user)
+        else:
+            reached.add(user)
+    return found
+
+
+def _over_pairs(pool: Tensor, convolution: Tensor, dim: int) -> Reduce | None:
+    """For a pool that takes two rows at a time along `dim`: the same, with those two as its outermost loop."""
+    whole = pool.body
+    if not isinstance(whole, Reduce) or whole.how != "window" or len(loads := find(Load, whole)) != 1:
+        return None
+    if loads[0].tensor.shape != convolution.shape or len(pool.shape) != len(convolution.shape):
+        return None
+    tap = (loads[0].index[dim] - pool.index[dim] * 2).atom
+    if tap not in whole.over or tap.extent is not poly(2) or any(tap in guard.axes for guard in whole.guards):
+        return None
+    place, others = PoolPosition("position", tap.extent), tuple(axis for axis in whole.over if axis is not tap)
+    body = substitute(whole.body, {tap: place.poly})
+    body = Reduce(whole.kind, 0, others, body, whole.guards, "window", 2 * whole.size) if others else body
+    return Reduce(whole.kind, 0, (place,), body, (), "window", whole.size)
 
 
 def _tap(window: Window, transposed: bool, count: int, output: Poly, row: Poly) -> Tap:
@@ -68,7 +99,7 @@ def _tap(window: Window, transposed: bool, count: int, output: Poly, row: Poly) 
 
 def _stack(program: Program, tensor: Tensor, gemm: ImplicitGemm, dim: int, count: int) -> None:
     window = gemm.conv.windows[dim]
-    (row,) = taps_for([window.taps + count - 1])
+    row = Axis("input_row", window.taps + count - 1)
 
     def tap(index: Index, row: Poly) -> Tap:
         return _tap(window, gemm.conv.transposed, count, index[2 + dim], row)

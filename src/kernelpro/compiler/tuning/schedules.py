@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -43,6 +44,7 @@ HELD_STEPS = 4  # so that a step of the loop over the rest of a row fits in the 
 BYTES_PER_PROGRAM = 4096  # of the narrowest large tensor: 16 bytes a thread, twice
 
 
+@lru_cache(maxsize=256)
 def shaped(kernel: Kernel, schedule: Schedule) -> Kernel:
     """`kernel` with the rows and columns that `schedule` is for."""
     if schedule.patches and patch_of(cut := with_contiguous_steps(kernel), schedule):

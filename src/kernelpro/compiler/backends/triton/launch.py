@@ -233,7 +233,7 @@ def _programs(text: Launcher, kernel: Kernel, patch: Patch | None, block_m: str,
     if kernel.groups:
         counts.append(f"({tiles(kernel.row, block_m)} + {text.size(kernel.groups.axis.extent)})")
     elif patch:
-        counts += [tiles(axis, str(size)) for axis, size in zip(patch.axes, patch.sizes, strict=True)]
+        counts += [bracketed(text.size(count)) for count in patch.counts]
     elif not kernel.parts:
         counts.append(tiles(kernel.row, block_m))
     elif not kernel.loops_over_rows:

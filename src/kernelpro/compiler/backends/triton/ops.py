@@ -27,7 +27,7 @@ FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
     **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
-    **{name: name for name in ("sort_rows", "sums_below", "in_registers")},
+    **{name: name for name in ("sort_rows", "sums_below", "in_registers", "swap_pairs")},
     "fast_exp": "tl.exp",
     "exact_sub": "libdevice.sub_rn",
     "exact_div": "libdevice.div_rn",
@@ -59,6 +59,11 @@ def from_ordered_bits(bits):
     "sort_rows": """@triton.jit
 def sort_rows(keys):
     return tl.sort(keys, 1, descending=True)""",
+    "swap_pairs": '''@triton.jit
+def swap_pairs(tile):
+    """Each even column changes places with the next."""
+    even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
+    return tl.join(odd, even).reshape(tile.shape)''',
     "sums_below": '''@triton.jit
 def sums_below(keys, weights, pivots):
     """For each pivot of a row, the sum of the weights of the keys below it."""
