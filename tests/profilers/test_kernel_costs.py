@@ -438,3 +438,23 @@ def test_with_one_stage_each_tma_load_is_waited_for():
     a, b, c = (TensorDescriptor.from_tensor(empty(1024, 1024), [128, width]) for width in (32, 32, 128))
     one, three = (step_of(lambda n=n: product_of_boxes[(8, 8)](a, b, c, 1024, num_stages=n)) for n in (1, 3))
     assert one.time_ms > 1.2 * three.time_ms
+
+
+@triton.jit
+def scaled_scores(a, b, scales, y, steps):
+    rows, cols = tl.arange(0, 128)[:, None], tl.arange(0, 64)[None, :]
+    left, acc = tl.load(a + rows * 64 + cols), tl.zeros((128, 64), tl.float32)
+    for step in range(steps):
+        right = tl.load(b + step * 4096 + tl.arange(0, 64)[:, None] * 64 + cols)
+        scores = tl.dot(left, right) * tl.load(scales + step * 64 + cols)
+        acc = tl.dot(scores.to(tl.bfloat16), right, acc)
+    tl.store(y + rows * 64 + cols, acc)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_load_in_a_dots_own_layout_is_prefetched_if_the_compiled_code_says_so(stages):
+    a, b, scales, y = (empty(1 << 18, dtype=x) for x in (torch.bfloat16, torch.bfloat16, torch.float32, torch.float32))
+    (launch,) = record(lambda: scaled_scores[(1,)](a, b, scales, y, 64, num_warps=8, num_stages=stages), H200).launches
+    (load,) = (access for access in footprint(launch).accesses if access.tile.shape == (1, 64))
+    copies = [line for line in launch.ttgir.splitlines() if "async_copy" in line and "1x64x!tt.ptr<f32>, #mma" in line]
+    assert load.request.prefetched == bool(copies) == (stages > 1)

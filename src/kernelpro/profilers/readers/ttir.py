@@ -13,7 +13,7 @@ _NAME = r"%[\w.$-]+(?:#\d+)?"
 _STATEMENT = re.compile(r'(?:(?P<results>%[^=]*?) = )?"?(?P<name>[a-z_]+\.[\w.]+)"?(?P<text>.*)')
 _GPU_ACCESS = re.compile(
     r"(tt\.load|tt\.store|tt\.atomic_\w+|async_copy_global_to_local) "
-    r".*?tensor<([\dx]+!tt\.ptr<\w+>), (#blocked\d*)>(.*)"
+    r".*?tensor<([\dx]+!tt\.ptr<\w+>), (#blocked\d*|#mma\d*)>(.*)"
 )
 _TENSOR = re.compile(r"tensor<((?:\d+x)*)(.*)>")
 
@@ -123,7 +123,10 @@ def parse_type(text: str) -> Type:
 
 @dataclass(frozen=True)
 class Layout:
-    """How the GPU back end deals a tile of addresses to a warp's threads. `order` starts with the fastest axis."""
+    """How the GPU back end deals a tile of addresses to a warp's threads. `order` starts with the fastest axis.
+
+    For a tile in a dot's own layout, only `prefetched` is known.
+    """
 
     per_thread: tuple[int, ...]
     threads: tuple[int, ...]
@@ -136,9 +139,10 @@ def layouts(ttgir: str) -> dict[tuple[bool, int | None, Type], set[Layout]]:
     reader, found = _Reader(iter(()), _locations(ttgir)), defaultdict(set)
     encodings = dict(re.findall(r"^(#blocked\d*) = (.*)$", ttgir, re.MULTILINE))
     for name, tile, encoding, location in _GPU_ACCESS.findall(ttgir):
-        numbers = [tuple(map(int, group.split(","))) for group in re.findall(r"\[([\d, ]+)\]", encodings[encoding])]
+        groups = re.findall(r"\[([\d, ]+)\]", encodings.get(encoding, ""))
+        per_thread, threads, _, order, *_ = [tuple(map(int, group.split(","))) for group in groups] or [()] * 4
         key = ("load" in name or "async" in name, reader.source_line(location), parse_type(f"tensor<{tile}>"))
-        found[key].add(Layout(numbers[0], numbers[1], numbers[3], "async" in name))
+        found[key].add(Layout(per_thread, threads, order, "async" in name))
     return found
 
 
