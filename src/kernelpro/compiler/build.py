@@ -96,7 +96,8 @@ class Builder:
         share_steps(program)
         prepare_chunks(program, structure.chunks_from if self.backend.fusions.chunks else 0)
         kernels = fuse(program, structure, self.backend.fusions, self.target.cores)
-        return arrange(program, [with_whole_words(kernel, sizes) for kernel in kernels], self.terms)
+        kernels = [with_whole_words(kernel, sizes) for kernel in kernels]
+        return arrange(program, kernels, self.terms, structure.deep_epilogues)
 
     def _unwritable(self, steps: Steps) -> list[Kernel]:
         return [kernel for kernel in steps.kernels if not self.backend.can_write(kernel, steps)]

@@ -14,6 +14,7 @@ from kernelpro.compiler.ir.patches import patch_of
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.quantiles import Quantile
 from kernelpro.compiler.ir.recurrences import ChunkedRecurrence, Recurrence
+from kernelpro.compiler.ir.traversal import find
 from kernelpro.compiler.loops.accumulators import accumulate_in_place, chain_accumulators
 from kernelpro.compiler.loops.attention import lower_chains
 from kernelpro.compiler.loops.group_tiles import place_in_group, row_tiles
@@ -31,6 +32,7 @@ from kernelpro.compiler.loops.ir import (
     Final,
     Full,
     Lanes,
+    Loop,
     TileStore,
     bind,
     digits_of,
@@ -131,6 +133,8 @@ class _TileLowering(KernelLowering):
             effects = over_steps(self, kernel.recurrence)
         elif self.is_looped:
             effects = row_loops(self, list(kernel.stores), shares_max=True, held=self._bind_held_columns())
+        elif kernel.chains:
+            effects = self._around_chains()
         else:
             effects = lower_stores(self, list(kernel.stores))
         if (kernel.scatters and kernel.whole_rows) or (not self.is_looped and self.gathers_what_it_overwrites()):
@@ -144,6 +148,12 @@ class _TileLowering(KernelLowering):
             return Block(new_scope(), tuple(self.bindings), (), tuple(effects))
         loop = loop_over(task, PROGRAM_ID, named("tasks", tasks), NUM_PROGRAMS, bindings=self.bindings, effects=effects)
         return Block(new_scope(), (), (), (loop,))
+
+    def _around_chains(self) -> list[Expr]:
+        """What a prologue makes is stored before the loop over the keys, which needs the registers."""
+        early = [store for store in self.kernel.stores if not find(Chain, store.value)]
+        late = lower_stores(self, [store for store in self.kernel.stores if store not in early])
+        return [*map(self.store, early), *find(Loop, *late)[:1], *late] if early else late
 
     def _place_tile(self, task: Expr) -> Expr:
         """Binds the grid's axes, which are the digits of `task`, and the tile's. Returns the number of tasks."""

@@ -15,6 +15,7 @@ from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.program import CannotLower, Program, returned
 from kernelpro.compiler.ir.sizes import Sizes
 from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.passes.around_chains import with_epilogue, with_prologue
 from kernelpro.compiler.passes.channel_statistics import (
     as_rows_of_channels,
     finished_in,
@@ -172,11 +173,9 @@ class Dependencies:
             if isinstance(other, Kernel)
             and other is not kernel
             and not (other.dots or other.scatters or other.recurrence)
-            and self._runs_with(other, kernel)
         ]
         for other in sorted(near, key=lambda step: -self.edges.nodes[step]["place"][1]):
-            if (merged := in_one_pass(other, kernel)) and not self._has_detour(other, kernel):
-                self._replace([other, kernel], merged)
+            if merged := self._merged(other, kernel, in_one_pass):
                 return merged
         self.counters += [kernel] if is_counter(kernel) else []
         return None
@@ -189,6 +188,21 @@ class Dependencies:
                 self._replace([other, kernel], merged)
                 return merged
         return None
+
+    def merge_around_chains(self) -> None:
+        for chain in [step for step in self.ordered() if isinstance(step, Kernel) and step.chains]:
+            for first in list(self.edges.predecessors(chain)):
+                chain = self._merged(first, chain, with_prologue) or chain
+            for last in list(self.edges.successors(chain)):
+                chain = self._merged(chain, last, with_epilogue) or chain
+
+    def _merged(self, first: Step, second: Step, join: Callable[[Kernel, Kernel], Kernel | None]) -> Kernel | None:
+        if not (isinstance(first, Kernel) and isinstance(second, Kernel) and self._runs_with(first, second)):
+            return None
+        if not (merged := join(first, second)) or self._has_detour(first, second):
+            return None
+        self._replace([first, second], merged)
+        return merged
 
     def finish_statistics(self, sizes: Sizes, in_place: dict[Tensor, Tensor]) -> None:
         for step in [step for step in self.ordered() if isinstance(step, Kernel) and step not in self.in_loop]:

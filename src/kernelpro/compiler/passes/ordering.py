@@ -56,7 +56,7 @@ class Steps:
         return isinstance(step, Call) and step.has_effect and step.name == "copy_" and step.tensors[-1] in self.in_place
 
 
-def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
+def arrange(program: Program, kernels: list[Kernel], terms: Terms, deep_epilogues: bool) -> Steps:
     tensors = live_tensors(program)
     calls = list(dict.fromkeys(tensor.call for tensor in tensors if tensor.call and not tensor.is_view))
     precomputed = weights_only(program, kernels) if terms.frozen_weights else []
@@ -67,6 +67,8 @@ def arrange(program: Program, kernels: list[Kernel], terms: Terms) -> Steps:
     for kernel in [step for step in graph.ordered() if isinstance(step, Kernel)]:
         while kernel in graph.edges and (merged := graph.merge_with_earlier(kernel)):
             kernel = merged
+    if deep_epilogues:
+        graph.merge_around_chains()
     graph.prune()
     in_place = graph.write_in_place()
     if program.fusions.horizontal:

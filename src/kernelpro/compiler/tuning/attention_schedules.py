@@ -11,7 +11,7 @@ from kernelpro.compiler.ir.chains import Attend, block_for
 from kernelpro.compiler.ir.expr import Dot, Load
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
-from kernelpro.compiler.ir.traversal import find
+from kernelpro.compiler.ir.traversal import find, uncast
 from kernelpro.compiler.loops.attention_mask import pair_loads, shortcut
 from kernelpro.compiler.passes.split_keys import LONGEST_STEP, attention_height
 from kernelpro.hardware import Target
@@ -87,7 +87,8 @@ def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     # In a gradient of attention, the values are a tile that the scores need too. But fp32 has a copy in each layout.
     is_loaded_twice = isinstance(chains[0], Attend) or len(kernel.dots) == 1 or dot.operand_type == torch.float32
     values = schedule.block_n * len(chains) * is_loaded_twice
-    tiles = (load for load in find(Load, dot) if dot.inner in load.axes)  # and not a page table
+    sides = [dot.right, *[dot.left] * isinstance(uncast(dot.left), Load)]
+    tiles = (load for load in find(Load, *sides) if dot.inner in load.axes)  # and not a page table
     loaded = max([dot.operand_type.itemsize, *(load.dtype.itemsize for load in tiles)])
     features, parts = target.features, 2 if dot.is_tf32x3 else 1
     buffers = features.buffers(schedule.num_stages) + parts - 1

@@ -27,7 +27,7 @@ FUNCTIONS = {
     **{name: f"libdevice.{name}" for name in LIBDEVICE.split()},
     **{name: name for name in ("ordered_bits", "from_ordered_bits", "maximum", "minimum", "softmax_exp")},
     **{name: name for name in ("biased_fp16", "biased_bf16", "biased_fp32")},
-    **{name: name for name in ("sort_rows", "sums_below", "in_registers", "swap_pairs")},
+    **{name: name for name in ("sort_rows", "sums_below", "in_registers", "swap_pairs", "columns_from")},
     "fast_exp": "tl.exp",
     "exact_sub": "libdevice.sub_rn",
     "exact_div": "libdevice.div_rn",
@@ -64,6 +64,18 @@ def swap_pairs(tile):
     """Each even column changes places with the next."""
     even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 2, 2).split()
     return tl.join(odd, even).reshape(tile.shape)''',
+    "columns_from": '''@triton.jit
+def columns_from(tile, shift):
+    """tile.roll(-shift, 1). To swap the halves of a row takes no instruction, since a thread has the same of both."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1]
+    if shift * shift * 4 == COLS * COLS:
+        first, second = tile.reshape(ROWS, 2, COLS // 2).permute(0, 2, 1).split()
+        rolled = tl.join(second, first).permute(0, 2, 1).reshape(ROWS, COLS)
+    else:
+        cols = (tl.arange(0, COLS) + tl.cast(shift, tl.int32)) & (COLS - 1)
+        rolled = tl.gather(tile, cols[None, :].broadcast_to(ROWS, COLS), 1)
+    return rolled''',
     "sums_below": '''@triton.jit
 def sums_below(keys, weights, pivots):
     """For each pivot of a row, the sum of the weights of the keys below it."""
