@@ -161,3 +161,11 @@ def test_a_filter_value_that_is_an_argument_must_stay_minus_infinity(compile_op)
     compiled.check()
     with pytest.raises(Warning, match="do not cover"):
         compiled.run(compiled.models()[1], torch.randn(2, 5000), 0.0)
+
+
+@pytest.mark.parametrize("divisor", ["3", "x.shape[1]", "-3", "2.0"])
+def test_a_sorts_order_divided_by_a_size_is_known_to_be_in_range(compile_op, divisor):
+    op = compile_op(f"rows = x.flatten().argsort(stable=True) // {divisor}; rows, y[rows.long()]", "R(40, 3), R(70, 8)")
+    assert ("device_assert" in op.source()) == (divisor in ("-3", "2.0"))
+    op.check()
+    op.check(inputs=[torch.randn(9, 3), torch.randn(20, 8)])

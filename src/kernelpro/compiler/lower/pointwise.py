@@ -16,6 +16,7 @@ from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import flatten
 from kernelpro.compiler.ir.sizes import host_formula
 from kernelpro.compiler.lower.context import RULES, Context, Unsupported, at, lowers, supported
+from kernelpro.compiler.lower.indexing import clamped
 from kernelpro.problem.scalars import Term, value_of
 
 Formula = Callable[..., Number]
@@ -226,6 +227,8 @@ def pointwise(c: Context, arguments: dict[str, Any]) -> Tensor:
     name = ALIASES.get(c.op.name, c.op.name)
     result = c.op.results[0].dtype
     given = list(arguments.values())
+    if name == "floor_divide" and (quotient := _divided_places(c, *given)):
+        return quotient
     if name == "pow" and isinstance(given[1], Term) and given[1].value in (0.5, 1, 2, 3, 4):
         given[1] = c.fixed(given[1])
     formula = PREDICATES.get(name) or ARITHMETIC[name]
@@ -289,3 +292,14 @@ def dropout(c: Context, x: Tensor, p: Any, train: Any) -> Tensor:
         return value * where(draw >= chance, 1 / (1 - chance), 0)
 
     return c.define(x.shape, element)
+
+
+def _divided_places(c: Context, places: Any, divisor: Any) -> Tensor | None:
+    """Such as `order // top_k`. The result has a known range too, so an index that is made of it needs no assertion."""
+    is_size = type(value_of(divisor)) is int and value_of(divisor) > 0
+    if not (is_size and isinstance(places, Tensor) and places in c.ranges):
+        return None
+    c.sizes.require(size := c.size(divisor), ">", 0)
+    result = c.define(places.shape, lambda i: Position(clamped(at(places, i), c.ranges[places]) // size), places.dtype)
+    c.ranges[result] = c.ranges[places].ceil_div(size)
+    return result

@@ -313,7 +313,7 @@ def _leaves_room(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
 def _repays_tma(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
     """1024 x 8192 x 8192 took 0.351 ms with it and 0.380 without in TF32, and 0.202 and 0.207 in fp16."""
     dot = main_dot(kernel)
-    is_plain = not (dot.taps or dot.is_tf32x3 or kernel.groups or schedule.resident or schedule.unpacked)
+    is_plain = not (dot.taps or dot.is_tf32x3 or schedule.resident or schedule.unpacked)
     is_large = dot.size * dot.inner.extent.hint >= WORTH_DESCRIPTORS and min(schedule.block_m, schedule.block_n) >= 128
     return target.features.tma and target.features.async_mma and is_plain and is_large and dot.precision != "ieee"
 
