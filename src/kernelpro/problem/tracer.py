@@ -25,6 +25,7 @@ from kernelpro.problem.autocast import autocasting
 from kernelpro.problem.clauses import clauses_and_branches
 from kernelpro.problem.early_slices import with_early_slices
 from kernelpro.problem.effects import ObjectSnapshot
+from kernelpro.problem.empty_slices import without_empty_slices
 from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
 from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Uncapturable, Value, variable_for
 from kernelpro.problem.joint import with_gradients
@@ -183,7 +184,7 @@ class Tracer:
             layers=self.recorder.naming.layers,
             size_names=self.recorder.naming.sizes,
         )
-        return with_early_slices(graph)
+        return with_early_slices(without_empty_slices(graph))
 
     def _result(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):
