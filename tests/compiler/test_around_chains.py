@@ -1,5 +1,7 @@
 """What goes into an attention kernel before its loop over the keys, and after it."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -69,3 +71,19 @@ def test_a_move_takes_them_out_again(compile_text):
     op, shallow = rotary(compile_text, 4, 2, 70, 32), Structure(deep_epilogues=False)
     assert len(others(op, shallow)) > 2
     op.check(Plan(shallow), tolerance=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [32, 24])
+def test_on_a_gpu(compile_text, width):
+    op = rotary(compile_text, 4, 2, 70, 32)
+    assert "columns_from(" in op.source()
+    reference, new = (model.cuda() for model in op.models())
+    *qkv, angles = (x.detach().cuda() for x in inputs(4, 2, 70, width))
+    seed, results = torch.randn_like(qkv[0]), []
+    for model in (new, reference):
+        leaves = [x.clone().requires_grad_() for x in qkv]
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            out = model(*leaves, angles)
+        results.append((out, *torch.autograd.grad(out, leaves, seed)))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)

@@ -251,7 +251,7 @@ MOVES = (
     Move(
         "epilogue-depth",
         ("register-spills", "unfused-chain"),
-        "switch pooling and reductions in a matmul's epilogue",
+        "switch pooling and reductions in a matmul's epilogue, and the small kernels inside attention's",
         on_structure=_toggle("deep_epilogues"),
     ),
     Move(
