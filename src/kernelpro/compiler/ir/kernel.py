@@ -188,9 +188,8 @@ class Kernel:
             if self.dots:
                 return "recurrent_step" if self.launched_step else "recurrence"
             return "chunked_scan" if self.is_chunked_scan else "scan"
-        labels = [x.label for x in self.exprs if isinstance(x, Alias) and x.label] + [
-            tensor.label for tensor in self.outputs
-        ]
+        labels = [x.label for x in self.exprs if isinstance(x, Alias) and x.label]
+        labels += [tensor.label for tensor in self.outputs]
         said = [label for label in dict.fromkeys(labels) if label not in UNSAID] or labels[-1:]
         if len(said) > 4:
             said = [label for label in said if label not in PLAIN] or said

@@ -360,9 +360,7 @@ def _distinct(ordered: Integers) -> Integers:
 
 
 def _request(addresses: Integers, tile: ttir.Type, layout: ttir.Layout | None) -> MemoryRequest:
-    if not (
-        layout and layout.order
-    ):  # a scalar, a tile in a dot's own layout, or a kernel that was not compiled that far
+    if not (layout and layout.order):  # a scalar, a tile in a dot's own layout, or a kernel not compiled that far
         vector = min(tile.elements, 16 // tile.element_bytes)
         touched = float(_distinct(numpy.sort(addresses.reshape(len(addresses), -1), axis=1) // 128).mean())
         lines = max(min(tile.elements, 4), touched / max(1, tile.elements / vector / 32))
