@@ -76,11 +76,13 @@ class RowGroups:
 
 def sorted_groups(ids: Tensor, count: Any, hits: Tensor | None) -> RowGroups:
     """An id that no iteration asks for sorts behind all groups."""
+    numbers = torch.arange(count, device=ids.device)
+    count = numbers.shape[0]  # as a size, it bounds the clamped ids, so they can be sorted by counting
     if hits is not None:
         ids = torch.where(hits[ids.clamp(0, count - 1)], ids, count)
     ids = torch.where(ids < 0, count, ids).clamp(0, count)
     order = ids.flatten().sort(stable=True)[1]
-    ends = (ids.flatten() <= torch.arange(count, device=ids.device)[:, None]).sum(1)
+    ends = (ids.flatten() <= numbers[:, None]).sum(1)
     return RowGroups(ends, order.shape[0], None, ids, order)
 
 

@@ -81,7 +81,9 @@ class Sizes:
     def _may_bind(self, symbol: Symbol, value: Poly) -> bool:
         needed = self.needs(value)
         is_later = any(other.origin and (not symbol.origin or other.age > symbol.age) for other in needed)
-        is_free = not symbol.operands or (isinstance(value.atom, Symbol) and value.atom.operands == symbol.operands)
+        is_alike = isinstance(value.atom, Symbol) and value.atom.operands == symbol.operands
+        is_product = len(value.terms) == 1 and not (value.atom or value.is_constant)  # such as kv_heads * repeats
+        is_free = not symbol.operands or is_alike or is_product
         return symbol not in needed and not is_later and is_free and value.hint == symbol.hint
 
     def needs(self, number: Any) -> list[Symbol]:
