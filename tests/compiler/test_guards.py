@@ -384,3 +384,22 @@ def test_a_decorated_op_shrinks_and_runs_its_kernels(compile_text, decorator):
 @pytest.mark.parametrize("forward", ["x + (x.device.type == 'cuda')", "x + x.is_cpu"])
 def test_a_path_for_the_cpu_is_not_compiled_for_a_gpu(compile_op, forward):
     assert "another path on a GPU" in compile_op(forward, "R(8, 32)").builder.fallback_reasons[0]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "x.exp() + x[:, 100:].shape[1]",
+        "x.exp() + x.split([32, x.shape[1] - 32], 1)[1].shape[1]",
+        "x.exp() + (x[:, 100:].numel() > 0)",
+        "x.exp() + torch.ones_like(x.tensor_split(100, 1)[0][:1]).sum()",
+        "x.exp() + (torch.linalg.svdvals(x.expand(2, -1, -1).flatten(0, 1).repeat(4, 1)).shape[0] > 100)",
+        "x.exp() + (x[0].tensor_split(100)[0] + 1).sum()",
+    ],
+)
+def test_a_size_of_a_library_result_is_checked_even_if_it_is_0_or_1_or_the_result_is_not_read(compile_op, forward):
+    reference, new = compile_op(forward, "R(20, 32)").models()
+    for x, is_covered in ((torch.randn(20, 32), True), (torch.randn(20, 250), False)):
+        result, ran_kernels = outcome(new, x)
+        torch.testing.assert_close(result, reference(x))
+        assert ran_kernels == is_covered

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelpro.problem.graph import Graph, Op, Value
-from kernelpro.problem.loop_body import terms_in
+from kernelpro.problem.liveness import terms_in
 from kernelpro.problem.scalars import Term
 
 CASTS = {"to", "_to_copy"}

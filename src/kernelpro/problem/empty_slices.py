@@ -7,12 +7,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import chain
-from typing import Any
-
-from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.graph import Graph, Op, Value
-from kernelpro.problem.loop_body import terms_in
+from kernelpro.problem.liveness import live_ids
 from kernelpro.problem.scalars import Term, value_of
 
 CATS = ("cat", "concat", "concatenate")
@@ -34,18 +31,10 @@ def without_empty_slices(graph: Graph) -> Graph:
         ops.append(op)
     if not cuts or graph.rolled:
         return graph
-    used, needed = _ids_in([graph.result, graph.assigned, branches]), []
-    for op in reversed(ops):
-        if not op.results or op.results[0] not in cuts or op.results[0].id in used:
-            used |= _ids_in(op.arguments)
-            needed.append(op)
-    return replace(graph, ops=tuple(reversed(needed)), branches=tuple(branches))
-
-
-def _ids_in(tree: Any) -> set[int]:
-    """Of the tensors whose values or sizes it reads."""
-    measured = {term.operands[0] for term in terms_in(tree) if term.op == "dim"}
-    return measured | {x.id for x in tree_leaves(tree) if isinstance(x, Value)}
+    graph = replace(graph, ops=tuple(ops), branches=tuple(branches))
+    live = live_ids(graph)
+    unused = {(value,) for value in cuts if value.id not in live}
+    return replace(graph, ops=tuple(op for op in ops if op.results not in unused))
 
 
 def _adds_nothing_if(cut: Op, cat: Op) -> list[Term]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.graph import Op, Uncapturable, Value
+from kernelpro.problem.liveness import terms_in
 from kernelpro.problem.scalars import Term
 
 OF_A_LOOP = ("counter", "carried", "item")  # the terms that have another value in each iteration
@@ -69,14 +70,6 @@ class Body:
         op = self.makers.get(value)
         shared = next((x for x in op.tensors() if x.id == op.shares), None) if op else None
         return self.root(shared) if shared else value
-
-
-def terms_in(arguments: Any) -> Iterator[Term]:
-    """With those that they are made from."""
-    for leaf in tree_leaves(arguments):
-        if isinstance(leaf, Term):
-            yield leaf
-            yield from terms_in(leaf.operands)
 
 
 def changes_by_iteration(arguments: Any) -> bool:

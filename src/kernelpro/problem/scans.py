@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from kernelpro.problem.graph import Op, Value
-from kernelpro.problem.loop_body import Body, changes_by_iteration, need, terms_in
+from kernelpro.problem.liveness import terms_in
+from kernelpro.problem.loop_body import Body, changes_by_iteration, need
 from kernelpro.problem.recorder import Recorder
 from kernelpro.problem.scalars import holds, term_of, traced, value_of
 

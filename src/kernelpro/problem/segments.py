@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from kernelpro.problem.graph import Op, Value
-from kernelpro.problem.loop_body import Body, CannotRoll, changes_by_iteration, need, terms_in
+from kernelpro.problem.liveness import terms_in
+from kernelpro.problem.loop_body import Body, CannotRoll, changes_by_iteration, need
 from kernelpro.problem.loop_idioms import ADD_ONCE, plain_ops
 from kernelpro.problem.recorder import Recorder
 from kernelpro.problem.row_groups import RowGroups, grouped_matmul, sliced_groups, sorted_groups

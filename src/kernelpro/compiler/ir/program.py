@@ -61,6 +61,7 @@ class Program:
         default_factory=dict
     )  # the kernel that writes each result of a scan, or an inverse
     effects: set[Tensor] = field(default_factory=set)  # one for each call that returns nothing, such as an assertion
+    checked: set[Tensor] = field(default_factory=set)  # library results whose shapes only the call itself can tell
     meanings: dict[Poly, str] = field(default_factory=dict)  # of sizes, such as "channels"
     size_variables: dict[Atom, str] = field(default_factory=dict)  # what the user's code calls them
     result: Any = None
@@ -87,7 +88,8 @@ def sources(tensor: Tensor) -> list[Tensor]:
 
 
 def live_tensors(program: Program) -> list[Tensor]:
-    live = {*returned(program), *program.effects, *(x for x in program.tensors if x.replaces and x.text)}
+    live = {*returned(program), *program.effects, *program.checked}
+    live.update(x for x in program.tensors if x.replaces and x.text)
     live.update(x for x in program.tensors if x.call and not x.is_view and _sizes_are_used(program, x))
     for tensor in reversed(program.tensors):
         if tensor in live:

@@ -46,6 +46,7 @@ from kernelpro.compiler.lower.scans import RolledLoop
 from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin, name_of
+from kernelpro.problem.liveness import live_ids
 from kernelpro.problem.scalars import Term
 from kernelpro.records import Terms
 
@@ -87,6 +88,7 @@ class _Lowering(Context):
 
     def run(self) -> Program:
         graph = self.program.graph
+        self.live = live_ids(graph)
         self.viewing: dict[int, Op] = {}
         self.loops: dict[Value, RolledLoop] = {}  # by their first result
         self.made_from: dict[int, Tensor] = {}  # for a view: the state of its memory when it was lowered
@@ -320,8 +322,11 @@ class _Lowering(Context):
         call.results += [
             self._memory(self.program.graph.names.get(x.id, stem), x, "", False, call, shape) for x in op.results
         ]
-        for result in call.results:
+        for value, result in zip(op.results, call.results, strict=True):
             result.layer = op.layer
+            # Lowering takes a size of 0 or 1 for a constant, so nothing else may show that the result is needed.
+            if value.shape and not shape and value.id in self.live and not self.program.cotangents:
+                self.program.checked.add(result)
         if op.name in ("sort", "argsort"):
             sort_users.note_sort(self, arguments, call.results)
         return call.results

@@ -58,7 +58,7 @@ def numbers(step: Step) -> Iterator[Poly | Scalar]:
 class Dependencies:
     def __init__(self, program: Program, steps: list[Step], tensors: list[Tensor]) -> None:
         self.kept = {tensor.base for tensor in returned(program)} | {x for x in tensors if x.replaces and x.text}
-        self.kept |= program.effects
+        self.kept |= program.effects | program.checked
         place = {tensor: number for number, tensor in enumerate(tensors)}
         maker = {tensor: step for step in steps for tensor in writes(step)}
         by_origin = {x.origin: step for x, step in maker.items() if x.origin and not x.replaces}
@@ -89,7 +89,7 @@ class Dependencies:
         if not program.gradients:
             return
         results = {x.base for x in program.outputs.values()} | {x for x in self.kept if x.replaces and x.text}
-        results |= program.effects | program.early
+        results |= program.effects | program.checked | program.early
         forward = {step for step in self.edges if not results.isdisjoint(writes(step))}
         for step in reversed(self.ordered()):
             if not forward.isdisjoint(self.edges.successors(step)):

@@ -210,7 +210,7 @@ class ForwardText(ModuleText):
             if fresh and len(fresh) == len(result.shape):
                 self.defined |= {atom: self.size_name(atom) for atom in fresh}
                 self.lines.append(f"{', '.join(map(self.size_name, fresh))}{',' * (len(fresh) == 1)} = {name}.shape")
-            elif any(
+            elif result in self.program.checked or any(
                 x.origin == result.origin and ".stride(" not in x.text for x in self.program.sizes.symbols.values()
             ):
                 self.expect_size(f"{name}.shape == {self.sizes(result.shape)}")
