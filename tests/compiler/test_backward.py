@@ -208,7 +208,9 @@ def test_dropout_uses_one_mask_in_both_passes(compile_op):
 @pytest.mark.parametrize(
     ("forward", "cause"),
     [
-        ("y = x * 2; y[:, :3] = x[:, 3:6]; y", "write in place"),
+        ("y = x * 2; z = y[:, 1:]; y[:, :3] = x[:, 3:6]; z", "write in place"),
+        ("y = x * 2; y.view(-1)[:3] = x[0, 3:6]; y", "write in place"),
+        ("y = x * 2; y[:, :3] = x[:, 3:6]; y.detach()[0] = 1; y", "write in place"),
         ("x.mul_(2)", "write in place"),
         ("F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.1) * 2", "with random numbers"),
         ("type('Own', (torch.autograd.Function,), {}).apply(x)", "its own backward"),

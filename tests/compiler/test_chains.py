@@ -156,3 +156,24 @@ def test_no_wgmma_is_serialised(compile_op):
         out.backward(torch.ones_like(out))
     codes = [sass.read_cubin(launch.cubin) for launch in launches if "tt.dot" in launch.ttir]
     assert [code.serialised_wgmma for code in codes] == [0, 0, 0]
+
+
+def test_heads_that_are_repeated_by_a_copy_and_counted_by_a_division(compile_text):
+    op = compile_text(
+        """
+        class Model(nn.Module):
+            head = 16
+
+            def forward(self, q, k, v):
+                q, k, v = (x.view(*x.shape[:2], -1, self.head).transpose(1, 2) for x in (q, k, v))
+                k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+                return (q @ k.mT / 4).tanh().softmax(-1) @ v
+
+        def get_inputs():
+            return [torch.randn(3, 70, heads * 16).requires_grad_() for heads in (6, 3, 3)]
+        """,
+        backward=True,
+    )
+    assert largest_stored(op) <= 3 * 70 * 6 * 16
+    op.check(tolerance=1e-4)
+    op.check(inputs=[torch.randn(2, 21, heads * 16).requires_grad_() for heads in (10, 5, 5)], tolerance=1e-4)

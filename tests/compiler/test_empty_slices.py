@@ -41,3 +41,11 @@ def test_a_slice_that_does_not_fit_raises_as_in_eager(compile_op):
     falls_back, raises = pytest.warns(match="The kernels do not cover"), pytest.raises(RuntimeError, match="must match")
     with torch.no_grad(), interpreter.install(), falls_back, raises:
         new(torch.randn(20, 32), torch.randn(19, 32))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_an_unused_empty_part_of_a_split(compile_op, backward):
+    forward = "x.tensor_split([3, x.shape[1]], dim=1)[1].exp()"
+    op = compile_op(forward, "R(20, 32).requires_grad_()", backward=backward)
+    assert not op.library_calls
+    op.check(inputs=inputs(7, 24, 24)[:1])

@@ -42,6 +42,8 @@ CASES = {
         CUBE,
     ),
     "moves": ("x.flip(0, 2), x.roll((2, -3), (1, 2)), x.repeat(1, 2, 1), x.repeat_interleave(3, 1), x.tril(2)", CUBE),
+    "a stated size": ("x.repeat_interleave(3, 1, output_size=3 * x.shape[1])", CUBE),
+    "scatters": ("x.slice_scatter(y[:, 1::2], 1, 1, None, 2), x.select_scatter(y[0], 0, -1)", CUBE),
     "images": (
         "F.interpolate(x, scale_factor=2), F.pixel_shuffle(x, 2), F.glu(x, 1), F.prelu(x, y), x[0, 0] @ torch.eye(6), "
         "*(F.pad(x, (2, 1, 0, 3), mode) for mode in ('reflect', 'replicate', 'circular'))",

@@ -304,3 +304,26 @@ def test_grouped_mm_with_a_gather_and_an_activation(loop_op, backward):
     op.check()
     if not backward:
         op.check(Plan(Structure(library=frozenset(op.builder.matmuls()))))
+
+
+def test_ids_are_sorted_by_counting_if_the_number_of_experts_is_an_attribute(compile_text):
+    op = compile_text(
+        """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.count, self.weight = 8, nn.Parameter(torch.randn(8, 16, 16))
+
+            def forward(self, x, ids):
+                out = torch.zeros_like(x)
+                for expert in range(self.count):
+                    rows, _ = torch.where(ids == expert)
+                    out.index_add_(0, rows, x[rows] @ self.weight[expert])
+                return out
+
+        def get_inputs():
+            return [torch.randn(5000, 16), torch.randint(8, (5000, 2))]
+        """
+    )
+    assert not op.library_calls
+    op.check(inputs=[torch.randn(90, 16), torch.randint(8, (90, 2))])

@@ -93,6 +93,18 @@ def stack(grad: Tensor, tensors: Sequence[Tensor], dim: int) -> Gradients:
     return {"x": grad.unbind(dim)}
 
 
+@derivative("slice_scatter")
+def slice_scatter(grad: Tensor, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Gradients:
+    part = torch.ops.aten.slice.Tensor(grad, dim=dim, start=start, end=end, step=step)
+    return {"x": grad.slice_scatter(torch.zeros_like(part), dim=dim, start=start, end=end, step=step), "src": part}
+
+
+@derivative("select_scatter")
+def select_scatter(grad: Tensor, x: Tensor, dim: int, index: Any) -> Gradients:
+    part = grad.select(dim=dim, index=index)
+    return {"x": grad.select_scatter(torch.zeros_like(part), dim=dim, index=index), "src": part}
+
+
 @derivative("gather")
 def gather(grad: Tensor, x: Tensor, dim: int, index: Tensor) -> Gradients:
     """One pick from each row, as of a token's log-probability, needs no tensor of zeros to scatter into."""

@@ -8,7 +8,8 @@ Where its formula cannot be recorded, the op stays a PyTorch call, and autograd 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelpro.problem.derivatives import DERIVATIVES, summed_to
-from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Uncapturable, Value, functional_twin
+from kernelpro.problem.functional import note_active, without_writes
+from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Uncapturable, Value
+from kernelpro.problem.liveness import needed_for
 from kernelpro.problem.recorder import Recorder, recording
 from kernelpro.problem.scalars import Term, following, traced, value_of
 
@@ -35,14 +38,16 @@ def with_gradients(
     The ops that `like` leaves to autograd are left to it here too, whichever of these sizes happen to be equal.
     """
     left = {op.results[0] for op in like.ops if op.taped} if like else set()
-    outputs = list(dict.fromkeys(tree_leaves(graph.result)))
-    if graph.assigned or not all(isinstance(leaf, Value | None) for leaf in outputs):
+    if graph.assigned or not all(isinstance(leaf, Value | None) for leaf in tree_leaves(graph.result)):
         raise Uncapturable("with gradients, the forward must return only tensors and assign no attribute")
     sources = {text: value for text, value in (graph.inputs | graph.weights).items() if text in wanted}
-    tape = _Tape(first_id, device)
+    graph = without_writes(graph, set(sources.values()), free_ids := itertools.count(first_id))
+    tape, outputs = _Tape(next(free_ids), device), dict.fromkeys(tree_leaves(graph.result))
     with following(tape.branches, ()):
-        forward = [part for op in _without_writes(graph, set(sources.values())) for part in tape.with_mask_apart(op)]
-        active = _active(forward, set(sources.values()))
+        forward = [part for op in graph.ops for part in tape.with_mask_apart(op)]
+        active = set(sources.values())
+        for op in forward:
+            note_active(op, active)
         tape.ops = []
         for output in (leaf for leaf in outputs if leaf in active):
             tape.gradients[output] = tape.made("cotangent", output, self=output)
@@ -52,7 +57,7 @@ def with_gradients(
     gradients = {text: tape.value(tape.gradients[x]) for text, x in sources.items() if x in tape.gradients}
     if not gradients:
         raise Uncapturable("no output depends on a floating-point input or parameter, so there is no gradient")
-    backward = _needed(tape.ops, {*gradients.values(), *seeds})
+    backward = needed_for([gradients, *seeds], tape.ops)
     branches = [*tape.branches, *(x for op in backward for value in op.results for x in tape.assumed.get(value, ()))]
     named = {tape.value(x).id: f"grad_{graph.names[v.id]}" for v, x in tape.gradients.items() if v.id in graph.names}
     return replace(
@@ -62,59 +67,6 @@ def with_gradients(
         gradients=dict.fromkeys(sources) | gradients,
         names=named | graph.names,
     )
-
-
-def _passes_gradient(op: Op, active: set[Value]) -> bool:
-    return op.is_tracked and op.name != "detach" and not active.isdisjoint(op.tensors())
-
-
-def _active(ops: Sequence[Op], sources: set[Value]) -> set[Value]:
-    """The values that depend on `sources` in a way that autograd follows."""
-    active = set(sources)
-    for op in ops:
-        if _passes_gradient(op, active) or op.name == "module":
-            if any(value.dtype.is_complex for value in op.results):
-                raise Uncapturable(f"{op.line}: the compiler has no gradients of complex numbers")
-            active.update(value for value in op.results if value.dtype.is_floating_point)
-    return active
-
-
-def _without_writes(graph: Graph, sources: set[Value]) -> Iterator[Op]:
-    """Gradients need the values from before a write, so an op in place becomes one that makes a new tensor."""
-    active = _active(graph.ops, sources)
-    last_use = {value.id: number for number, op in enumerate(graph.ops) for value in op.tensors()}
-    last_use |= {leaf.id: len(graph.ops) for leaf in tree_leaves(graph.result) if leaf}
-    last_use |= {value.id: len(graph.ops) for value in (graph.inputs | graph.weights).values()}
-    aliases: dict[int, set[int]] = {}
-    for number, op in enumerate(graph.ops):
-        if op.writes:
-            shown = aliases.get(op.writes[0], {op.writes[0]})
-            twin = functional_twin(op, op.results[0]) if len(op.writes) == len(op.results) == 1 else None
-            if twin and op.is_tracked and all(last_use.get(alias, 0) <= number for alias in shown):
-                op = twin
-            elif _passes_gradient(op, active) or any(value.id in shown for value in active):
-                raise Uncapturable(f"{op.line}: gradients cannot be followed through this write in place")
-        if op.shares is not None:
-            shown = aliases.setdefault(op.shares, {op.shares})
-            shown.update(value.id for value in op.results)
-            aliases.update(dict.fromkeys(shown, shown))
-        yield op
-
-
-def _needed(ops: Sequence[Op], results: set[Value]) -> list[Op]:
-    wanted, kept = {value.id for value in results}, []
-    for op in reversed(ops):
-        if op.writes or wanted.intersection(value.id for value in op.results):
-            kept.append(op)
-            wanted.update(value.id for value in op.tensors())
-            wanted.update(_measured(tree_leaves(op.arguments)))
-    return kept[::-1]
-
-
-def _measured(arguments: Sequence[Any]) -> Iterator[int]:
-    """The tensors whose sizes these arguments are worked out from."""
-    for term in (argument for argument in arguments if isinstance(argument, Term)):
-        yield from term.operands[:1] if term.op == "dim" else _measured(term.operands)
 
 
 def _is_seeded(op: Op) -> bool:
@@ -238,7 +190,7 @@ class _Tape(Recorder):
         count, first_id, self.guesses = len(self.ops), self.count, []
         with suppress(RuntimeError, Uncapturable):
             pairs = self._by_autograd(op, active)
-            needed = _needed(self.ops[count:], {self.value(term) for _, term in pairs})
+            needed = needed_for([self.value(term) for _, term in pairs], self.ops[count:])
             assumed = (x for part in needed for value in part.results for x in self.assumed.get(value, ()))
             if not self.guesses and (op.shares is not None or not any(map(_ties_axes, assumed))):
                 return pairs

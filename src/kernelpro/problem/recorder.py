@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -244,6 +245,8 @@ class _Formulas(TorchFunctionMode):
             raise Uncapturable(f"{recorder.line()}: it calls {name}() on a tensor")
         if func in COMPOSITES and (parts := self._composite(func, args, kwargs)) is not None:
             return parts
+        if name == "tensor_split" and len(args) > 1 and isinstance(args[1], list | tuple):
+            return self._slices(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
             args = (*self._slice_first(args[0], args[1]), *args[2:])
         result = self._with_selections(func, args, kwargs)
@@ -323,6 +326,11 @@ class _Formulas(TorchFunctionMode):
         if name == "__len__":
             return sizes[0] if sizes else len(tensor)
         return torch.Size(sizes) if dim is None else sizes[dim]
+
+    def _slices(self, tensor: torch.Tensor, cuts: Sequence[Any], dim: int = 0) -> tuple[torch.Tensor, ...]:
+        """Each part is an op of its own, so that an empty one keeps no other from a kernel."""
+        edges = pairwise([None, *cuts, None])
+        return tuple(self._call(aten.slice.Tensor, (tensor, dim, *ends), {}, skip=2) for ends in edges)
 
     def _slice_first(self, tensor: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
         """Indexing skips a slice that happens to cover its axis, and would lose the formula of its bounds."""

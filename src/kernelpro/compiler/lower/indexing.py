@@ -295,9 +295,13 @@ def repeat(c: Context, x: Tensor, repeats: Sequence[Any]) -> Tensor:
 
 
 @lowers("repeat_interleave")
-def repeat_interleave(c: Context, x: Tensor, repeats: Any = None, dim: int | None = None) -> Tensor:
+def repeat_interleave(
+    c: Context, x: Tensor, repeats: Any = None, dim: int | None = None, output_size: Any = None
+) -> Tensor:
     supported(dim is not None and not isinstance(repeats, Tensor))
     along, times = wrap(dim or 0, len(x.shape)), c.extent(c.size(repeats))
+    if output_size is not None:
+        c.sizes.equate(x.shape[along] * times, c.size(output_size))
     return c.define(
         replaced(x.shape, along, x.shape[along] * times), lambda i: x[replaced(i, along, i[along] // times)]
     )

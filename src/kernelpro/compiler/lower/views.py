@@ -253,6 +253,22 @@ def unfold(c: Context, x: Tensor, dimension: int, size: Any, step: Any) -> Tenso
     return c.define(shape, lambda i: _read(x, replaced(i[:-1], dim, i[dim] * stride + i[-1])))
 
 
+@lowers("slice_scatter")
+def slice_scatter(c: Context, x: Tensor, src: Tensor, dim: int, start: Any, end: Any, step: Any) -> Tensor:
+    return _overwritten(c, x, slice_dim(c, x, dim, start, end, step), src)
+
+
+@lowers("select_scatter")
+def select_scatter(c: Context, x: Tensor, src: Tensor, dim: int, index: Any) -> Tensor:
+    return _overwritten(c, x, select(c, x, dim, index), src)
+
+
+def _overwritten(c: Context, whole: Tensor, view: Tensor, new: Tensor) -> Tensor:
+    supported(new.dtype == whole.dtype and [x.hint for x in new.shape] == [x.hint for x in view.shape])
+    c.broadcast([view, new])
+    return written_through(c, whole, view, new)
+
+
 def written_through(c: Context, whole: Tensor, view: Tensor, new: Tensor) -> Tensor:
     """`whole` after `new` has been written into `view` of it."""
     shown = view.body
