@@ -350,7 +350,7 @@ def test_calls_left_to_autograd_go_into_one_compiled_graph(compile_op, compile_t
         with interpreter.install():
             ours = torch.autograd.grad(whole(*inputs).square().sum(), inputs)
         torch.testing.assert_close(ours, torch.autograd.grad(reference(*inputs).square().sum(), inputs))
-    assert len(graphs) == 2 and launches_in(graphs) >= 8
+    assert len(graphs) == 2 and launches_in(graphs) == 2 * len(compiled.kernels()) >= 6
 
 
 @pytest.mark.usefixtures("dynamo_sees_triton")

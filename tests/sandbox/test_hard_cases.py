@@ -274,7 +274,8 @@ def apply(x, end):
 """
     op = case("return x.sum(1)", "torch.rand(ROWS, COLUMNS)", top="ROWS, COLUMNS = 64, 128256")
     assert op.outcome("return apply(x, x.shape[1])", source) == "accept"
-    verdict = op.verify("return apply(x, min(x.shape[1], 65536))", source)
+    assert op.verify("return apply(x, min(x.shape[1], 65536))", source).verdict == "reject"
+    verdict = op.verify("return apply(x, min(x.shape[1], 98304))", source)  # longer than any row that is run
     assert verdict.verdict == "undecided" and "input[0] are never read" in verdict.findings[0].message
 
 
