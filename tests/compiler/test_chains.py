@@ -46,6 +46,10 @@ ATTENTION = {
         "(x @ y.mT / 5).softmax(-1, dtype=torch.float32).to(x.dtype) @ z",
         heads(dtype="bfloat16", value_width=40),
     ),
+    "scores in float32": (
+        "(x.float() @ y.float().mT / 5).softmax(-1).to(z.dtype) @ z",
+        heads(dtype="bfloat16"),
+    ),
     "einsum": (
         "p = torch.einsum('bhqd,bhkd->bhqk', x, y).softmax(-1); torch.einsum('bhqk,bhkd->bhqd', p, z)",
         heads(),

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from kernelpro.problem.scalars import term_of, value_of
+from kernelpro.problem.softmaxes import softmax_with_sink
 
 Gradients = dict[str, Any] | None
 Rule = TypeVar("Rule", bound=Callable[..., Gradients])
@@ -144,6 +145,13 @@ def variance(
 def softmax(grad: Tensor, x: Tensor, dim: int) -> Gradients:
     weights = _wide(x).softmax(dim)
     return {"x": weights * (grad - (grad * weights).sum(dim, keepdim=True))}
+
+
+@derivative("kernelpro.softmax_with_sink")
+def with_sink(grad: Tensor, x: Tensor, sink: Tensor) -> Gradients:
+    weights, sink_weight = softmax_with_sink(x, sink, torch.float64 if grad.dtype == torch.float64 else torch.float32)
+    delta = (grad * weights).sum(-1, keepdim=True)
+    return {"x": weights * (grad - delta), "sink": -sink_weight * delta}
 
 
 @derivative("log_softmax", "_log_softmax")

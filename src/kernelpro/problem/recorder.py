@@ -79,12 +79,15 @@ class Recorder(TorchDispatchMode):
             tuple[int, Op]
         ] = []  # calls that returned their input and ran no op, and the next op's number
 
+    def new_id(self) -> int:
+        self.count += 1
+        return self.count - 1
+
     def declare(self, tensor: torch.Tensor) -> Value:
         shape = tuple(tensor.shape)
-        value = Value(self.count, tensor.dtype, tuple(size == 1 for size in shape), shape, tensor.stride())
+        value = Value(self.new_id(), tensor.dtype, tuple(size == 1 for size in shape), shape, tensor.stride())
         self.values[id(tensor)] = tensor, value
         self.tensors[value] = tensor
-        self.count += 1
         return value
 
     def fresh(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -29,6 +29,7 @@ from kernelpro.problem.empty_slices import without_empty_slices
 from kernelpro.problem.executed_lines import Execution, compares_with_booleans, is_users
 from kernelpro.problem.graph import SMALLEST_SIZE, Free, Graph, Uncapturable, Value, variable_for
 from kernelpro.problem.joint import with_gradients
+from kernelpro.problem.logsumexps import with_late_logsumexps
 from kernelpro.problem.matching import part_of
 from kernelpro.problem.model_settings import BOOKKEEPING, DEFERRED, Describer, Reads
 from kernelpro.problem.opfile import Problem
@@ -36,6 +37,7 @@ from kernelpro.problem.recorder import Recorder, recording
 from kernelpro.problem.recurrent_layers import record_recurrent_layer
 from kernelpro.problem.rolling import Key, Rolling
 from kernelpro.problem.scalars import Term, Traced, following, own_functions, term_of, traced
+from kernelpro.problem.softmaxes import with_whole_softmaxes
 
 GLOBAL_HOOKS = [
     name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and name.endswith("hooks")
@@ -184,7 +186,8 @@ class Tracer:
             layers=self.recorder.naming.layers,
             size_names=self.recorder.naming.sizes,
         )
-        return with_early_slices(without_empty_slices(graph))
+        graph = with_whole_softmaxes(without_empty_slices(graph), self.recorder.new_id)
+        return with_early_slices(with_late_logsumexps(graph))
 
     def _result(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):

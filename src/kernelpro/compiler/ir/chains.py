@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
-from kernelpro.compiler.ir.expr import Dot, Expr, Index, Tensor
+from kernelpro.compiler.ir.expr import Dot, Expr, Index, Tensor, constant
 from kernelpro.compiler.ir.index import Axis, Poly
 from kernelpro.compiler.ir.traversal import find
+
+NO_FACTOR, NO_SINK = constant(1, torch.float32), constant(-torch.inf, torch.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +34,13 @@ class Chain(Expr):
     first: Poly
     stop: Poly
 
+    OPERANDS: ClassVar[tuple[str, ...]] = ("score", "value", "begin", "end")
+
     def _type(self) -> torch.dtype:
         return torch.float32
 
     def operands(self) -> tuple[Expr, ...]:
-        return self.score, self.value, self.begin, self.end
+        return tuple(getattr(self, name) for name in self.OPERANDS)
 
     def indices(self) -> Index:
         return self.first, self.stop
@@ -52,8 +56,8 @@ class Chain(Expr):
         return type(self)(*(changes.get(x.name, getattr(self, x.name)) for x in fields(self) if x.init))
 
     def rebuild(self, operands: tuple[Expr, ...], indices: Index) -> Self:
-        names = "score", "value", "begin", "end", "first", "stop"
-        return self.replace(**dict(zip(names, (*operands, *indices[:2]), strict=True)), place=indices[2:])
+        named = dict(zip(self.OPERANDS, operands, strict=True))
+        return self.replace(**named, first=indices[0], stop=indices[1], place=indices[2:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +65,14 @@ class Attend(Chain):
     """A chain whose weights are the softmax of the scores. Fields 1 and 2 are that softmax's maximum and sum."""
 
     field: int
+    factor: Expr  # of each weight, such as dropout's
+    sink: Expr  # one more score in each row, which has no value; -inf for none
     empty_is_zero: bool  # where no key is visible; else the result is NaN
-    saved: tuple[Tensor, ...]  # for a backward pass, its kernel writes the maximum and the sum's reciprocal to these
+    keeps_nan: bool  # in the maximum, since a logsumexp must tell NaN from infinity
+    saved: tuple[Tensor, ...]  # for gradients or a logsumexp, its kernel writes the maximum and 1 / sum to these
     place: Index  # and at this index
+
+    OPERANDS = (*Chain.OPERANDS, "factor", "sink")
 
     def indices(self) -> Index:
         return self.first, self.stop, *self.place

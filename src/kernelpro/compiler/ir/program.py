@@ -32,6 +32,8 @@ class Softmax:
     peak: Tensor
     scale: Tensor
     empty_is_zero: bool  # where all scores are -inf; else the weights are NaN
+    sink: Tensor | None = None  # one more score in each row, which the peak and the scale include
+    has_logsumexp: bool = False  # the forward takes that of the same scores later
 
 
 @dataclass

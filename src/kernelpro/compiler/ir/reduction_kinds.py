@@ -67,9 +67,12 @@ def rescaling(old_max: Number, new_max: Number) -> Number:
     return (old_max - new_max).apply("softmax_exp")
 
 
-def online_softmax(running_max: Number, scores: Number, over: Over) -> tuple[Number, Number, Number]:
+def online_softmax(
+    running_max: Number, scores: Number, over: Over, keeps_nan: bool = False
+) -> tuple[Number, Number, Number]:
     """One step (Milakov and Gimelshein, 2018): the new maximum, the factor for earlier sums, and the new weights."""
-    new_max = running_max.apply("fmax", over("fmax", scores)).named("new_max")  # a NaN spoils the weights anyway
+    kind, fold = ("max", FOLDS["max"]) if keeps_nan else ("fmax", "fmax")  # a NaN spoils the weights anyway
+    new_max = running_max.apply(fold, over(kind, scores)).named("new_max")
     return new_max, rescaling(running_max, new_max).named("rescale"), rescaling(scores, new_max).named("weights")
 
 

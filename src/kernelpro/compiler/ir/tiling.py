@@ -84,6 +84,12 @@ def tile(tensor: Tensor, value: Expr, down: frozenset[int] = frozenset()) -> Ker
     return kernel if kernel and _is_lean(kernel) else None
 
 
+def pointwise(stores: list[Store], axes: list[Axis]) -> Kernel:
+    """For stores at other indices than their tensors' own."""
+    kernels = [_arranged(store, axes, []) for store in stores]
+    return replace(kernels[0], stores=tuple(store for kernel in kernels for store in kernel.stores))
+
+
 def _split_axes(axes: list[Axis], store: Store) -> tuple[list[Axis], Store, set[Axis]]:
     """Split an axis that a loop sees through `//` or `%`: a group of channels, a phase of a transposed convolution."""
     minor: set[Axis] = set()

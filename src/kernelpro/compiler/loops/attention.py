@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kernelpro.compiler.ir.chains import Attend, Chain, block_for
+from kernelpro.compiler.ir.chains import NO_FACTOR, NO_SINK, Attend, Chain, block_for
 from kernelpro.compiler.ir.expr import Dot, Expr, cast, constant, substitute
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import Axis, Poly
@@ -52,6 +52,10 @@ def lower_chains(c: KernelLowering, tile: Tile, transposed_loads: bool) -> list[
         state = lowering.over_keys(blocks, state, is_pipelined=not number or len(chains) == 1)
     if isinstance(attend := chains[0], Attend):
         acc, row_max, row_sum = map(Number, state)
+        if attend.sink is not NO_SINK:
+            sink = Number(c.value(attend.sink)).named("sink")
+            row_max, rescale, weight = online_softmax(row_max, sink, lambda _, score: score)
+            acc, row_sum = acc * rescale, (row_sum * rescale + weight).named("row_sum")
         divisor = where(row_sum.eq(0), 1, row_sum) if attend.empty_is_zero else row_sum
         for number, field in enumerate([(acc / divisor).named("attended"), row_max, row_sum]):
             c.lowered[attend.with_field(number)] = field.expr
@@ -102,11 +106,15 @@ class _ChainLowering:
         carried = [Number(Carried(variable, scope)) for variable in variables]
         if isinstance(first, Attend):
             acc, row_max, row_sum = carried
-            new_max, rescale, weight = online_softmax(row_max, scores[0].named("scores"), reducing(1))
+            new_max, rescale, weight = online_softmax(row_max, scores[0].named("scores"), reducing(1), first.keeps_nan)
             if first.saved and any(x.dtype == torch.float32 for x in c.kernel.outputs if x not in first.saved):
                 # The gradients subtract sum(grad * result), which cancels only if the weights as rounded add up to 1.
                 weight = weight.to(first.dots[0].operand_type).to(torch.float32)
             new_sum = row_sum * rescale + reducing(1)("sum", weight)
+            if first.factor is not NO_FACTOR:
+                weight *= c.filled(
+                    substitute(first.factor, {first.over: key.poly}), [key], (), constant(0, torch.float32)
+                )
             nexts = [weighted(first, weight, acc * rescale), new_max.expr, new_sum.expr]
         else:
             nexts = list(map(weighted, self.chains, scores, carried))

@@ -38,6 +38,7 @@ from kernelpro.compiler.lower import (  # noqa: F401
     views,
     windows,
 )
+from kernelpro.compiler.lower.attention import store_before_logsumexps
 from kernelpro.compiler.lower.context import RULES, Context, Unsupported, memory_order, supported
 from kernelpro.compiler.lower.dimensions import note_meanings
 from kernelpro.compiler.lower.library import library_call
@@ -47,6 +48,7 @@ from kernelpro.hardware.features import Features
 from kernelpro.problem.capture import expand
 from kernelpro.problem.graph import SMALLEST_SIZE, Graph, Op, Value, functional_twin, name_of
 from kernelpro.problem.liveness import live_ids
+from kernelpro.problem.logsumexps import logsumexps_of_softmaxes
 from kernelpro.problem.scalars import Term
 from kernelpro.records import Terms
 
@@ -88,7 +90,7 @@ class _Lowering(Context):
 
     def run(self) -> Program:
         graph = self.program.graph
-        self.live = live_ids(graph)
+        self.live, self.logsumexps = live_ids(graph), logsumexps_of_softmaxes(graph)
         self.viewing: dict[int, Op] = {}
         self.loops: dict[Value, RolledLoop] = {}  # by their first result
         self.made_from: dict[int, Tensor] = {}  # for a view: the state of its memory when it was lowered
@@ -104,6 +106,7 @@ class _Lowering(Context):
         self.program.result = tree_map(self._returned, graph.result)
         self.program.outputs = {x: self._get(x) for x in tree_leaves(graph.result) if isinstance(x, Value)}
         self.program.assigned = {text: self._returned(value) for text, value in graph.assigned.items()}
+        store_before_logsumexps(self)
         for op in graph.ops[first_backward:]:
             self._lower(op, depth=0)
         for text, value in graph.gradients.items():
@@ -314,6 +317,8 @@ class _Lowering(Context):
         supported(depth == 0)
         if op.name == "kernelpro.grouped_matmul":
             raise CannotLower(f"{op.line}: the loop needs a grouped matmul, and there is none for these operands here")
+        if op.name == "kernelpro.softmax_with_sink":
+            raise CannotLower(f"{op.line}: there is no kernel for this softmax")
         if op.name in gradients.ONLY_OURS:
             raise CannotLower(f"{op.line}: the compiler has no gradient for this view, or for this type")
         call = library_call(self, arguments)

@@ -107,6 +107,8 @@ class Context:
         self.loops_behind: dict[Tensor, frozenset[Tensor]] = {}
         self.saved: dict[Tensor, Tensor] = {}  # for a reduction of attention's scores: what has it without them
         self.attention: dict[Tensor, Tensor] = {}  # the result that each softmax leads to, by its maximum
+        self.logsumexps: dict[Value, Value] = {}  # the weights of the softmax that goes with each
+        self.from_attention: dict[Tensor, Tensor] = {}  # the result of the kernel that each logsumexp comes from
         self.tapes: dict[Tensor, Callable[..., list[Tensor]]] = {}  # give the gradients of an op, in autograd's place
 
     @contextmanager

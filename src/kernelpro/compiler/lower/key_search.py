@@ -41,6 +41,15 @@ def skipping_masked_keys(c: Context, result: Tensor, chain: Chain) -> Tensor:
     return c.add(result)
 
 
+def zero_if_no_key_passes(c: Context, result: Tensor, test: Number, key: Axis) -> None:
+    """As `softmax(s).masked_fill(mask, 0)` makes it, although the softmax of a row that is all masked is NaN."""
+    assert result.body
+    has_key = _over_keys(c, result, "max", test.to(INDEX), key, "has_key")
+    result.body = where(Number(has_key) > 0, Number(result.body), 0).expr
+    c.program.tensors.remove(result)
+    c.add(result)
+
+
 def _opened(part: Expr, depth: int = 0) -> Expr:
     """Masks and positions as fusion will inline them."""
     if not isinstance(part, Load) or (body := part.tensor.body) is None or body.has_loop or depth > DEEPEST_MASK:

@@ -25,7 +25,7 @@ from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import ONE, ZERO, Poly, product
 from kernelpro.compiler.ir.kernel import TileAxis
 from kernelpro.compiler.ir.program import Softmax
-from kernelpro.compiler.ir.reduction_kinds import FIELDS, of_one
+from kernelpro.compiler.ir.reduction_kinds import FIELDS, of_one, rescaling
 from kernelpro.compiler.ir.traversal import element as element_of
 from kernelpro.compiler.ir.traversal import rewrite, tensors_read
 from kernelpro.compiler.lower.context import Context, at, lowers, replaced, supported, wrap
@@ -210,14 +210,42 @@ def softmax(c: Context, x: Tensor, dim: int) -> Tensor:
         c.copies[total, "scale"] = c.define(total.shape, lambda i: 1 / at(total, i), total.dtype, "scale")
     scale = c.copies[total, "scale"]
     weights = c.define(x.shape, lambda i: (read(i) - at(peak, i)).apply("fast_exp") * at(scale, i))
-    c.program.softmaxes[weights] = Softmax(x, wrap(dim, len(x.shape)), peak, scale, empty_is_zero=False)
+    has_logsumexp = c.op.results[0] in c.logsumexps.values()
+    c.program.softmaxes[weights] = Softmax(x, wrap(dim, len(x.shape)), peak, scale, False, None, has_logsumexp)
     return weights
+
+
+@lowers("kernelpro.softmax_with_sink")
+def softmax_with_sink(c: Context, x: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    rows, dim = c.broadcast_shapes([(*x.shape[:-1], ONE), sink.shape]), len(x.shape) - 1
+    read, read_sink = _in_result_type(c, x), _in_result_type(c, sink)
+    own_peak, total = reduced(c, "softmax", x.shape, [dim], read)
+    if (key := (total, _identity(rows, read_sink))) not in c.copies:
+        top = c.copies[key] = c.define(rows, lambda i: at(own_peak, i).apply("fmax", read_sink(i)), total.dtype, "max")
+
+        def whole_sum(i: Index) -> Number:
+            return at(total, i) * rescaling(at(own_peak, i), at(top, i)) + rescaling(read_sink(i), at(top, i))
+
+        c.copies[top, "scale"] = c.define(rows, lambda i: 1 / whole_sum(i), total.dtype, "scale")
+    peak, scale = c.copies[key], c.copies[c.copies[key], "scale"]
+    weights = c.define(x.shape, lambda i: (read(i) - at(peak, i)).apply("fast_exp") * at(scale, i))
+    c.program.softmaxes[weights] = Softmax(x, dim, peak, scale, empty_is_zero=False, sink=sink)
+    known_peak, known_scale = (c.saved.get(x, x) for x in (peak, scale))
+    return weights, c.define(rows, lambda i: rescaling(read_sink(i), at(known_peak, i)) * at(known_scale, i))
 
 
 @lowers("logsumexp")
 def logsumexp(c: Context, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     """An infinity is read as the largest finite number, or `exp(inf - inf)` would hide whether its row has a NaN."""
     dims, read = _dims(x, dim), _in_result_type(c, x)
+    weights = c.current.get(c.logsumexps[c.op.results[0]].id) if c.op.results[0] in c.logsumexps else None
+    if weights and (known := c.program.softmaxes.get(weights)) and known.peak in c.attention:
+        top, scale = c.saved[known.peak], c.saved[known.scale]
+        result = _finished(
+            c, x, dims, keepdim, lambda i: where(at(top, i).eq(math.inf), math.inf, at(top, i) - at(scale, i).log())
+        )
+        c.from_attention[result] = c.attention[known.peak]
+        return result
     limits = torch.finfo(compute_type(c.op.results[0].dtype))
     largest, next_largest = limits.max, limits.max * (1 - limits.eps)
     peak, total = reduced(

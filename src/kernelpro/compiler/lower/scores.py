@@ -2,14 +2,64 @@
 
 from __future__ import annotations
 
-from kernelpro.compiler.ir.chains import Attend
-from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Index, Load, Reduce, Tensor, substitute
+from collections.abc import Collection, Sequence
+from functools import reduce
+from operator import mul
+
+import torch
+
+from kernelpro.compiler.ir.chains import NO_FACTOR, Attend
+from kernelpro.compiler.ir.expr import Apply, Dot, Expr, Load, Reduce, Tensor, cast, constant, substitute
 from kernelpro.compiler.ir.formula import Number
 from kernelpro.compiler.ir.index import ONE, ZERO, Axis
 from kernelpro.compiler.ir.program import sources
 from kernelpro.compiler.ir.traversal import element, find, rewrite, tensors_read, uncast
 from kernelpro.compiler.lower.context import Context, Unsupported, supported
 from kernelpro.compiler.lower.views import seen_through
+
+WEIGHT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+MOST_FACTORS = 3
+
+
+def as_product(expr: Expr, wanted: Collection[Tensor], most: int = MOST_FACTORS) -> tuple[Load, list[Expr]] | None:
+    """An element of one of the `wanted` tensors, and what it is multiplied by to give `expr`.
+
+    A boolean factor selects: where it is false, even a NaN becomes 0.
+    """
+    if not isinstance(load := uncast(expr), Load):
+        return None
+    load = seen_through(load, lambda tensor, _: tensor not in wanted and tensor.dtype in WEIGHT_TYPES)
+    if load.tensor in wanted:
+        return load, []
+    if (body := load.tensor.body) is None or body.has_loop or load.tensor.dtype not in WEIGHT_TYPES or not most:
+        return None
+    whole = uncast(element(load.tensor, body, load))
+    for part, factor in _factorings(whole):
+        if found := as_product(part, wanted, most - 1):
+            return found[0], [*found[1], factor]
+    return None
+
+
+def _factorings(expr: Expr) -> list[tuple[Expr, Expr]]:
+    match expr:
+        case Apply("mul", (left, right)):
+            return [(left, right), (right, left)]
+        case Apply("where", (test, chosen, other)) if _is_zero(other):
+            return [(chosen, test)]
+        case Apply("where", (test, chosen, other)) if _is_zero(chosen):
+            return [(other, (~Number(test)).expr)]
+    return []
+
+
+def _is_zero(expr: Expr) -> bool:
+    """A number, or a tensor that is filled with it."""
+    value = uncast(expr)
+    value = value.tensor.body or value if isinstance(value, Load) and not value.guards else value
+    return value is constant(0, value.dtype)
+
+
+def product_of(factors: Sequence[Expr]) -> Expr:
+    return reduce(mul, (Number(cast(x, torch.float32)) for x in factors)).expr if factors else NO_FACTOR
 
 
 def without_copies(c: Context, expr: Expr, unpacks: bool = False) -> Expr:
@@ -38,20 +88,24 @@ def _loops_behind(c: Context, tensor: Tensor) -> frozenset[Tensor]:
     return c.loops_behind[tensor]
 
 
+def loops_of(c: Context, value: Expr) -> frozenset[Tensor]:
+    return frozenset().union(*(_loops_behind(c, x) for x in tensors_read(value)))
+
+
 class Scores:
     """Raises `Unsupported` unless `value` is made from matmuls."""
 
     def __init__(self, c: Context, value: Expr, key: Axis) -> None:
         self.c, self.key, self.reads_statistics = c, key, False
-        matmuls = self._loops(value) & c.program.contractions.keys()
+        matmuls = loops_of(c, value) & c.program.contractions.keys()
         supported(matmuls)
         # A smaller one is a bias, such as that of relative positions.
         self.size = max(x.numel.hint for x in matmuls)
         self.matmuls = {x for x in matmuls if x.numel.hint == self.size}
-        supported(not self._reads_what_was_overwritten(value))
+        supported(not self.reads_what_was_overwritten(value))
         self.value = rewrite(value, self._opened)
 
-    def _reads_what_was_overwritten(self, value: Expr) -> bool:
+    def reads_what_was_overwritten(self, value: Expr) -> bool:
         """Since the matmuls were first done, and so could not be done again now."""
         tensors = self.c.program.tensors
         overwritten = {later.replaces for later in tensors[min(map(tensors.index, self.matmuls)) :] if later.replaces}
@@ -59,9 +113,6 @@ class Scores:
         for tensor in reversed(tensors) if overwritten else ():
             needed.update(sources(tensor) if tensor in needed and tensor.body is not None else ())
         return not overwritten.isdisjoint(needed)
-
-    def _loops(self, value: Expr) -> frozenset[Tensor]:
-        return frozenset().union(*(_loops_behind(self.c, x) for x in tensors_read(value)))
 
     def _opened(self, part: Expr) -> Expr:
         """Down to loads of the matmuls."""
@@ -74,8 +125,8 @@ class Scores:
     def may_be_chained(self) -> bool:
         """Not if a reduction needs the matmuls whole anyway. Those that attention has worked out are replaced first."""
         self.value = rewrite(self.value, self._from_attention)
-        reductions = (x.body for x in self._loops(self.value) if isinstance(x.body, Reduce))
-        return all(self.matmuls.isdisjoint(self._loops(body)) for body in reductions)
+        reductions = (x.body for x in loops_of(self.c, self.value) if isinstance(x.body, Reduce))
+        return all(self.matmuls.isdisjoint(loops_of(self.c, body)) for body in reductions)
 
     def _from_attention(self, part: Expr) -> Expr:
         if not isinstance(part, Load) or not self.c.program.cotangents:
@@ -89,7 +140,10 @@ class Scores:
         return Load(self.c.saved[load.tensor], load.index, load.guards)
 
     def _save_weighted_sum(self, tensor: Tensor, total: Reduce) -> None:
-        """The gradient of a softmax needs sum(weights * (grad @ values.T)), which is sum(grad * attended)."""
+        """The gradient of a softmax needs sum(weights * (grad @ values.T)), which is sum(grad * attended).
+
+        If the weights have factors, those stand on both sides.
+        """
         c, product = self.c, total.body
         if total.kind != "sum" or len(total.over) != 1 or total.guards:
             return
@@ -97,15 +151,13 @@ class Scores:
             product = element(load.tensor, load.tensor.body, load)
         if not (isinstance(product, Apply) and product.name == "mul"):
             return
-        if not all(isinstance(uncast(x), Load) for x in product.arguments):
+        left, right = product.arguments
+        slopes, shares = as_product(left, c.program.contractions), as_product(right, c.program.softmaxes)
+        if not slopes or not shares or shares[1]:
             return
-        ends = {*c.program.softmaxes, *c.program.contractions}
-        grad, weights = (
-            seen_through(find(Load, x)[-1], lambda own, _: own not in ends and own.dtype.is_floating_point)
-            for x in product.arguments
-        )
-        softmax = c.program.softmaxes.get(weights.tensor)
-        if grad.tensor not in self.matmuls or not softmax or not (result := c.attention.get(softmax.peak)):
+        (grad, factors), (weights, _) = slopes, shares
+        softmax = c.program.softmaxes[weights.tensor]
+        if grad.tensor not in self.matmuls or not (result := c.attention.get(softmax.peak)):
             return
         assert result.body
         (key,), (attend,) = total.over, find(Attend, result.body)
@@ -118,19 +170,16 @@ class Scores:
         rows, values = sorted(dot.operands(), key=lambda side: key in side.axes)
         places |= {channels[0]: dot.inner.poly, attend.over: key.poly}
         ours, theirs = (uncast(without_copies(c, x, unpacks=True)) for x in (substitute(attend.value, places), values))
-        if ours is not theirs:
+        if ours is not theirs or substitute(attend.factor, places) is not product_of(factors[::-1]):
             return
         over = Axis("r", dot.inner.extent)
         term = substitute(
             (Number(rows) * result[(places.get(x, ZERO) for x in result.axes)]).expr, {dot.inner: over.poly}
         )
 
-        def row_sum(index: Index) -> Expr:
-            body = substitute(term, dict(zip(tensor.axes, index, strict=True)))
-            return Reduce("sum", 0, (over,), body, (), "across", total.size)
-
-        c.saved[tensor] = c.define(tensor.shape, row_sum, tensor.dtype, "delta")
-        c.program.stored.add(c.saved[tensor])
+        tensor.name, tensor.body = "delta", Reduce("sum", 0, (over,), term, (), "across", total.size)
+        c.saved[tensor] = tensor
+        c.program.stored.add(tensor)
 
     def inlined(self) -> Expr:
         """With the matmuls themselves, however they would have been done on their own."""

@@ -258,7 +258,7 @@ class _Attempt:
         own = tensor.body
         if kernel.groups or not self.program.wide.keys().isdisjoint(sources(tensor)):
             return None
-        if isinstance(own, Attend) and isinstance(value, Attend) and not value.saved:
+        if isinstance(own, Attend) and isinstance(value, Attend) and not (value.saved and self.program.gradients):
             return self._with_keys_split(tensor, value, kernel)
         if not (isinstance(own, Dot) or (isinstance(own, Reduce) and own.how == "across" and not kernel.dots)):
             return None
@@ -286,10 +286,10 @@ class _Attempt:
     def _with_keys_split(self, tensor: Tensor, whole: Attend, kernel: Kernel) -> Expr | None:
         if not (split := split_keys(tensor, whole, kernel, self.cores, self.structure.programs_per_core)):
             return None
-        stage, results = split
-        self.owner[tensor] = stage.outputs[0]
-        self.kernels[stage.outputs[0]] = stage
-        self.stored.add(stage.outputs[0])
+        stages, results = split
+        self.owner[tensor] = stages[0].outputs[0]
+        self.kernels.update((stage.outputs[0], stage) for stage in stages)
+        self.stored.update(stage.outputs[0] for stage in stages)
         return results
 
     def _down_rows(self, tensor: Tensor, whole: Reduce) -> Partials | None:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.compiler.ir.chains import Attend, block_for
-from kernelpro.compiler.ir.expr import Expr, Kind, Reduce, Tensor, axes_for
+from kernelpro.compiler.ir.chains import NO_SINK, Attend, block_for
+from kernelpro.compiler.ir.expr import Expr, Kind, Position, Reduce, Tensor, axes_for
 from kernelpro.compiler.ir.formula import Number, where
 from kernelpro.compiler.ir.index import Axis, named, poly
 from kernelpro.compiler.ir.kernel import Kernel, Store
 from kernelpro.compiler.ir.reduction_kinds import FIELDS, combined, rescaling
-from kernelpro.compiler.ir.tiling import tile
+from kernelpro.compiler.ir.tiling import pointwise, tile
 
 LONGEST_STEP = 128  # keys; parts begin at multiples of it, so no step runs from one part into the next
 SHORTEST_PART = 256
@@ -33,8 +33,13 @@ def _for_whole_waves(tiles: int, cores: int, keys: int) -> int:
     return min(range(1, 5), key=steps)
 
 
-def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_core: int) -> tuple[Kernel, Expr] | None:
-    """A kernel in which each part attends to its own keys, and the whole as their results weighted by their shares."""
+def split_keys(
+    tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_core: int
+) -> tuple[list[Kernel], Expr] | None:
+    """A kernel in which each part attends to its own keys, and the whole as their results weighted by their shares.
+
+    If the statistics are saved, a second kernel combines those of the parts.
+    """
     height, length = attention_height(kernel), whole.over.extent
     tiles = kernel.points * -(-kernel.row.extent.hint // height)
     # A tall tile fills a core by itself. Short ones wait on memory, so a core takes several.
@@ -44,7 +49,9 @@ def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_co
         return None
     part = Axis("split", poly(count))
     each = named(length.ceil_div(count * LONGEST_STEP)) * LONGEST_STEP
-    own = whole.replace(first=part.poly * each, stop=part.poly * each + each, empty_is_zero=True)
+    own = whole.replace(first=part.poly * each, stop=part.poly * each + each, empty_is_zero=True, saved=(), place=())
+    if whole.sink is not NO_SINK:
+        own = own.replace(sink=where(Number(Position(part.poly)).eq(0), Number(whole.sink), NO_SINK).expr)
     axes = (part, *tensor.axes)
     shape = tuple(axis.extent for axis in axes)
     results = Tensor(
@@ -80,4 +87,8 @@ def split_keys(tensor: Tensor, whole: Attend, kernel: Kernel, cores: int, per_co
     largest, total = combined("softmax", [part_max, part_sum], over_parts)
     result = over_parts("sum", part_sum * rescaling(part_max, largest) * results[point]) / total
     result = where(total.eq(0), 0, result) if whole.empty_is_zero else result
-    return replace(staged, stores=(store, *statistics)), result.expr
+    kernels = [replace(staged, stores=(store, *statistics))]
+    if whole.saved:
+        saved = [Store(x, whole.place, y.expr) for x, y in zip(whole.saved, (largest, 1 / total), strict=True)]
+        kernels.append(pointwise(saved, [axes[dim] for dim in rows[1:]]))
+    return kernels, result.expr

@@ -77,7 +77,8 @@ def _for_wide_heads(dot: Dot, schedule: Schedule, features: Features) -> Schedul
 def _masks(kernel: Kernel) -> list[Load]:
     """The masks and biases that the main loop reads."""
     chain = kernel.chains[-1]
-    return pair_loads((shortcut(chain, kernel.row) or chain).score, kernel.row, chain.over)
+    read = (shortcut(chain, kernel.row) or chain).score, *([chain.factor] if isinstance(chain, Attend) else [])
+    return [load for expr in read for load in pair_loads(expr, kernel.row, chain.over)]
 
 
 def attention_fits(kernel: Kernel, schedule: Schedule, target: Target) -> bool:

@@ -6,7 +6,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from kernelpro.compiler.ir.chains import Attend, Chain
+from kernelpro.compiler.ir.chains import NO_FACTOR, NO_SINK, Attend, Chain
 from kernelpro.compiler.ir.expr import (
     Alias,
     Apply,
@@ -94,7 +94,10 @@ def formula(kernel: Kernel, name_of: Callable[[Tensor | Atom], str]) -> list[str
         if isinstance(expr, Dot):
             return f"{bracketed(show(expr.left))} @ {bracketed(show(expr.right))}"
         if isinstance(expr, Attend):
-            whole = f"softmax({show(expr.score)}) @ {bracketed(show(expr.value))}"
+            sink = "" if expr.sink is NO_SINK else f", sink={show(expr.sink)}"
+            weights = f"softmax({show(expr.score)}{sink})"
+            weights = weights if expr.factor is NO_FACTOR else f"({weights} * {bracketed(show(expr.factor))})"
+            whole = f"{weights} @ {bracketed(show(expr.value))}"
             return (whole, "that softmax's max", "that softmax's sum_exp")[expr.field]
         if isinstance(expr, Chain):
             return f"{bracketed(show(expr.score))} @ {bracketed(show(expr.value))}"
