@@ -194,9 +194,8 @@ def row_loops(c: KernelLowering, stores: list[Store], shares_max: bool, held: Bi
     wide = [store for store in stores if col in store.axes]
     in_place = [store for store in wide if store.tensor in c.steps.in_place]
     loops += [row_loop(effects=[c.store(store)]) for store in wide if store not in in_place]
-    last: list[Expr] = (
-        [row_loop(effects=map(c.store, in_place))] if in_place else []
-    )  # nothing else needs the old values
+    # These come last, when nothing else needs the old values.
+    last: list[Expr] = [row_loop(effects=map(c.store, in_place))] if in_place else []
     last += [c.store(store.substitute({col: held.target})) for store in wide] if held else []
     narrow = [c.store(store) for store in stores if store not in wide]
     return [*loops, *narrow, *[READ_FIRST] * c.gathers_what_it_overwrites(), *last]
