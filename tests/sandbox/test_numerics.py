@@ -159,6 +159,17 @@ def test_dropout_is_compared_by_its_statistics(case):
         assert op.outcome(template.format(keep=keep, scale=scale)) == "reject: randomness"
 
 
+def test_what_cancels_in_a_random_op_has_the_usual_tolerance_and_no_more(case):
+    """Each row adds up to 0, and the last is 0 throughout."""
+    steps = "y = F.dropout({x}, {p}, self.training); y = F.pad(y - y.mean(1, True), (0, 0, 0, 1), value={last}); "
+    template = steps + "return (y + {noise} * self.training * F.pad(torch.randn_like(x), (0, 0, 0, 1))).to(x.dtype)"
+    right = {"x": "x", "p": 0.2, "last": 0, "noise": 0}
+    op = case(template.format(**right), "torch.randn(16, 128).bfloat16()")
+    assert op.outcome(template.format(**right | {"x": "x.float()", "last": "1e-4 * self.training"})) == "accept"
+    for fault in {"last": "0.2 * self.training"}, {"p": 0.25}, {"noise": 0.1}:
+        assert op.outcome(template.format(**right | fault)) == "reject: randomness"
+
+
 def test_an_op_that_amplifies_tf32_is_checked_without_it(case):
     """TF32 moves the sine's argument by more than a period, so at its tolerance zeros would pass."""
     inputs = "torch.rand(32, 64), torch.rand(64, 32)"

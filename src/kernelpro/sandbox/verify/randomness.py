@@ -16,7 +16,7 @@ RESOLUTION = 0.01  # smaller differences, in units of the op's own variance, are
 
 
 def _statistics(
-    draws: torch.Tensor, mean: torch.Tensor, spread: float, shape: Sequence[int]
+    draws: torch.Tensor, mean: torch.Tensor, spread: float, shape: Sequence[int], rounding: float
 ) -> dict[str, torch.Tensor]:
     residuals = (draws.nan_to_num(0, 0, 0) - mean) / spread
     direction = mean / mean.square().mean().sqrt().clamp(min=1e-300)
@@ -34,9 +34,10 @@ def _statistics(
         spectrum = torch.fft.rfft(residuals).abs().square()
         autocorrelation = torch.fft.irfft(spectrum, draws.shape[1])[:, 1:] / draws.shape[1]
         found["strongest repetition within a call"] = autocorrelation.amax(1)
+        noise = min((rounding / spread) ** 2, RESOLUTION)  # all that is left of a sum whose terms cancel
         for axis, size in enumerate(shape, 1):
             sums = residuals.view(-1, *shape).sum(axis, keepdim=True).flatten(1)
-            found[f"variance of sums along axis {axis - 1}"] = (sums.square().mean(1) / size + 1e-9).log()
+            found[f"variance of sums along axis {axis - 1}"] = (sums.square().mean(1) / size + 1e-9).clamp(noise).log()
     return found
 
 
@@ -45,8 +46,12 @@ def difference(reference: Draws, candidate: Draws, shape: Sequence[int], roundin
     centre, own = torch.stack([draw.double() for draw in reference]).chunk(2)
     centre = centre.nan_to_num(0, 0, 0)
     mean, spread = centre.mean(0), max(math.sqrt(centre.var(0).mean()), rounding) or 1.0
-    theirs = _statistics(torch.stack([draw.double() for draw in candidate]), mean, spread, shape)
-    for name, expected in _statistics(own, mean, spread, shape).items():
+    drawn = torch.stack([draw.double() for draw in candidate])
+    # A value that is 0 in every draw is not random, so it has the usual tolerance. Terms that cancel give such values.
+    is_always_zero = (centre == 0).all(0) & (own == 0).all(0)
+    drawn = drawn.masked_fill(is_always_zero & (drawn.abs() <= rounding), 0)
+    theirs = _statistics(drawn, mean, spread, shape, rounding)
+    for name, expected in _statistics(own, mean, spread, shape, rounding).items():
         if count := len(theirs[name]):
             variance = max(float(expected.var()), float(theirs[name].var()) if count > 2 else 0)
             limit = T_LIMIT * math.sqrt(variance * (1 / count + 1 / len(expected))) + RESOLUTION
