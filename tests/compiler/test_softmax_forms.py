@@ -112,6 +112,18 @@ def test_dropout_draws_in_a_chain_what_it_draws_outside(attention):
     assert not torch.allclose(out, reference(*inputs), atol=0.1)
 
 
+@pytest.mark.filterwarnings("error:The kernels do not cover")
+def test_the_gradient_cancels_in_16_bits_where_one_key_has_all_the_weight(attention):
+    """The first query sees only the first key."""
+    op = attention("F.dropout(s.softmax(-1), 0.5) @ z", heads().replace("24)", "24).bfloat16()"), backward=True)
+    inputs = [x.bfloat16().requires_grad_() for x in tensors(9, 9, batch=1)]
+    torch.manual_seed(0)
+    with interpreter.install():
+        out = op.models()[1](*inputs)
+        (grad,) = torch.autograd.grad(out, inputs[0], torch.randn_like(out))
+    assert out[:, :, 0].any() and grad[:, :, 0].abs().max() < 1e-5
+
+
 NEAR_MISSES = {
     "the sum is detached": POWERS + "(e / e.sum(-1, keepdim=True).detach()) @ z",
     "the sum is of columns": POWERS + "(e / e.sum(-2, keepdim=True)) @ z",

@@ -124,7 +124,7 @@ class Scores:
 
     def may_be_chained(self) -> bool:
         """Not if a reduction needs the matmuls whole anyway. Those that attention has worked out are replaced first."""
-        self.value = rewrite(self.value, self._from_attention)
+        self.value = rewrite(rewrite(self.value, self._from_attention), self._unrounded)
         reductions = (x.body for x in loops_of(self.c, self.value) if isinstance(x.body, Reduce))
         return all(self.matmuls.isdisjoint(loops_of(self.c, body)) for body in reductions)
 
@@ -138,6 +138,16 @@ class Scores:
             return part
         self.reads_statistics = True
         return Load(self.c.saved[load.tensor], load.index, load.guards)
+
+    def _unrounded(self, part: Expr) -> Expr:
+        """A gradient stays in float32 between two matmuls. Else it would not cancel the sum that is taken from it."""
+        match part:
+            case Apply("cast", (Apply("cast", (inner,)) as narrow,)) if self.reads_statistics:
+                tensors, first = self.c.program.tensors, next(iter(self.c.program.cotangents.values()))
+                gradients = self.matmuls.intersection(tensors[tensors.index(first) :])
+                is_round_trip = inner.dtype == part.dtype == torch.float32 and narrow.dtype in WEIGHT_TYPES
+                return inner if is_round_trip and not gradients.isdisjoint(tensors_read(inner)) else part
+        return part
 
     def _save_weighted_sum(self, tensor: Tensor, total: Reduce) -> None:
         """The gradient of a softmax needs sum(weights * (grad @ values.T)), which is sum(grad * attended).
