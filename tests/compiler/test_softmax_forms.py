@@ -8,7 +8,7 @@ from kernelpro.compiler.ir.plan import Plan, Structure
 from kernelpro.sandbox import interpreter
 
 SCORES = (
-    "i = torch.arange(x.shape[-2])[:, None]; j = torch.arange(y.shape[-2]); "
+    "i = torch.arange(x.shape[-2], device=x.device)[:, None]; j = torch.arange(y.shape[-2], device=x.device); "
     "s = (x @ y.mT * 0.2).masked_fill(j > i + y.shape[-2] - x.shape[-2], -math.inf); "
     "t = self.layer.weight.view(1, -1, 1, 1); sink = t.expand(x.shape[0], -1, x.shape[2], -1); "
 )
@@ -116,7 +116,7 @@ def test_dropout_draws_in_a_chain_what_it_draws_outside(attention):
 def test_the_gradient_cancels_in_16_bits_where_one_key_has_all_the_weight(attention):
     """The first query sees only the first key."""
     op = attention("F.dropout(s.softmax(-1), 0.5) @ z", heads().replace("24)", "24).bfloat16()"), backward=True)
-    inputs = [x.bfloat16().requires_grad_() for x in tensors(9, 9, batch=1)]
+    inputs = [x.bfloat16().requires_grad_() for x in tensors(9, 9)]
     torch.manual_seed(0)
     with interpreter.install():
         out = op.models()[1](*inputs)
@@ -161,3 +161,15 @@ def test_what_only_looks_alike_keeps_its_meaning(attention, name):
 )
 def test_a_write_between_the_steps_is_seen(attention, text):
     attention(text, heads(40, 40)).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:The kernels do not cover")
+@pytest.mark.parametrize("name", ["divided last", "logsumexp first", "a sink", "masked again"])
+def test_on_a_gpu(attention, name):
+    reference, new = (model.cuda() for model in attention(FORMS[name], backward=True).models())
+    inputs, results = [x.cuda().requires_grad_() for x in tensors(70, 131)], []
+    for model in new, reference:
+        outs = tree_leaves(model(*inputs))
+        results.append([*outs, *torch.autograd.grad(sum(out.square().sum() for out in outs), inputs)])
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
