@@ -124,6 +124,12 @@ def test_the_gradient_cancels_in_16_bits_where_one_key_has_all_the_weight(attent
     assert out[:, :, 0].any() and grad[:, :, 0].abs().max() < 1e-5
 
 
+@pytest.mark.parametrize(("weights", "longer"), [("s.softmax(-1)", 2), ("F.dropout(s.softmax(-1), 0.1)", 0)])
+def test_a_kernel_that_would_spill_takes_64_keys_in_a_step(attention, weights, longer):
+    op = attention(f"{weights} @ z", ", ".join(["R(16, 2, 1024, 64).bfloat16()"] * 3), backward=True)
+    assert (op.source().count("BLOCK_K=128"), op.source().count("BLOCK_K=64")) == (longer, 3 - longer)
+
+
 NEAR_MISSES = {
     "the sum is detached": POWERS + "(e / e.sum(-1, keepdim=True).detach()) @ z",
     "the sum is of columns": POWERS + "(e / e.sum(-2, keepdim=True)) @ z",

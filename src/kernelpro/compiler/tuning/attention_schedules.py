@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelpro.compiler.ir.chains import Attend, block_for
-from kernelpro.compiler.ir.expr import Dot, Load
+from kernelpro.compiler.ir.expr import Apply, Dot, Load
 from kernelpro.compiler.ir.kernel import Kernel
 from kernelpro.compiler.ir.plan import Schedule
 from kernelpro.compiler.ir.traversal import find, uncast
@@ -54,7 +54,9 @@ def _with_height(kernel: Kernel, rows: int, target: Target) -> Schedule:
     # Every step rescales the sums: at heads of 128, a step of 128 keys is 642 instructions, and one of 64 is 400.
     longer = replace(schedule, block_k=LONGEST_STEP)
     may_be_longer = target.features.async_mma and rows == 128 and keys >= 4 * LONGEST_STEP and not _masks(kernel)
-    if may_be_longer and attention_fits(kernel, longer, target):
+    # With two accumulators, or Philox's words for each score, the longer step spills up to 900 bytes a thread.
+    has_room = len(kernel.chains) == 1 and all(x.name != "rand" for x in find(Apply, *kernel.chains[0].operands()))
+    if may_be_longer and has_room and attention_fits(kernel, longer, target):
         return longer
     for name, most in CUTS:
         if getattr(schedule, name) > most and not attention_fits(kernel, schedule, target):
