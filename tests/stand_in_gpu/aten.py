@@ -66,7 +66,7 @@ def _kernel(qualified):
         if qualified == "mm" and args[0].numel() * args[1].shape[1] >= PEAK_MATMUL_SIZE:
             return args[0].new_empty(len(args[0]), args[1].shape[1])
         op = getattr(getattr(aten, name), overload or "default")
-        if name.startswith("bitwise") and overload == "Tensor" and not isinstance(args[1], torch.Tensor):
+        if name.startswith(("bitwise", "remainder")) and overload == "Tensor" and not isinstance(args[1], torch.Tensor):
             op = op.overloadpacket.Scalar  # the dispatcher has unwrapped a Python number
         with torch._C.DisableTorchFunction(), torch.no_grad():
             return _Call(name, op, args, kwargs).issue()
