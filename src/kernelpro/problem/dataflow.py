@@ -38,8 +38,8 @@ class Dataflow:
         """What it is a copy of in another floating type. With `exactly`, no rounding may lie between them."""
         while (cast := self.maker(value, *CASTS)) and not self._detaches(cast):
             source = cast.arguments["self"]
-            is_exact = torch.promote_types(source.dtype, value.dtype) == value.dtype
-            if not (source.dtype.is_floating_point and value.dtype.is_floating_point) or (exactly and not is_exact):
+            is_floating = source.dtype.is_floating_point and value.dtype.is_floating_point
+            if not is_floating or (exactly and not is_as_wide(value, source)):
                 break
             value = source
         return value
@@ -78,6 +78,10 @@ class Dataflow:
         last = max(map(self.place, ops))
         first = min([*map(self.place, ops), *(self.place(x) for x in self.users[source] if x.name in CASTS)])
         return not any(op.writes or op.name.startswith("scan_") for op in self.ops[first : last + 1])
+
+
+def is_as_wide(wide: Value, narrow: Value) -> bool:
+    return torch.promote_types(wide.dtype, narrow.dtype) == wide.dtype
 
 
 def is_last(dim: object, value: Value) -> bool:

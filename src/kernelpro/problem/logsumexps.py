@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from kernelpro.problem.dataflow import Dataflow, is_last
+from kernelpro.problem.dataflow import Dataflow, is_as_wide, is_last
 from kernelpro.problem.graph import Graph, Op, Value
 from kernelpro.problem.liveness import ids_in
 
@@ -58,5 +58,4 @@ def _pairs(graph: Graph) -> list[tuple[Op, Op, int]]:
 
 
 def _is_in_float32(op: Op) -> bool:
-    given, result = op.arguments["self"].dtype, op.results[0].dtype
-    return result.itemsize <= 4 and torch.promote_types(given, result) == result
+    return op.results[0].dtype.itemsize <= 4 and is_as_wide(op.results[0], op.arguments["self"])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpro.problem.dataflow import MATMULS, Dataflow, is_last
+from kernelpro.problem.dataflow import MATMULS, Dataflow, is_as_wide, is_last
 from kernelpro.problem.empty_slices import CATS
 from kernelpro.problem.graph import Graph, Op, Value
 from kernelpro.problem.liveness import live_ids
@@ -65,7 +65,7 @@ class _Rewriter(Dataflow):
         given = self.uncast(op.arguments["self"])
         if (log := self.maker(given, "log_softmax")) and is_last(log.arguments["dim"], given):
             scores, steps = log.arguments["self"], [log]
-            is_whole = torch.promote_types(scores.dtype, given.dtype) == given.dtype
+            is_whole = is_as_wide(given, scores)
         elif (sub := self._difference(given)) and (total := self.over_rows(sub.arguments["other"], "logsumexp")):
             scores, steps = self.uncast(sub.arguments["self"]), [sub, total]
             is_whole = self.uncast(total.arguments["self"]) == scores
@@ -164,7 +164,7 @@ class _Rewriter(Dataflow):
 
 
 def _holds(wide: Value, narrow: Value) -> bool:
-    return narrow.dtype.is_floating_point and torch.promote_types(wide.dtype, narrow.dtype) == wide.dtype
+    return narrow.dtype.is_floating_point and is_as_wide(wide, narrow)
 
 
 def _softmax(old: Op, scores: Value, weights: Value) -> Op:

@@ -209,9 +209,16 @@ def softmax(c: Context, x: Tensor, dim: int) -> Tensor:
     if (total, "scale") not in c.copies:
         c.copies[total, "scale"] = c.define(total.shape, lambda i: 1 / at(total, i), total.dtype, "scale")
     scale = c.copies[total, "scale"]
+    return _weights(c, x, wrap(dim, len(x.shape)), peak, scale)
+
+
+def _weights(c: Context, x: Tensor, dim: int, peak: Tensor, scale: Tensor, sink: Tensor | None = None) -> Tensor:
+    """Those of a softmax, which is noted so that attention can find it."""
+    read, has_logsumexp = _in_result_type(c, x), c.op.results[0] in c.logsumexps.values()
     weights = c.define(x.shape, lambda i: (read(i) - at(peak, i)).apply("fast_exp") * at(scale, i))
-    has_logsumexp = c.op.results[0] in c.logsumexps.values()
-    c.program.softmaxes[weights] = Softmax(x, wrap(dim, len(x.shape)), peak, scale, False, None, has_logsumexp)
+    c.program.softmaxes[weights] = Softmax(
+        x, dim, peak, scale, empty_is_zero=False, sink=sink, has_logsumexp=has_logsumexp
+    )
     return weights
 
 
@@ -228,8 +235,7 @@ def softmax_with_sink(c: Context, x: Tensor, sink: Tensor) -> tuple[Tensor, Tens
 
         c.copies[top, "scale"] = c.define(rows, lambda i: 1 / whole_sum(i), total.dtype, "scale")
     peak, scale = c.copies[key], c.copies[c.copies[key], "scale"]
-    weights = c.define(x.shape, lambda i: (read(i) - at(peak, i)).apply("fast_exp") * at(scale, i))
-    c.program.softmaxes[weights] = Softmax(x, dim, peak, scale, empty_is_zero=False, sink=sink)
+    weights = _weights(c, x, dim, peak, scale, sink)
     known_peak, known_scale = (c.saved.get(x, x) for x in (peak, scale))
     return weights, c.define(rows, lambda i: rescaling(read_sink(i), at(known_peak, i)) * at(known_scale, i))
 
